@@ -1,0 +1,42 @@
+"""Makes a failed engine build say what TensorRT said, and of which nodes."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+from . import upstream
+from .edits import Edits
+from .errors import ConversionError
+from .graph import describe
+from .upstream import interpreter
+
+_MOST_NODES = 5
+
+
+def explain(graph: Any, errors: list[str]) -> ConversionError:
+    said = " ".join(dict.fromkeys(errors))
+    words = set(re.findall(r"(?<=[\[/])\w+", said))  # layers are named after their nodes
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    named = [n for n in calls if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]
+    nodes = "".join(f"\n  {describe(node)}" for node in (named or calls)[:_MOST_NODES])
+    which = "It names" if named else f"The engine has {len(calls)} nodes, starting with"
+    return ConversionError(f"TensorRT could not build the engine: {said}\n{which}:{nodes}")
+
+
+def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    with interpreter.logged_errors() as errors:
+        try:
+            return inner(owner, *args, **kwargs)
+        except ConversionError:
+            raise
+        except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
+            if not errors:
+                raise
+            raise explain(owner.module.graph, errors) from error
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").run, _run)

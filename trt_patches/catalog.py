@@ -1,0 +1,176 @@
+"""Every patch, declared once. The names are stable; docs/patches.md is generated from here."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+RELEASES = ("2.11", "2.12", "2.13", "2.14", "2.15")
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    module: str  # of this package; its install(edits) makes the changes
+    fault: str
+    fix: str
+    releases: tuple[str, ...] = RELEASES  # those that have the fault
+
+
+def _through(last: str) -> tuple[str, ...]:
+    return RELEASES[: RELEASES.index(last) + 1]
+
+
+# Where two patches intercept one function, the later one sees the call first.
+PATCHES = (
+    Patch(
+        "cumsum",
+        "converters.cumsum",
+        "Through 2.14 a float32 loop: inexact, mistyped and slow. On 2.15 the input is not rounded "
+        "to `dtype` first, and long rows and other axes are slow.",
+        "The cumulative layer in PyTorch's types; blocked for long rows, transposed for other axes.",
+    ),
+    Patch(
+        "layer_norm",
+        "converters.layer_norm",
+        "Using the mean or rstd crashes, and float32 weights of a half input are rounded.",
+        "The normalization layer with float32 arithmetic, and real statistics.",
+    ),
+    Patch(
+        "group_norm",
+        "converters.group_norm",
+        "Using the mean or rstd crashes, and the affine step runs in half precision.",
+        "Statistics and affine step in float32.",
+    ),
+    Patch(
+        "rms_norm",
+        "lowering.rms_norm",
+        "The fused form squares in half precision, which overflows through 2.14, and takes 1e-5 "
+        "for the default epsilon.",
+        "PyTorch's own float32 formula.",
+    ),
+    Patch(
+        "index_put",
+        "converters.index_put",
+        "Broadcast values and gaps between indices give wrong values or crash; masks and "
+        "`accumulate` fall back, crash or lose repeated indices.",
+        "Scatters whole rows, selects by mask, and adds repeated indices up first.",
+    ),
+    Patch(
+        "scatter",
+        "converters.scatter",
+        "Slice, select, masked and scalar assignment fail with dynamic sizes or steps, and from "
+        "2.14 an out-of-place cache write changes the caller's tensor.",
+        "Converters for `slice_scatter`, `select_scatter`, `index_copy`, `scatter`, `scatter_add`, "
+        "`masked_scatter`, `copy` and `empty`.",
+    ),
+    Patch(
+        "slice",
+        "converters.slice",
+        "Negative and out-of-range bounds fail or read out of bounds on dynamic axes.",
+        "Python's clamping, at run time where the size ranges do not decide it.",
+    ),
+    Patch(
+        "expand",
+        "converters.expand",
+        "A size that is 1 only at run time is not broadcast.",
+        "The stride is chosen at run time.",
+        _through("2.14"),
+    ),
+    Patch(
+        "repeat",
+        "converters.repeat",
+        "Dynamic repeat counts crash.",
+        "A broadcast and a reshape.",
+        ("2.14",),
+    ),
+    Patch(
+        "arange",
+        "converters.arange",
+        "With symbolic bounds: wrong lengths and types, and failed builds for half types, "
+        "fractional steps and values beyond int32.",
+        "An exact length, and values computed in int64 or float32.",
+    ),
+    Patch(
+        "gather",
+        "converters.gather",
+        "With dynamic shapes it runs in PyTorch, which splits the engine.",
+        "The gather layer for any shape.",
+        _through("2.14"),
+    ),
+    Patch(
+        "cat",
+        "converters.cat",
+        "An empty tensor among the parts, as a growing cache has at first, splits the engine.",
+        "Leaves it out.",
+        _through("2.14"),
+    ),
+    Patch(
+        "partition_edges",
+        "converters.edges",
+        "A clone or cast at the edge of an engine aborts the build or falls back, and through 2.14 "
+        "an output that repeats or is an input is lost.",
+        "Converts them, and gives every output a tensor of its own.",
+    ),
+    Patch(
+        "full_compilation",
+        "full_compilation",
+        "`require_full_compilation` returns a bare engine module, which flattens nested outputs "
+        "and cannot be saved.",
+        "Returns the usual graph module around the engine.",
+        ("2.15",),
+    ),
+    Patch(
+        "data_dependent",
+        "lowering.data_dependent",
+        "On TensorRT-RTX `nonzero` aborts the build through 2.14, and a size with no upper bound "
+        "gets an unusable profile.",
+        "Runs those nodes in PyTorch.",
+    ),
+    Patch(
+        "write_back",
+        "lowering.write_back",
+        "Writes to inputs and buffers are silently dropped.",
+        "Replays each write after the engines, at the cost of the update.",
+    ),
+    Patch(
+        "mixed_precision",
+        "lowering.precision",
+        "Autocast crashes on dynamic sizes, casts indices, and rounds rotary angles and the inputs "
+        "of norms.",
+        "Half precision for matrix products, convolutions and attention, found by data flow.",
+    ),
+    Patch(
+        "attention_mask",
+        "options.attention",
+        "`attn_bias_is_causal` defaults to True, which turns a padding mask into a causal one.",
+        'The default becomes "proven" where the release has it, else False.',
+    ),
+    Patch(
+        "torchscript",
+        "options.torchscript",
+        'A TorchScript module is refused with `ir="dynamo"`, and otherwise goes to a frontend that '
+        "is not patched.",
+        "Converts it to an exported program, or warns.",
+    ),
+    Patch(
+        "options",
+        "options.shim",
+        "Old options crash or are silently ignored, as are misspelt ones.",
+        "Translates them, with a warning that gives the modern spelling.",
+    ),
+    Patch(
+        "engine_cache",
+        "engine_cache",
+        "The cache key ignores which converters built the engine, and through 2.14 the arguments "
+        "of nodes.",
+        "Adds this library's version, the active patches and the arguments to the key.",
+    ),
+    Patch(
+        "build_errors",
+        "build_errors",
+        "A failed build raises an error that names no node.",
+        "Names the nodes, their shapes and TensorRT's own message.",
+    ),
+)
+
+NAMES = tuple(patch.name for patch in PATCHES)

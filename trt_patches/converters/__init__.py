@@ -1,0 +1,1 @@
+"""One module an operator. Each `install(edits)` registers its converters."""

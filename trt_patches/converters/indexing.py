@@ -1,0 +1,128 @@
+"""Writing into a tensor by integer indices or by a mask, with PyTorch's indexing rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from ..network import (
+    Size, Tensor, accumulator, broadcast_shapes, concat, highest, lowest, product, same, typical, where,
+)
+from ..network.duplicates import totals_by_key
+from ..network.scan import running_sum
+
+_WIDE_ROW = 8  # narrower rows would cost about as much in coordinates as in data
+
+
+def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
+    """`x[indices] = values`, or `+=`. The keys of `indices` are the indexed axes, in order."""
+    axes = list(indices)
+    shape = broadcast_shapes(*(index.shape for index in indices.values()))
+    if any(highest(size) == 0 for size in (*shape, *x.shape)):
+        return x
+    # PyTorch puts the axes of the indices where the indexed axes were, or first if those are apart.
+    at = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+    free = [size for axis, size in enumerate(x.shape) if axis not in indices]
+    values = values.cast(x.dtype).broadcast_to((*free[:at], *shape, *free[at:]))
+    values = values.flatten(at, at + len(shape))
+    positions = {
+        axis: _position(index, x.shape[axis]).broadcast_to(shape).flatten()
+        for axis, index in indices.items()
+    }
+    if accumulate:
+        values = _accumulated(x, positions, values.move([at], 0)).move([0], at)
+    only_indexed_lead = all(axis in indices or same(x.shape[axis], 1) for axis in range(axes[-1]))
+    if only_indexed_lead or typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW:
+        return _scatter_rows(x, positions, values, at)
+    return _gather_through_map(x, positions, values, at)
+
+
+def _position(index: Tensor, size: Size) -> Tensor:
+    """Counts from the front. An index that is out of range becomes `size`."""
+    if index.dtype != torch.int64:
+        index = index.cast(torch.int32)
+    index = where(index < 0, index + size, index)
+    return where(index > -1, index.at_most(size), size).cast(torch.int32)
+
+
+def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
+    """One scatter into `x` as it lies: a reshape or transpose around it would cost a second copy."""
+    depth = max(positions) + 1
+    grid = values.shape[: depth - len(positions) + 1]  # the free axes before the rows, and the count
+    places = iter(axis for axis in range(len(grid)) if axis != at)
+    columns = [
+        positions[axis].along(at, len(grid))
+        if axis in positions
+        else x.net.iota(x.shape[axis]).along(next(places), len(grid))
+        for axis in range(depth)
+    ]
+    coordinates = concat([c.broadcast_to(grid).unsqueeze(len(grid)) for c in columns], len(grid))
+    return x.put(coordinates, values)
+
+
+def _gather_through_map(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
+    """Scatters only the number of each update, then reads each slice from `x` or the updates."""
+    moved = x.move(list(positions), at)
+    merged = moved.flatten(at, at + len(positions))
+    size = merged.shape[at]
+    updates = x.net.iota(values.shape[at]) + size
+    source = x.net.iota(size).put(_flat(x, positions).unsqueeze(1), updates)
+    result = concat([merged, values], at).take(at, source).reshape(moved.shape)
+    return _moved_back(result, list(positions), at)
+
+
+def _accumulated(x: Tensor, positions: Mapping[int, Tensor], values: Tensor) -> Tensor:
+    """The final contents of each indexed slice, so that repeated indices all write the same."""
+    keys, dtype = _flat(x, positions), accumulator(x.dtype)
+    merged = x.move(list(positions), 0).flatten(0, len(positions))
+    old = merged.take(0, keys.at_most(merged.shape[0] - 1)).cast(dtype)
+    added = totals_by_key(keys, values.cast(dtype).flatten(1))
+    return (old + added.reshape(values.shape)).cast(x.dtype)
+
+
+def _flat(x: Tensor, positions: Mapping[int, Tensor]) -> Tensor:
+    """One position in the merged indexed axes; their total size if any is out of range."""
+    (first, flat), *rest = positions.items()
+    total = x.shape[first]
+    for axis, position in rest:
+        size = x.shape[axis]
+        flat = where((flat < total) & (position < size), flat * size + position, total * size)
+        total = total * size
+    return flat
+
+
+def put_masked(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    """`x[..., mask] = values`, or `+=`, with the mask's axes starting at `dim`. No nonzero."""
+    if any(highest(size) == 0 for size in x.shape):
+        return x
+    values = values.cast(x.dtype).with_rank(x.rank - mask.rank + 1)
+    if same(values.shape[dim], 1):
+        values = values.unflatten(dim, *[1] * mask.rank)
+    else:
+        values = spread(values, dim, mask)
+    if accumulate:
+        dtype = accumulator(x.dtype)
+        values = (x.cast(dtype) + values.cast(dtype)).cast(x.dtype)
+    return where(mask.along(dim, x.rank), values, x)
+
+
+def spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
+    """Replaces an axis by the mask's axes, with the k-th value at the k-th true position."""
+    number = running_sum(mask.cast(torch.int32).flatten(), 0).reshape(mask.shape) - 1
+    return pick(values, dim, number)
+
+
+def pick(values: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`take` with a clamped index, from an axis that may be empty."""
+    index = index.at_most(values.shape[dim] - 1).at_least(0)
+    if lowest(values.shape[dim]) < 1:
+        values = values.pad(dim, values.shape[dim] + 1)
+    return values.take(dim, index)
+
+
+def _moved_back(x: Tensor, axes: Sequence[int], at: int) -> Tensor:
+    """Undoes `move(axes, at)`."""
+    rest = [axis for axis in range(x.rank) if axis not in axes]
+    order = [*rest[:at], *axes, *rest[at:]]
+    return x.permute([order.index(axis) for axis in range(x.rank)])

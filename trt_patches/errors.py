@@ -1,0 +1,58 @@
+"""How the library reports trouble."""
+
+from __future__ import annotations
+
+import os
+import sys
+import warnings
+from types import FrameType
+
+_OFF = ("", "0", "false", "no", "off")
+_NOT_THE_CALLER = ("trt_patches", "torch_tensorrt", "torch", "wrapt", "contextlib", "importlib")
+
+
+class PatchWarning(UserWarning):
+    """A patch could not be applied, an option was translated or ignored, or a write is lost."""
+
+
+class PatchError(RuntimeError):
+    """What would have been a warning, under TRT_PATCHES_STRICT=1."""
+
+
+class ConversionError(RuntimeError):
+    """TensorRT could not convert a node or build an engine."""
+
+
+class VerificationError(AssertionError):
+    """A compiled model departs from eager PyTorch."""
+
+
+def strict() -> bool:
+    return os.environ.get("TRT_PATCHES_STRICT", "").strip().lower() not in _OFF
+
+
+def warn(message: str) -> None:
+    """Warns at the user's line, however many library frames lie in between."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_back and package_of(frame) in _NOT_THE_CALLER:
+        frame = frame.f_back
+    assert frame is not None
+    warnings.warn_explicit(
+        f"trt_patches: {message}",
+        PatchWarning,
+        frame.f_code.co_filename,
+        frame.f_lineno,
+        frame.f_globals.get("__name__", "<unknown>"),
+        frame.f_globals.setdefault("__warningregistry__", {}),
+    )
+
+
+def complain(message: str, error: type[Exception] = PatchError) -> None:
+    """Warns, or in strict mode raises."""
+    if strict():
+        raise error(f"trt_patches: {message}")
+    warn(message)
+
+
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

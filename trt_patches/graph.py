@@ -1,0 +1,82 @@
+"""Reading what PyTorch recorded on the nodes of an FX graph."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves
+from torch.utils._sympy.value_ranges import bound_sympy
+
+_BEYOND_ANY_SIZE = 2**62
+
+
+def value_of(argument: Any) -> Any:
+    """The example value of a node, or of the nodes in a list. None where there is no record."""
+    return map_arg(argument, _recorded)
+
+
+def _recorded(node: Node) -> Any:
+    if "val" in node.meta:
+        return node.meta["val"]
+    described = node.meta.get("tensor_meta")
+    if described is not None and hasattr(described, "shape"):
+        return torch.empty(described.shape, dtype=described.dtype, device="meta")
+    return None
+
+
+def tensors_of(argument: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(value_of(argument)) if isinstance(leaf, torch.Tensor)]
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """An ATen node's arguments by their names in its schema, defaults included."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    named = {entry.name: entry.default_value for entry in schema}
+    return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
+
+
+def packet_of(node: Node) -> Any:
+    """The operator without its overload, such as `aten.add`."""
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def bounds(size: int | torch.SymInt) -> tuple[float, float]:
+    """The least and greatest value that export allows."""
+    if isinstance(size, int):
+        return size, size
+    return expression_bounds(size.node.expr, size.node.shape_env.var_to_range)
+
+
+def expression_bounds(expression: Any, ranges: Mapping[Any, Any]) -> tuple[float, float]:
+    found = bound_sympy(expression, dict(ranges))
+    low = int(found.lower) if found.lower > -_BEYOND_ANY_SIZE else -math.inf
+    high = int(found.upper) if found.upper < _BEYOND_ANY_SIZE else math.inf
+    return low, high
+
+
+def known_equal(a: Any, b: Any) -> bool:
+    """Compares sizes or shapes without adding a guard."""
+    if isinstance(a, (tuple, list)):
+        return len(a) == len(b) and all(map(known_equal, a, b))
+    left, right = (n.node.expr if isinstance(n, torch.SymInt) else n for n in (a, b))
+    return bool(left == right)
+
+
+def describe(node: Node) -> str:
+    """Such as `cumsum = aten.cumsum.default(float32[s0, 4], 1)`."""
+
+    def brief(value: Any) -> str:
+        if isinstance(value, torch.Tensor):
+            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+        if isinstance(value, (list, tuple)):
+            return f"[{', '.join(map(brief, value))}]"
+        return str(value)
+
+    parts = [brief(value) for value in value_of(node.args)]
+    parts += [f"{name}={brief(value)}" for name, value in value_of(node.kwargs).items()]
+    return f"{node.name} = {node.target}({', '.join(parts)})"

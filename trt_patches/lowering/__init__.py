@@ -1,0 +1,1 @@
+"""Graph passes, and the hooks that put them into the stock pipeline."""

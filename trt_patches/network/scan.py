@@ -1,0 +1,68 @@
+"""Running sums that are fast at any shape.
+
+The cumulative layer gives each row one thread block, which walks along it. That is fast only for
+many contiguous rows of moderate length, so other shapes are brought into that form.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from .size import Size, ceil_div, highest, product, typical
+from .tensor import Tensor, where
+
+_SHORT = 16  # up to this length, adding the slices up beats a thread block for each row
+_MANY_SHORT_ROWS = 2048
+_FEW_ROWS = 192  # about as many as a large GPU scans at once
+_LONG = 4096
+_BLOCK = 2048
+_FEW_BLOCKS = 256  # up to this many, one masked sum gives every block's offset
+
+
+def running_sum(x: Tensor, dim: int) -> Tensor:
+    length = x.shape[dim]
+    if highest(length) <= 1 or any(highest(size) == 0 for size in x.shape):
+        return x
+    rows = typical(product(x.shape[:dim] + x.shape[dim + 1 :]))
+    if isinstance(length, int) and length <= _SHORT and rows >= _MANY_SHORT_ROWS:
+        return _unrolled(x, dim, length)
+    if typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS or _is_long(length, rows):
+        last = x.rank - 1
+        moved = x.move([dim], last)
+        scanned = _blocked(moved) if _is_long(length, rows) else moved.scan(last)
+        return scanned.move([last], dim)
+    return x.scan(dim)
+
+
+def _is_long(length: Size, rows: float) -> bool:
+    return rows <= _FEW_ROWS and (typical(length) >= _LONG or highest(length) >= 4 * _LONG)
+
+
+def _unrolled(x: Tensor, dim: int, length: int) -> Tensor:
+    position = x.net.iota(length).along(dim, x.rank)
+    terms = [where(position > i - 1, x.window(dim, i, 1), 0) for i in range(length)]
+    return functools.reduce(operator.add, terms)
+
+
+def _blocked(x: Tensor) -> Tensor:
+    """Scans the last axis block by block, then adds to each block the total of those before it."""
+    shape, length = x.shape, x.shape[-1]
+    size = _block_size(length)
+    count = ceil_div(length, size)
+    blocks = x.flatten(0, x.rank - 1).pad(1, count * size).unflatten(1, count, size).scan(2)
+    totals = blocks.window(2, size - 1, 1).flatten(1)
+    if highest(count) <= _FEW_BLOCKS:
+        number = x.net.iota(count)
+        offsets = where(number < number.unsqueeze(1), totals.unsqueeze(1), 0).sum(2)
+    else:
+        offsets = totals.scan(1, exclusive=True).unsqueeze(2)
+    return (blocks + offsets).flatten(1).window(1, 0, length).reshape(shape)
+
+
+def _block_size(length: Size) -> int:
+    """A divisor of the length saves the copy that padding costs."""
+    if not isinstance(length, int):
+        return _BLOCK
+    sizes = [*range(_BLOCK, _BLOCK * 3 // 4, -1), *range(_BLOCK, min(2 * _BLOCK + 1, length))]
+    return next((size for size in sizes if length % size == 0), _BLOCK)

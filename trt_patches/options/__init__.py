@@ -1,0 +1,1 @@
+"""What users pass to the entry points: old options, safe defaults and TorchScript modules."""

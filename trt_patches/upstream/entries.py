@@ -1,0 +1,91 @@
+"""The entry points, and the options that each one acts on."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .names import hook, signature
+
+_CACHE = {"custom_engine_cache", "engine_cache_dir", "engine_cache_size"}
+_TRACER = {"strict"}  # handed to the tracer, and on to the compiler as well
+_CHECKED_BY_HAND = {"enable_cross_compile_for_windows", "debug"}
+_CALIBRATION = {
+    "autocast_calibration_dataloader",
+    "autocast_max_output_threshold",
+    "autocast_max_depth_of_reduction",
+    "autocast_excluded_node_names",
+}
+_PARTITIONING = {
+    "cpu_memory_budget",
+    "enable_resource_partitioning",
+    "dynamically_allocate_resources",
+    "fallback_data_dependent_ops",
+}
+
+# The entry point that does the work for each, and what that one takes but drops.
+_FORWARDS = {
+    "compile": "dynamo.compile",
+    "convert_method": "dynamo.convert",
+    "cross_compile": "dynamo.cross_compile",
+    "mutable_module": "dynamo.compile",
+}
+_DROPPED = {
+    "dynamo.convert": _PARTITIONING,
+    "dynamo.cross_compile": {"use_fp32_acc", "offload_module_to_cpu"},
+    "backend_options": _CALIBRATION,
+}
+MOVED = {
+    "runtime_cache_path": "the compiled module's runtime_settings (runtime_cache)",
+    "dynamic_shapes_kernel_specialization_strategy": "the compiled module's runtime_settings",
+}
+FUNCTIONS = (*_FORWARDS, "dynamo.compile", "dynamo.convert", "dynamo.cross_compile")
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    options: frozenset[str]
+
+
+def entry(name: str, with_autocast: bool) -> Entry:
+    worker = _FORWARDS.get(name, name)
+    if name == "backend_options":
+        options = _fields() | _CACHE
+    else:
+        options = _parameters(name) | _parameters(worker) | _TRACER
+    if name == "mutable_module":
+        options -= {"inputs", "arg_inputs", "kwarg_inputs"}
+    autocast = {option for option in _fields() if "autocast" in option}
+    if with_autocast:
+        options |= autocast
+    elif worker != "dynamo.compile":
+        options -= autocast
+    return Entry(name, frozenset((options | _CHECKED_BY_HAND) - _DROPPED.get(worker, set())))
+
+
+def all_options() -> set[str]:
+    return _fields() | _parameters("dynamo.compile")
+
+
+def has_weak_typing() -> bool:
+    """Through 2.12."""
+    return "use_explicit_typing" in _fields()
+
+
+def serves_quantized(point: Entry, options: Mapping[str, Any], asked: set[str]) -> bool:
+    """Whether `enabled_precisions` with a quantized type gets past the stock checks."""
+    unchecked = point.name in ("mutable_module", "backend_options")
+    weak = options.get("use_explicit_typing") is False and not options.get("enable_autocast")
+    return has_weak_typing() and (unchecked or weak or asked == {"fp4"})
+
+
+def _fields() -> set[str]:
+    return {field.name for field in dataclasses.fields(hook("settings"))}
+
+
+def _parameters(name: str) -> set[str]:
+    parameters = signature(name).parameters.values()
+    return {p.name for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}

@@ -1,0 +1,90 @@
+"""What a converter needs from the interpreter that calls it, the same on every release."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import tensorrt as trt
+import torch
+from torch.fx import Node
+
+from ..edits import Edits
+from ..network import Net
+from .names import hook
+
+_current: ContextVar[Any] = ContextVar("interpreter")
+_listeners: list[list[str]] = []  # not per thread: the builder logs from threads of its own
+
+
+def observe(edits: Edits) -> None:
+    """Makes `current()` and `logged_errors()` work."""
+    hook("constant")
+    edits.intercept(hook("interpreter").call_function, _remember)
+    edits.intercept(hook("logger"), _listen)
+
+
+def current() -> Any:
+    return _current.get()
+
+
+def current_node() -> Node:
+    node: Node = current()._cur_node
+    return node
+
+
+def network(interpreter: Any, name: str) -> Net:
+    """Constants go through Torch-TensorRT, which keeps them alive and records them for refit."""
+    make = hook("constant")
+    return Net(interpreter.ctx.net, name, lambda value, label: make(interpreter.ctx, value, label))
+
+
+def profile(interpreter: Any) -> Iterator[tuple[torch.SymInt, tuple[int, int, int]]]:
+    """Each symbolic size of an engine's inputs, with its least, typical and greatest value."""
+    inputs = interpreter.module.graph.find_nodes(op="placeholder")
+    for node, spec in zip(inputs, interpreter.input_specs, strict=False):
+        value = node.meta.get("val")
+        if isinstance(spec.shape, dict) and isinstance(value, (torch.Tensor, torch.SymInt)):
+            sizes = value.shape if isinstance(value, torch.Tensor) else [value]
+            spans = zip(*(spec.shape[f"{end}_shape"] for end in ("min", "opt", "max")), strict=True)
+            for size, span in zip(sizes, spans, strict=False):
+                if isinstance(size, torch.SymInt):
+                    yield size, span
+
+
+def output_dtypes(interpreter: Any) -> list[torch.dtype] | None:
+    dtypes = interpreter.output_dtypes
+    return dtypes and [dtype.to(torch.dtype, use_default=True) for dtype in dtypes]
+
+
+def aliased_tensors(interpreter: Any) -> list[trt.ITensor]:
+    """Results of in-place cache updates, which share the memory of an input."""
+    return [entry.output_tensor for entry in getattr(interpreter.ctx, "aliased_outputs", ())]
+
+
+@contextmanager
+def logged_errors() -> Iterator[list[str]]:
+    """Collects TensorRT's errors, most of which it only logs."""
+    errors: list[str] = []
+    _listeners.append(errors)
+    try:
+        yield errors
+    finally:
+        _listeners[:] = [listener for listener in _listeners if listener is not errors]
+
+
+def _remember(inner: Callable[..., Any], interpreter: Any, *args: Any, **kwargs: Any) -> Any:
+    token = _current.set(interpreter)
+    try:
+        return inner(interpreter, *args, **kwargs)
+    finally:
+        _current.reset(token)
+
+
+def _listen(inner: Callable[..., Any], logger: Any, severity: Any, message: str) -> Any:
+    if int(severity) <= int(trt.ILogger.Severity.ERROR):
+        for listener in list(_listeners):
+            listener.append(message)
+    return inner(logger, severity, message)

@@ -1,0 +1,94 @@
+"""Where Torch-TensorRT keeps each thing that we use or intercept."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import inspect
+from typing import Any
+
+_CONVERSION = "dynamo.conversion"
+_PASSES = "dynamo.lowering.passes"
+
+# Our name: module and attribute, below torch_tensorrt. Where there are several, the first found.
+_PLACES = {
+    "features": "_features:ENABLED_FEATURES",
+    "defaults": "dynamo._defaults:",
+    "settings": "dynamo._settings:CompilationSettings",
+    "logger": "logging:_TRTLogger.log",
+    # Entry points
+    "compile": "_compile:compile",
+    "convert_method": "_compile:convert_method_to_trt_engine",
+    "cross_compile": "_compile:cross_compile_for_windows",
+    "dynamo.compile": "dynamo._compiler:compile",
+    "dynamo.convert": "dynamo._compiler:convert_exported_program_to_serialized_trt_engine",
+    "dynamo.cross_compile": "dynamo._compiler:cross_compile_for_windows",
+    "mutable_module": "dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule.__init__",
+    "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
+    "backend": "dynamo.backend.backends:_pretraced_backend",
+    # Lowering
+    "decompositions": "dynamo.lowering._decompositions:get_decompositions",
+    "pre_lowering": f"{_PASSES}._aten_lowering_pass:pre_export_lowering",
+    "post_lowering": f"{_PASSES}._aten_lowering_pass:post_lowering",
+    "autocast": f"{_PASSES}.rule_based_autocast:rule_based_autocast",
+    "autocast_classifier": f"{_PASSES}.nodeclassifier:NodeClassifier",
+    "force_causal": f"{_PASSES}.force_causal_efficient_attention:force_causal_efficient_attention",
+    "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",  # from 2.15
+    "rewrite_negative_bounds": (
+        f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "  # 2.15
+        f"{_PASSES}.normalize_negative_slice_stop:normalize_negative_slice_stop"
+    ),
+    "rewrite_slice_scatter": (  # from 2.14
+        f"{_PASSES}.decompose_dynamic_slice_scatter:decompose_dynamic_slice_scatter"
+    ),
+    "lift_buffers": "dynamo.lowering._buffer_lifting:lift_mutated_buffers",  # from 2.14
+    "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",  # from 2.14
+    # Partitioning and conversion
+    "compile_module": "dynamo._compiler:compile_module",
+    "may_skip_partitioning": "dynamo._compiler:_placeholders_are_engine_bindings",  # from 2.15
+    "convert_module": "dynamo._compiler:convert_module",
+    "converters": f"{_CONVERSION}._ConverterRegistry:DYNAMO_ATEN_CONVERTERS",
+    "converter_entry": f"{_CONVERSION}._ConverterRegistry:ConverterSupport",
+    "converter_lookup": f"{_CONVERSION}._ConverterRegistry:ConverterRegistry.__getitem__",
+    "qualified_name": f"{_CONVERSION}._ConverterRegistry:ConverterRegistry.qualified_name_or_str",
+    "interpreter": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter",
+    "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
+    "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
+    "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
+    "torch_device": "dynamo.utils:to_torch_device",
+    # After compiling
+    "cache_key": "dynamo._engine_cache:BaseEngineCache.get_hash",
+    "exporter": "dynamo._exporter:",
+    "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
+    "cuda_graph_module": "runtime._cudagraphs:get_cuda_graph_module",
+}
+
+
+def hook(name: str) -> Any:
+    """The object, or a LookupError that says where it should have been."""
+    places = _PLACES[name].split()
+    for place in places:
+        module, _, path = place.partition(":")
+        try:
+            found = importlib.import_module(f"torch_tensorrt.{module}")
+            return functools.reduce(getattr, path.split(".") if path else (), found)
+        except (ImportError, AttributeError):
+            continue
+    raise LookupError(f"torch_tensorrt.{places[-1].replace(':', '.')} has moved")
+
+
+def has(name: str) -> bool:
+    try:
+        hook(name)
+    except LookupError:
+        return False
+    return True
+
+
+def signature(name: str) -> inspect.Signature:
+    """An entry point's parameters, also where a feature check hides them in a closure."""
+    function = inspect.unwrap(hook(name))
+    for cell in function.__closure__ or ():
+        if inspect.isfunction(cell.cell_contents):
+            return inspect.signature(cell.cell_contents)
+    return inspect.signature(function)
