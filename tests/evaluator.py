@@ -224,7 +224,8 @@ class Evaluator(torch.nn.Module):
         dim = int(axis)
         if layer.exclusive:
             x = torch.cat([torch.zeros_like(x.narrow(dim, 0, 1)), x], dim).narrow(dim, 0, x.shape[dim])
-        return torch.from_numpy(np.cumsum(x.numpy(), dim, dtype=x.numpy().dtype))
+        assert x.element_size() >= 4, "a scan would accumulate in its narrow type"
+        return x.cumsum(dim, dtype=x.dtype)
 
     def _topk(self, layer, x, k=None):
         [dim] = axes_of(layer.axes)

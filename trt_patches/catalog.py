@@ -43,7 +43,7 @@ PATCHES = (
     ),
     Patch(
         "rms_norm",
-        "lowering.rms_norm",
+        "converters.rms_norm",
         "The fused form squares in half precision, which overflows through 2.14, and takes 1e-5 "
         "for the default epsilon.",
         "PyTorch's own float32 formula.",

@@ -54,5 +54,9 @@ def complain(message: str, error: type[Exception] = PatchError) -> None:
     warn(message)
 
 
+def one_line(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:500]
+
+
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]

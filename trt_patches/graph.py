@@ -67,16 +67,16 @@ def known_equal(a: Any, b: Any) -> bool:
     return bool(left == right)
 
 
+def brief(value: Any) -> str:
+    if isinstance(value, torch.Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(brief, value))}]"
+    return str(value)
+
+
 def describe(node: Node) -> str:
     """Such as `cumsum = aten.cumsum.default(float32[s0, 4], 1)`."""
-
-    def brief(value: Any) -> str:
-        if isinstance(value, torch.Tensor):
-            return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
-        if isinstance(value, (list, tuple)):
-            return f"[{', '.join(map(brief, value))}]"
-        return str(value)
-
     parts = [brief(value) for value in value_of(node.args)]
     parts += [f"{name}={brief(value)}" for name, value in value_of(node.kwargs).items()]
     return f"{node.name} = {node.target}({', '.join(parts)})"

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from .. import upstream
 from ..edits import Edits
 from ..network import Size, Tensor, highest, product
-from .layer_norm import statistics
+from .layer_norm import normalized, statistics
 from .register import Call, register
 
 
@@ -20,19 +21,28 @@ def group_norm(
     area: Size,
     groups: int,
     eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor | None, ...]:
     layout = (x.shape[0], groups, x.shape[1] // groups, product(x.shape[2:]))
     if any(highest(size) == 0 for size in x.shape):
         nothing = call.net.full(layout[:2], 0, torch.float32)
         return x, nothing, nothing
-    grouped = x.reshape(layout).cast(torch.float32)
-    mean, rstd = statistics(grouped, (2, 3), eps)
-    y = (grouped - mean) * rstd
-    if weight is not None:
-        y = y * weight.reshape((*layout[1:3], 1)).cast(torch.float32)
-    if bias is not None:
-        y = y + bias.reshape((*layout[1:3], 1)).cast(torch.float32)
-    return y.cast(x.dtype).reshape(x.shape), mean.reshape(layout[:2]), rstd.reshape(layout[:2])
+    grouped, mean, rstd = x.reshape(layout), None, None
+    if call.uses(1) or call.uses(2):
+        both = statistics(grouped.cast(torch.float32), (2, 3), eps)
+        mean, rstd = (part.reshape(layout[:2]) for part in both)
+    per_channel = (1, *layout[1:3], 1)
+    weight, bias = (part and part.reshape(per_channel) for part in (weight, bias))
+    if _layer_scales_channels():
+        y = normalized(grouped, (2, 3), weight, bias, per_channel, eps)
+    else:
+        y = normalized(grouped.cast(torch.float32), (2, 3), None, None, (1, groups, 1, 1), eps)
+        y = y * (weight.cast(y.dtype) if weight else 1) + (bias.cast(y.dtype) if bias else 0)
+    return y.cast(x.dtype).reshape(x.shape), mean, rstd
+
+
+def _layer_scales_channels() -> bool:
+    """Seen on TensorRT-RTX. Standard TensorRT documents only one weight for each group."""
+    return upstream.is_rtx()
 
 
 def install(edits: Edits) -> None:

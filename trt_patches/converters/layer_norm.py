@@ -28,15 +28,27 @@ def layer_norm(
         mean, rstd = statistics(x.cast(torch.float32), dims, eps)
     if any(highest(size) == 0 for size in x.shape):
         return x, mean, rstd
+    return normalized(x, dims, weight, bias, x.shape[dims[0] :], eps), mean, rstd
+
+
+def normalized(
+    x: Tensor,
+    dims: Sequence[int],
+    weight: Tensor | None,
+    bias: Tensor | None,
+    shape: Sequence[Size],
+    eps: float,
+) -> Tensor:
+    """The normalization layer, with casts only where types demand them. `shape` is a weight's."""
     given = [part for part in (weight, bias) if part is not None]
     if any(part.dtype != x.dtype for part in given) or not _layer_computes_in_float32():
         x = x.cast(torch.float32)
-    shape = given[0].shape if given else x.shape[dims[0] :]
+    shape = given[0].shape if given else shape
     scale, shift = (
-        (call.net.full(shape, neutral, x.dtype) if part is None else part.cast(x.dtype))
+        (x.net.full(shape, neutral, x.dtype) if part is None else part.cast(x.dtype))
         for part, neutral in ((weight, 1), (bias, 0))
     )
-    return x.normalize(dims, scale.with_rank(x.rank), shift.with_rank(x.rank), eps), mean, rstd
+    return x.normalize(dims, scale.with_rank(x.rank), shift.with_rank(x.rank), eps)
 
 
 def statistics(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:

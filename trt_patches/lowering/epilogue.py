@@ -29,6 +29,7 @@ _METHODS = {
     aten.squeeze.dim: "squeeze",
     aten.squeeze.dims: "squeeze",
 }
+IN_EPILOGUE = "trt_patches_write"  # on each of its nodes
 AS_ATEN = "trt_patches_aten"  # on a view in the epilogue: its operator
 
 
@@ -125,6 +126,8 @@ class Epilogue:
         for write in (write for name in done for write in self._in_place[name]):
             self._graph.erase_node(write)
         self._graph.eliminate_dead_code()
+        for node in self._graph.nodes:
+            node.meta[IN_EPILOGUE] = True
 
         with _behind_inputs(graph), _disable_current_modes():
             for position, (name, tensor) in self._buffers.items():

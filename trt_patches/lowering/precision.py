@@ -24,6 +24,7 @@ from ..graph import packet_of, value_of
 from ..options.operators import operator_names
 from ..options.values import several
 from ..upstream.autocast import calibrated_exclusions
+from ..upstream.compiled import half_type
 from .precision_rules import ATTENTION, declared_float32, float_inputs, half_nodes
 
 aten = torch.ops.aten
@@ -82,11 +83,6 @@ def _retyped(node: Node, dtype: torch.dtype) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), value)
 
 
-def _half_type(settings: Any) -> torch.dtype | None:
-    dtype = settings.autocast_low_precision_type if settings.enable_autocast else None
-    return dtype if dtype is None or isinstance(dtype, torch.dtype) else dtype.to(torch.dtype)
-
-
 def _user_exclusions(settings: Any) -> Callable[[Node], bool]:
     names = {name for op in several(settings.autocast_excluded_ops) for name in operator_names(op)}
     patterns = [re.compile(pattern) for pattern in _patterns(settings.autocast_excluded_nodes)]
@@ -124,7 +120,7 @@ def _before_decomposition(inner: Inner, ep: Any, settings: Any = None) -> Any:
     for name, value in (_dropped_options.get() or {}).items():
         if hasattr(settings, name):
             setattr(settings, name, value)
-    if _half_type(settings) is None:
+    if half_type(settings) is None:
         return inner(ep, settings)
     nodes = vars(settings)[_MARKED] = list(ep.graph.nodes)
     for node in nodes:
@@ -158,7 +154,7 @@ def _calibrate(inner: Inner, gm: GraphModule, settings: Any) -> GraphModule:
 def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) -> Any:
     settings = settings or upstream.hook("settings")()
     marked = vars(settings).pop(_MARKED, None)
-    dtype = _half_type(settings)
+    dtype = half_type(settings)
     has_paths = any(node.meta.get("nn_module_stack") for node in gm.graph.nodes)
     if dtype is not None and settings.autocast_excluded_nodes and marked is None and not has_paths:
         warn("this graph has no module paths for autocast_excluded_nodes to match, so it stays float32")

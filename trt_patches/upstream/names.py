@@ -34,6 +34,7 @@ _PLACES = {
     "autocast_classifier": f"{_PASSES}.nodeclassifier:NodeClassifier",
     "force_causal": f"{_PASSES}.force_causal_efficient_attention:force_causal_efficient_attention",
     "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",  # from 2.15
+    "rewrite_rms_norm": f"{_PASSES}.replace_fused_rms_norm:replace_fused_rms_norm",
     "rewrite_negative_bounds": (
         f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "  # 2.15
         f"{_PASSES}.normalize_negative_slice_stop:normalize_negative_slice_stop"

@@ -1,0 +1,34 @@
+import pytest
+import torch
+
+import harness
+import trt_patches
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the slow tests")
+    parser.addoption("--examples", type=int, default=6, help="for each Hypothesis test")
+    parser.addoption("--all-samples", action="store_true", help="every OpInfo sample and dtype")
+
+
+def pytest_report_header():
+    from trt_patches.environment import environment, summary
+
+    return summary(environment())
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not harness.GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("needs --slow")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    harness.seen.clear()
+    with torch.no_grad():
+        yield
+    if any(patch.reason.startswith(("named", "not named", "reverted")) for patch in trt_patches.status()):
+        trt_patches.apply()

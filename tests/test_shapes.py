@@ -1,0 +1,120 @@
+"""slice, expand, repeat, arange, gather and cat"""
+
+import pytest
+import torch
+
+from harness import DEVICE, check, dim, if_patched, rand
+
+GRIDS = [(rand(b, n, 4),) for b, n in ((3, 12), (2, 9), (8, 33))]
+BOTH = [{0: dim("b", 2, 8), 1: dim("n", 9, 33)}]
+SLICES = {
+    "last": lambda x: x[:, -1:],
+    "both axes": lambda x: x[1:, -5:-2],
+    "beyond both ends": lambda x: x[:, -100:100:3],
+    "step": lambda x: x[:, 1::2, ::3],
+    "symbolic": lambda x: x[:, x.shape[0] : x.shape[1] - 1],
+    "negative symbolic": lambda x: x[:, -x.shape[0] :],
+    "half": lambda x: x[:, x.shape[1] // 2 :],
+    "empty": lambda x: x[:, 5:2],
+    "empty by clamping": lambda x: x[:, 50:],
+    "huge step": lambda x: x[:, 2 :: 2**40],
+}
+
+
+@pytest.mark.parametrize("name", SLICES)
+def test_slice(name):
+    check(lambda x: SLICES[name](x) * 2, GRIDS, BOTH, ours="slice")
+
+
+def test_slice_clamps_where_the_profile_is_wider_than_the_traced_branch():
+    samples = [(rand(n),) for n in (10, 3, 1, 8)]
+    check(lambda x: (x[-4:] * 2, x[:8] * 2), samples, [{0: dim("n", 1, 16)}], ours="slice")
+
+
+def test_slice_start_that_is_minus_zero_at_run_time():
+    samples = [(rand(20), rand(n)) for n in (5, 2)]
+    check(lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: dim("n", 2, 10)}], ours="slice")
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16], ids=str)
+def test_expand(dtype):
+    def model(x):
+        return x[:, :1].expand(x.shape[1], -1, x.shape[0], 4).clone()
+
+    check(model, [(x.to(dtype),) for (x,) in GRIDS], BOTH, ours=if_patched("expand"))
+
+
+def test_expand_of_a_size_that_is_1_only_at_run_time():
+    samples, n = [(rand(a, 4), rand(b)) for a, b in ((3, 3), (1, 5))], dim("n", 1)
+    check(lambda x, y: x.expand(y.shape[0], 4) * 2, samples, [{0: n}] * 2, ours=if_patched("expand"))
+
+
+def test_repeat():
+    def model(x):
+        return x.repeat(2, 1, x.shape[0], 3), x[:1].repeat(x.shape[1], 2, 1)
+
+    check(model, GRIDS, BOTH, ours=if_patched("repeat"))
+
+
+RANGES = {
+    "rounds up": lambda n, b: (0, n, 4),
+    "negative step": lambda n, b: (n - 1, -1, -2),
+    "both symbolic": lambda n, b: (b, b + n),
+    "symbolic step": lambda n, b: (0, 100, n),
+    "fractional": lambda n, b: (0.5, n, 0.25),
+    "negative fraction": lambda n, b: (n, 0, -1.5),
+    "beyond int32": lambda n, b: (2**62, 2**62 + n),
+    "large steps": lambda n, b: (0, n * 2**40, 2**40),
+}
+
+
+@pytest.mark.parametrize("name", RANGES)
+def test_arange(name):
+    check(lambda x: torch.arange(*RANGES[name](x.shape[1], x.shape[0]), device=DEVICE), GRIDS, BOTH, ours="arange")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int32], ids=str)
+def test_arange_dtype(dtype):
+    samples = [(rand(n),) for n in (7, 3000)]
+    check(lambda x: torch.arange(x.shape[0], dtype=dtype, device=DEVICE), samples, [{0: dim("n", 2, 3000)}], ours="arange")
+
+
+@pytest.mark.parametrize("step", [0.1, 0.7])
+def test_arange_length_is_pytorchs_where_float64_rounds(step):
+    samples = [(rand(n),) for n in (3, 7, 21, 42)]
+    check(lambda x: torch.arange(0, x.shape[0], step, device=DEVICE), samples, [{0: dim()}], pytorch=None)
+
+
+def test_gather():
+    def model(x):
+        return x.gather(1, (x[:, :3, :2] > 0).long() * 5)
+
+    check(model, GRIDS, BOTH, ours=if_patched("gather"))
+
+
+def test_cat_onto_an_empty_cache():
+    check(lambda x: torch.cat([torch.tensor([], device=DEVICE), x * 2], -2), GRIDS, BOTH, ours=if_patched("cat"))
+
+
+def test_outputs_that_repeat_or_are_inputs():
+    def model(x):
+        y = x * 2
+        return y, y.clone(), x.clone(), x[:], y.argmax(-1)
+
+    check(model, GRIDS, BOTH)
+
+
+def test_clone_and_cast_next_to_an_operator_in_pytorch():
+    def model(x):
+        return (x.cumprod(0).clone().half() * 2).clone().float().cumprod(0)
+
+    check(model, [(torch.full((3, 4), 0.5),)], pytorch=["cumprod"])
+
+
+def test_float64_runs_in_pytorch_unless_truncated():
+    check(lambda x: x.cumsum(0), [(rand(5).double(),)], pytorch=["cumsum"])
+
+
+def test_require_full_compilation_keeps_nested_outputs():
+    compiled = check(lambda x: {"a": [x * 2], "b": x.cumsum(0)}, [(rand(4),)], require_full_compilation=True)
+    assert list(compiled(rand(4).to(DEVICE))) == ["a", "b"]

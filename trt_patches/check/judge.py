@@ -1,0 +1,69 @@
+"""Compiles one case and says how it went."""
+
+from __future__ import annotations
+
+import copy
+import importlib
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ..diagnose import verify
+from ..edits import Edits
+from ..errors import one_line
+from ..upstream import offline
+from .cases import Case, Function
+from .verdict import Verdict
+
+
+def prepare(edits: Edits) -> None:
+    """With no GPU, engines are built for real, and PyTorch runs in their place."""
+    if not torch.cuda.is_available():
+        offline.answer_device_queries(edits)
+        offline.instead_of_running(edits, lambda interpreter, engine: interpreter.module)
+    importlib.import_module("torch_tensorrt")
+
+
+def judge(case: Case, engines_run: bool) -> Verdict:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    model = case.model if isinstance(case.model, torch.nn.Module) else Function(case.model)
+    model = copy.deepcopy(model).to(device).eval()
+    case = replace(case, samples=[tuple(t.to(device) for t in sample) for sample in case.samples])
+    try:
+        with torch.no_grad(), _attention_that_converts():
+            report = verify(model, _compile(case, copy.deepcopy(model)), case.samples)
+    except Exception as error:
+        return Verdict("error", one_line(error))
+    if errors := [sample.error for sample in report.samples if sample.error]:
+        return Verdict("error", errors[0])
+    if engines_run and not report.ok:
+        return Verdict("wrong", report.problems[0])
+    if (report.pytorch_ops or not report.engines) and not case.may_fall_back:
+        return Verdict("fallback", ", ".join(report.pytorch_ops))
+    return Verdict("ok" if engines_run else "built")
+
+
+def _attention_that_converts() -> AbstractContextManager[Any]:
+    """The CPU's fused attention has no converter."""
+    return nullcontext() if torch.cuda.is_available() else sdpa_kernel(SDPBackend.MATH)
+
+
+def _compile(case: Case, model: torch.nn.Module) -> Any:
+    import torch_tensorrt
+
+    inputs = copy.deepcopy(case.samples[0])
+    options = {"min_block_size": 1, **case.options}
+    options |= {} if torch.cuda.is_available() else offline.options()
+    if case.frontend == "torch.compile":
+        torch._dynamo.reset()
+        options["pass_through_build_failures"] = True
+        return torch.compile(model, backend="torch_tensorrt", options=options, dynamic=False)
+    if case.frontend == "torchscript":
+        traced = torch.jit.trace(model, inputs)  # type: ignore[no-untyped-call]
+        return torch_tensorrt.compile(traced, ir="dynamo", inputs=list(inputs), **options)
+    dynamic = (case.dynamic,) if case.dynamic and isinstance(model, Function) else case.dynamic
+    program = torch.export.export(model, inputs, dynamic_shapes=dynamic, strict=False)
+    return torch_tensorrt.dynamo.compile(program, inputs=list(inputs), **options)

@@ -1,0 +1,66 @@
+"""What a compiled model runs in engines, and what in PyTorch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node, graph_module
+
+from ..edits import Edits
+from ..graph import value_of
+from ..lowering.epilogue import IN_EPILOGUE
+from ..upstream import compiled as stock
+
+_BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
+
+
+@dataclass(frozen=True)
+class Placement:
+    engines: int
+    pytorch_ops: tuple[str, ...]
+    epsilon: float  # of the coarsest type in which the engines multiply matrices
+
+
+def placement(compiled: Any, call: Callable[[], Any]) -> Placement:
+    """torch.compile hides its graphs, so those are seen as they run, during `call()`."""
+    roots = [compiled] if isinstance(compiled, GraphModule) else _graphs_run_by(call)
+    modules = {module: name for root in roots for name, module in root.named_modules()}
+    engines = [module for module, name in modules.items() if stock.is_engine(name)]
+    inside = {part for engine in engines for part in engine.modules()}
+    graphs = [m.graph for m in modules if isinstance(m, GraphModule) and m not in inside]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    names = {_name(node) for node in nodes if _computes(node)}
+    count = len(engines) + sum(map(stock.runs_engine, nodes))
+    halves = [torch.float16, *filter(None, map(stock.half_type, engines))]  # TF32 rounds as fp16 does
+    return Placement(count, tuple(sorted(names)), max(torch.finfo(half).eps for half in halves))
+
+
+def _graphs_run_by(call: Callable[[], Any]) -> list[GraphModule]:
+    seen: list[GraphModule] = []
+
+    def record(inner: Any, wrapper: Any, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        seen.append(module)
+        return inner(wrapper, module, *args, **kwargs)
+
+    with Edits() as edits:
+        edits.intercept(graph_module._WrappedCall.__call__, record)
+        call()
+    return seen
+
+
+def _computes(node: Node) -> bool:
+    if node.op not in ("call_function", "call_method") or node.meta.get(IN_EPILOGUE):
+        return False
+    on_sizes = isinstance(value_of(node), (torch.SymInt, torch.SymBool, torch.SymFloat, int))
+    bookkeeping = _name(node) == "getitem" or _BOOKKEEPING.match(_name(node))
+    return not (on_sizes or bookkeeping or stock.runs_engine(node))
+
+
+def _name(node: Node) -> str:
+    if isinstance(node.target, (str, torch._ops.OpOverload)):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))

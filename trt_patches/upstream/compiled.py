@@ -1,0 +1,27 @@
+"""Reading a compiled module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+
+def is_engine(path: str) -> bool:
+    """Of a submodule, by its name."""
+    return path.rpartition(".")[2].startswith("_run_on_acc")
+
+
+def runs_engine(node: Node) -> bool:
+    """Of a node in a saved program."""
+    return str(node.target).startswith("tensorrt.execute_engine")
+
+
+def half_type(owner: Any) -> torch.dtype | None:
+    """The type that autocast uses, of an engine module or of settings."""
+    settings = getattr(owner, "settings", owner)
+    if not getattr(settings, "enable_autocast", False):
+        return None
+    dtype = settings.autocast_low_precision_type
+    return dtype if dtype is None or isinstance(dtype, torch.dtype) else dtype.to(torch.dtype)
