@@ -40,7 +40,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(name):
     key, shape = LAYOUTS[name]
-    check(assign(key), [(rand(5, 6, 7, 9), rand(*shape), distinct(3, 5), distinct(3, 7).int())], ours="index_put")
+    check(assign(key), [(rand(5, 6, 7, 9), rand(*shape), torch.tensor([2, -1, 0]), torch.tensor([-2, 3, 1]).int())], ours="index_put")
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16], ids=str)
@@ -97,14 +97,18 @@ def test_mask_with_one_value_for_all(axis, rank):
 
 @pytest.mark.parametrize("accumulate", [False, True])
 def test_mask_with_a_list_of_values(accumulate):
-    chosen = [*masks(4, 5), torch.arange(20).view(4, 5) == 7]
+    chosen = [*masks(4, 5)[:2], torch.arange(20).view(4, 5) == 7]
     samples = [(rand(2, 4, 5, 3), mask, rand(2, int(mask.sum()), 3)) for mask in chosen]
     check(
         lambda x, mask, v: torch.ops.aten.index_put(x, [None, mask], v, accumulate),
         samples,
-        [None, None, {1: dim("count", 0, 20)}],
+        [None, None, {1: dim("count", 1, 20)}],
         ours="index_put",
     )
+
+
+def test_mask_that_is_all_false_with_no_values():
+    check(assign(lambda mask: mask), [(rand(4, 3), rand(0, 3), torch.zeros(4).bool())], ours="index_put")
 
 
 def test_mask_beside_an_index_runs_in_pytorch():

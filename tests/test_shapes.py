@@ -2,8 +2,10 @@
 
 import pytest
 import torch
+from torch.export import Dim
 
-from harness import DEVICE, check, dim, if_patched, rand
+from harness import DEVICE, check, dim, if_patched, rand, upstream
+from trt_patches.edits import Edits
 
 GRIDS = [(rand(b, n, 4),) for b, n in ((3, 12), (2, 9), (8, 33))]
 BOTH = [{0: dim("b", 2, 8), 1: dim("n", 9, 33)}]
@@ -26,14 +28,32 @@ def test_slice(name):
     check(lambda x: SLICES[name](x) * 2, GRIDS, BOTH, ours="slice")
 
 
+@pytest.fixture
+def _profiles_from_1():
+    """Wider than the range that export accepts for the traced branch."""
+
+    def widen(inner, module, inputs, **options):
+        for spec in inputs:
+            if isinstance(spec.shape, dict):
+                ends = zip(spec.shape["min_shape"], spec.shape["max_shape"], strict=True)
+                spec.shape["min_shape"] = tuple(low if low == high else 1 for low, high in ends)
+        return inner(module, inputs, **options)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("convert_module"), widen)
+        yield
+
+
+@pytest.mark.usefixtures("_profiles_from_1")
 def test_slice_clamps_where_the_profile_is_wider_than_the_traced_branch():
     samples = [(rand(n),) for n in (10, 3, 1, 8)]
-    check(lambda x: (x[-4:] * 2, x[:8] * 2), samples, [{0: dim("n", 1, 16)}], ours="slice")
+    check(lambda x: (x[-4:] * 2, x[:8] * 2), samples, [{0: dim("n", 9, 16)}], ours="slice")
 
 
+@pytest.mark.usefixtures("_profiles_from_1")
 def test_slice_start_that_is_minus_zero_at_run_time():
     samples = [(rand(20), rand(n)) for n in (5, 2)]
-    check(lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: dim("n", 2, 10)}], ours="slice")
+    check(lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: dim("n", 4, 10)}], ours="slice")
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16], ids=str)
@@ -45,8 +65,11 @@ def test_expand(dtype):
 
 
 def test_expand_of_a_size_that_is_1_only_at_run_time():
-    samples, n = [(rand(a, 4), rand(b)) for a, b in ((3, 3), (1, 5))], dim("n", 1)
-    check(lambda x, y: x.expand(y.shape[0], 4) * 2, samples, [{0: n}] * 2, ours=if_patched("expand"))
+    def model(x, y):
+        return x[::2].expand(y[::3].shape[0], 4) * 2
+
+    samples = [(rand(a, 4), rand(b)) for a, b in ((6, 9), (2, 15))]
+    check(model, samples, [{0: Dim.DYNAMIC}] * 2, ours=if_patched("expand"))
 
 
 def test_repeat():

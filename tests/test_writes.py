@@ -72,11 +72,17 @@ def twice(x, i, v):
     return i + 1
 
 
+def only_a_clone(x, i, v):
+    y = x.clone()
+    y[:, i] = v
+    return y + x
+
+
 def nothing_returned(x, i, v):
     x[:, i] = v * 2
 
 
-WRITES = [indexed, returned, read_before_and_after, through_views, copied, added, masked, sliced, whole, swapped, twice, nothing_returned]
+WRITES = [indexed, returned, read_before_and_after, through_views, copied, added, masked, sliced, whole, swapped, twice, only_a_clone, nothing_returned]
 
 
 def sample(length=8):

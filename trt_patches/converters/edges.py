@@ -1,19 +1,21 @@
-"""Clones, casts and outputs at the edge of an engine."""
+"""Clones, casts, sizes and outputs at the edge of an engine."""
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 import tensorrt as trt
 import torch
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from .. import upstream
 from ..edits import Edits
 from ..graph import value_of
 from ..network import HELD, Tensor
 from ..upstream import interpreter
+from ..upstream.compiled import is_engine
 from .register import Call, register
 
 
@@ -46,9 +48,35 @@ def _distinct_outputs(inner: Callable[..., Any], owner: Any, target: Any, args: 
     return inner(owner, target, (tuple(outputs),), kwargs)
 
 
+def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An engine hands a size over as a tensor, which PyTorch takes for a number only sometimes."""
+    gm = inner(*args, **kwargs)
+    for node in list(gm.graph.nodes) if isinstance(gm, GraphModule) else ():
+        if node.op == "call_module" and isinstance(part := gm.get_submodule(node.target), GraphModule):
+            wanted = dict(zip(node.args, part.graph.find_nodes(op="placeholder"), strict=False))
+        elif node.op == "call_function" and node.target is not operator.getitem:
+            wanted = {source: source for source in node.all_input_nodes}
+        else:
+            continue
+        for source, record in wanted.items():
+            if isinstance(value_of(record), torch.SymInt) and _from_engine(source) and not _from_engine(node):
+                with gm.graph.inserting_before(node):
+                    number = gm.graph.call_function(torch.ops.aten.item.default, (source,))
+                number.meta["val"] = value_of(record)
+                node.replace_input_with(source, number)
+                gm.recompile()
+    return gm
+
+
+def _from_engine(node: Any) -> bool:
+    node = node.args[0] if node.target is operator.getitem else node
+    return node.op == "call_module" and is_engine(node.target)
+
+
 def install(edits: Edits) -> None:
     # The stock validators change their verdict once partitioning has put a node at an edge.
     aten = torch.ops.aten
     register(edits, aten.clone.default, same_values, stock=lambda node: True)
     register(edits, aten._to_copy.default, same_values, _stays_on_device, stock=lambda node: True)
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
+    edits.intercept(upstream.hook("compile_module"), _sizes_as_numbers)

@@ -16,6 +16,7 @@ def _modules(*roots: Any) -> list[torch.nn.Module]:
 
 
 def buffers_of(root: Any) -> dict[str, torch.Tensor]:
+    root = getattr(root, "_orig_mod", root)  # of torch.compile
     return next((dict(module.named_buffers()) for module in _modules(root)), {})
 
 

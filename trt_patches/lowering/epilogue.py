@@ -47,7 +47,7 @@ def may_write_in_place(target: Node, copy: Node) -> bool:
 
     def for_shape_only(user: Node) -> bool:
         copies = (u.target is aten.copy.default and u.args[1] is not user for u in user.users)
-        return user.target is aten.slice.Tensor and all(copies)
+        return not user.users or (user.target is aten.slice.Tensor and all(copies))  # or a guard
 
     return all(user in (final, copy) or for_shape_only(user) for user in target.users)
 
@@ -105,7 +105,8 @@ class Epilogue:
         kept: dict[Node, Node] = {}
         for stand_in, node in zip(self._results, output.args[0], strict=True):  # type: ignore[arg-type]
             if node.op == "get_attr":
-                self._constants[stand_in] = operator.attrgetter(node.target)(gm).detach()
+                with _disable_current_modes():  # torch.compile lowers under a fake mode
+                    self._constants[stand_in] = operator.attrgetter(node.target)(gm).detach()
             elif _viewed_tensor(node) in written:  # in PyTorch it would change with the write
                 with gm.graph.inserting_before(output):
                     kept[stand_in] = gm.graph.call_function(aten.clone.default, (node,))

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from ..graph import value_of
 
 aten = torch.ops.aten
+_SAME_VALUE = ("clone", "contiguous", "detach", aten.clone.default, aten.alias.default, aten.detach.default)
 
 
 class AliasedInputs(RuntimeError):
@@ -69,6 +70,19 @@ class TracedWrites:
         for other, sample in self._tensors.items():
             if other is not written and _overlap(self._tensors[written], sample):
                 raise AliasedInputs(f"{written} is written to and shares memory with {other}")
+
+
+def expose_items(gm: GraphModule) -> None:
+    """Lets `.item()` see past copies of a parameter, so that the stock backend can fold it.
+
+    For that the stock backend deletes every clone, after which a write to a clone changes the
+    original, and a clone taken before a write sees it.
+    """
+    for item in (n for n in gm.graph.find_nodes(op="call_method") if n.target == "item"):
+        source = item.args[0]
+        while source.target in _SAME_VALUE and len(source.users) == 1:
+            source = source.args[0]
+        item.update_arg(0, source)
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:

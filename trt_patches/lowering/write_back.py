@@ -17,7 +17,7 @@ from ..edits import Edits
 from ..errors import complain, warn
 from ..upstream import aliasing
 from .epilogue import Epilogue, may_write_in_place, spell_views_in_aten, written_tensors
-from .traced_writes import AliasedInputs, TracedWrites
+from .traced_writes import AliasedInputs, TracedWrites, expose_items
 
 Inner = Callable[..., Any]
 _EPILOGUE = "trt_patches_epilogue"
@@ -139,5 +139,7 @@ def install(edits: Edits) -> None:
         ("cuda_graph_module", _cuda_graphs),
     ):
         edits.intercept(upstream.hook(name), wrapper)  # type: ignore[arg-type]
+    if upstream.at_least("2.12"):
+        edits.intercept(upstream.hook("strip_clones"), lambda inner, gm: expose_items(gm))
     if upstream.at_least("2.14"):
         edits.intercept(upstream.hook("lift_buffers"), _lift_buffers)
