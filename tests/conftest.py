@@ -1,7 +1,7 @@
+import harness
 import pytest
 import torch
 
-import harness
 import trt_patches
 
 
@@ -30,7 +30,10 @@ def _fresh_state():
     harness.seen.clear()
     with torch.no_grad():
         yield
-    if any(patch.reason.startswith(("named", "not named", "reverted")) for patch in trt_patches.status()):
+    if any(
+        patch.reason.startswith(("named", "not named", "reverted"))
+        for patch in trt_patches.status()
+    ):
         trt_patches.apply()
 
 

@@ -61,6 +61,7 @@ class Evaluator(torch.nn.Module):
         self.net = interpreter.ctx.net
         self.layers = layers_of(self.net)
         self.aliased_io = dict(getattr(interpreter, "_aliased_io", {}))
+        self.settings = interpreter.compilation_settings
         self.makers = {x.get_output(i).name: x for x in self.layers for i in range(x.num_outputs)}
 
     def __deepcopy__(self, memo):
@@ -68,6 +69,7 @@ class Evaluator(torch.nn.Module):
 
     def forward(self, *inputs):
         assert len(inputs) == self.net.num_inputs
+        assert "LOOP_OUTPUT" not in map(kind_of, self.layers), "the evaluator has no loops"
         values = {}
         for i, (value, spec) in enumerate(zip(inputs, self.interpreter.input_specs)):
             raw, value = self.net.get_input(i), torch.as_tensor(value)
@@ -99,7 +101,9 @@ class Evaluator(torch.nn.Module):
             pending += missing
             if not missing:
                 given = [None if raw is None else values[raw.name] for raw in sources]
-                results = getattr(self, f"_{kind_of(layer).lower()}")(owner, *given)
+                method = getattr(self, f"_{kind_of(layer).lower()}", None)
+                assert method, f"the evaluator has no {kind_of(layer)} layer"
+                results = method(owner, *given)
                 for i, result in enumerate(results if isinstance(results, tuple) else [results]):
                     raw = layer.get_output(i)
                     values[raw.name] = self.checked(raw, result)
@@ -159,7 +163,9 @@ class Evaluator(torch.nn.Module):
 
     def _unsqueeze(self, layer, x, axes):
         rank = x.dim() + axes.numel()
-        return functools.reduce(torch.unsqueeze, sorted(a % rank for a in axes.flatten().tolist()), x)
+        return functools.reduce(
+            torch.unsqueeze, sorted(a % rank for a in axes.flatten().tolist()), x
+        )
 
     def _squeeze(self, layer, x, axes):
         return x.squeeze(axes.flatten().tolist())
@@ -183,7 +189,10 @@ class Evaluator(torch.nn.Module):
     def _fill(self, layer, shape=None, start=None, step=None):
         assert layer.operation.name == "LINSPACE"
         shape = list(layer.shape) if shape is None else shape.tolist()
-        start, step = (layer.alpha if start is None else start), (layer.beta if step is None else step)
+        start, step = (
+            (layer.alpha if start is None else start),
+            (layer.beta if step is None else step),
+        )
         grids = torch.meshgrid([torch.arange(n) for n in shape], indexing="ij")
         steps = torch.as_tensor(step).expand(len(shape))
         return (start + sum(map(torch.mul, grids, steps))).to(FROM_TRT[layer.get_output(0).dtype])
@@ -204,7 +213,9 @@ class Evaluator(torch.nn.Module):
             return x.scatter(layer.axis, index, updates)
         depth = index.shape[-1]
         assert updates.shape == index.shape[:-1] + x.shape[depth:]
-        inside = ((index >= 0) & (index < torch.tensor(x.shape[:depth]))).all(-1)  # others are dropped
+        inside = ((index >= 0) & (index < torch.tensor(x.shape[:depth]))).all(
+            -1
+        )  # others are dropped
         order = torch.randperm(int(inside.sum()), generator=torch.Generator().manual_seed(0))
         return x.index_put(index[inside][order].unbind(-1), updates[inside][order])
 
@@ -216,14 +227,18 @@ class Evaluator(torch.nn.Module):
     def _reduce(self, layer, x):
         dims, name = axes_of(layer.axes), layer.op.name
         if name == "PROD":
-            return functools.reduce(lambda t, d: t.prod(d, layer.keep_dims), dims[::-1], x).to(x.dtype)
+            return functools.reduce(lambda t, d: t.prod(d, layer.keep_dims), dims[::-1], x).to(
+                x.dtype
+            )
         return REDUCTIONS[name](x, dims, keepdim=layer.keep_dims).to(x.dtype)
 
     def _cumulative(self, layer, x, axis):
         assert not layer.reverse
         dim = int(axis)
         if layer.exclusive:
-            x = torch.cat([torch.zeros_like(x.narrow(dim, 0, 1)), x], dim).narrow(dim, 0, x.shape[dim])
+            x = torch.cat([torch.zeros_like(x.narrow(dim, 0, 1)), x], dim).narrow(
+                dim, 0, x.shape[dim]
+            )
         assert x.element_size() >= 4, "a scan would accumulate in its narrow type"
         return x.cumsum(dim, dtype=x.dtype)
 
@@ -261,4 +276,5 @@ class Evaluator(torch.nn.Module):
         causal = attention.causal if kind is None else kind.name != "NONE"
         mask = mask.float() if mask is not None and mask.is_floating_point() else mask
         wide = (t.float() for t in (q, k, v))
-        return F.scaled_dot_product_attention(*wide, mask, is_causal=causal, scale=1).to(q.dtype)
+        attend = torch.ops.aten.scaled_dot_product_attention
+        return attend(*wide, mask, is_causal=causal, scale=1).to(q.dtype)

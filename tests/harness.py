@@ -105,7 +105,11 @@ def as_module(model):
 def export(model, inputs, dynamic=None):
     dynamic = (tuple(dynamic),) if dynamic and isinstance(model, Function) else dynamic
     return torch.export.export(
-        model, inputs, dynamic_shapes=dynamic, strict=False, prefer_deferred_runtime_asserts_over_guards=True
+        model,
+        inputs,
+        dynamic_shapes=dynamic,
+        strict=False,
+        prefer_deferred_runtime_asserts_over_guards=True,
     )
 
 
@@ -114,11 +118,17 @@ def compile_model(model, sample, dynamic=None, frontend="dynamo", **options):
     if frontend == "torch.compile":
         torch._dynamo.reset()
         options = {"pass_through_build_failures": True} | options
-        return torch.compile(model, backend="torch_tensorrt", options=options, dynamic=bool(dynamic))
+        return torch.compile(
+            model, backend="torch_tensorrt", options=options, dynamic=bool(dynamic)
+        )
     if frontend == "top":
-        program = export(model, inputs, dynamic) if isinstance(model, Function) or dynamic else model
+        program = (
+            export(model, inputs, dynamic) if isinstance(model, Function) or dynamic else model
+        )
         return torch_tensorrt.compile(program, inputs=list(inputs), **options)
-    return torch_tensorrt.dynamo.compile(export(model, inputs, dynamic), inputs=list(inputs), **options)
+    return torch_tensorrt.dynamo.compile(
+        export(model, inputs, dynamic), inputs=list(inputs), **options
+    )
 
 
 def assert_close(got, want, exact, atol=None):
@@ -141,7 +151,9 @@ def assert_close(got, want, exact, atol=None):
             assert error <= (atol or 3 * own), f"the error is {error:.3g}; eager's is {own:.3g}"
 
 
-def check(model, samples, dynamic=None, *, ours=(), pytorch=(), frontend="dynamo", atol=None, **options):
+def check(
+    model, samples, dynamic=None, *, ours=(), pytorch=(), frontend="dynamo", atol=None, **options
+):
     """Compiles with the first sample, and compares outputs and inputs after each call.
 
     `ours` names operators that our converters must have converted. `pytorch` names those that
@@ -153,8 +165,14 @@ def check(model, samples, dynamic=None, *, ours=(), pytorch=(), frontend="dynamo
         compiled = compile_model(model, samples[0], dynamic, frontend, **options)
         for sample in samples:
             mine, theirs = on_device(sample), on_device(sample)
-            wide = tree_map_only(torch.Tensor, lambda t: t.double() if t.is_floating_point() else t, on_device(sample))
-            assert_close((compiled(*mine), mine), (eager(*theirs), theirs), (reference(*wide), wide), atol)
+            wide = tree_map_only(
+                torch.Tensor,
+                lambda t: t.double() if t.is_floating_point() else t,
+                on_device(sample),
+            )
+            assert_close(
+                (compiled(*mine), mine), (eager(*theirs), theirs), (reference(*wide), wide), atol
+            )
     assert not [error for error in errors if GPU or "cudaError 35" not in error]  # 35: no driver
     assert set(ours.split() if isinstance(ours, str) else ours) <= seen.converted
     if pytorch is not None:
@@ -166,9 +184,13 @@ def check(model, samples, dynamic=None, *, ours=(), pytorch=(), frontend="dynamo
 
 def python(*args, ok=True, **variables):
     """Runs a fresh interpreter."""
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])])
+    path = os.pathsep.join(
+        [str(ROOT), str(ROOT / "tests"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    )
     env = os.environ | {"PYTHONPATH": path} | variables
-    done = subprocess.run([sys.executable, *map(str, args)], capture_output=True, text=True, env=env)
+    done = subprocess.run(
+        [sys.executable, *map(str, args)], capture_output=True, text=True, env=env
+    )
     assert (done.returncode == 0) == ok, done.stdout + done.stderr
     return done
 

@@ -1,16 +1,25 @@
 import pytest
 import torch
-
 from harness import DEVICE, check, dim, rand, seen, upstream
 
-DTYPES = [torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32]
+DTYPES = [
+    torch.bool,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+]
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_promotion_and_accumulation(dtype):
     check(lambda x: (x.cumsum(1), x.cumsum(-2)), [(rand(3, 300, dtype=dtype),)], ours="cumsum")
     scans = seen.of_kind("CUMULATIVE")
-    assert {layer.output for layer in scans} == {torch.float32 if dtype.is_floating_point else torch.int64}
+    assert {layer.output for layer in scans} == {
+        torch.float32 if dtype.is_floating_point else torch.int64
+    }
 
 
 def test_int8():
@@ -42,7 +51,15 @@ def test_scalars_and_empty_tensors(shape):
 
 @pytest.mark.parametrize(
     ("shape", "axis"),
-    [((2, 32000), 1), ((1, 4099), 1), ((9001, 3), 0), ((2, 70, 300), 1), ((5, 3000), 0), ((600_001,), 0), ((8, 512), 1)],
+    [
+        ((2, 32000), 1),
+        ((1, 4099), 1),
+        ((9001, 3), 0),
+        ((2, 70, 300), 1),
+        ((5, 3000), 0),
+        ((600_001,), 0),
+        ((8, 512), 1),
+    ],
     ids=str,
 )
 def test_every_strategy(shape, axis):
@@ -65,7 +82,9 @@ def test_inf_and_nan_reach_only_later_positions(shape):
 
 
 def test_half_result_feeds_the_next_operator_in_half():
-    check(lambda x: (x.cumsum(1) + x).float(), [(torch.ones(2, 4000).half(),)], ours="cumsum", atol=2)
+    check(
+        lambda x: (x.cumsum(1) + x).float(), [(torch.ones(2, 4000).half(),)], ours="cumsum", atol=2
+    )
 
 
 def test_refittable_engines_leave_it_to_pytorch_before_rtx_1_7():

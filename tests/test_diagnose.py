@@ -5,10 +5,21 @@ import math
 
 import pytest
 import torch
+from harness import (
+    DEVICE,
+    OPTIONS,
+    as_module,
+    compile_model,
+    dim,
+    export,
+    on_device,
+    rand,
+    torch_tensorrt,
+    upstream,
+)
 from torch import nn
 
 import trt_patches
-from harness import DEVICE, OPTIONS, as_module, compile_model, dim, export, on_device, rand, torch_tensorrt, upstream
 from trt_patches import locate, verify
 from trt_patches.edits import Edits
 
@@ -34,7 +45,11 @@ def test_a_right_model_passes_and_nothing_is_changed(frontend):
     assert report, report
     assert (report.pytorch_ops, "cumsum" in report.patches) == (("aten.cumprod.default",), True)
     assert report.engines >= 1
-    assert {c.what for c in report.samples[1].comparisons} == {"output['y']", "input[0]", "buffer total"}
+    assert {c.what for c in report.samples[1].comparisons} == {
+        "output['y']",
+        "input[0]",
+        "buffer total",
+    }
     assert torch.equal(x, X)
     assert not any(buffer.any() for buffer in (*model.buffers(), *compiled.buffers()))
 
@@ -83,7 +98,8 @@ def test_integers_are_exact_and_floats_follow_the_tolerance():
 
 
 @pytest.mark.parametrize(
-    ("samples", "count"), [((X, X), 1), ([X, X], 1), ([(X, X)] * 3, 3), ([{"a": X, "b": X}], 1), (((X,), {"b": X}), 1)]
+    ("samples", "count"),
+    [((X, X), 1), ([X, X], 1), ([(X, X)] * 3, 3), ([{"a": X, "b": X}], 1), (((X,), {"b": X}), 1)],
 )
 def test_samples_as_people_pass_them(samples, count):
     report = verify(lambda a, b: a + b, lambda a, b: b + a, samples)
@@ -101,16 +117,22 @@ def test_bad_arguments():
 
 def test_other_sizes_of_an_exported_program():
     half = dim("half", 2, 20)
-    program = export(as_module(lambda x, y: x[::2].cumsum(0) + y), (X, X[:2]), [{0: 2 * half}, {0: half}])
+    program = export(
+        as_module(lambda x, y: x[::2].cumsum(0) + y), (X, X[:2]), [{0: 2 * half}, {0: half}]
+    )
     compiled = torch_tensorrt.dynamo.compile(program, inputs=[X, X[:2]], **OPTIONS)
     report = verify(program, compiled)
     assert report, report
-    assert [s.inputs.split("]")[0] for s in report.samples] == [f"float32[{n}, 8" for n in (4, 4, 40, 22)]
+    assert [s.inputs.split("]")[0] for s in report.samples] == [
+        f"float32[{n}, 8" for n in (4, 4, 40, 22)
+    ]
     assert not verify(program, lambda x, y: compiled(x, y) + (len(x) == 40))
 
 
 def test_a_size_at_which_the_indices_are_invalid_is_skipped():
-    program = export(as_module(lambda x, i: x[i]), on_device((X, torch.tensor([3]))), [{0: dim()}, None])
+    program = export(
+        as_module(lambda x, i: x[i]), on_device((X, torch.tensor([3]))), [{0: dim()}, None]
+    )
     report = verify(program, program.module())
     assert report
     assert [s.label for s in report.samples if s.skipped] == ["smallest"]
@@ -171,7 +193,9 @@ def test_locate_finds_a_lost_write():
 
 def test_locate_finds_the_operator_that_fails_the_build():
     x = rand(2, 7, 4).to(DEVICE)
-    program = export(as_module(lambda x: (x.relu() + 1)[:, -1:].sin() * 2), (x,), [{0: dim("b"), 1: dim()}])
+    program = export(
+        as_module(lambda x: (x.relu() + 1)[:, -1:].sin() * 2), (x,), [{0: dim("b"), 1: dim()}]
+    )
     with trt_patches.disabled():
         found = locate(program, (x,), progress=False, **OPTIONS)
     assert found.operator == "aten.slice.Tensor"

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-
 from harness import DEVICE, check, compile_model, dim, on_device, rand, seen
 
 ALL = slice(None)
@@ -40,10 +39,23 @@ LAYOUTS = {
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_layouts(name):
     key, shape = LAYOUTS[name]
-    check(assign(key), [(rand(5, 6, 7, 9), rand(*shape), torch.tensor([2, -1, 0]), torch.tensor([-2, 3, 1]).int())], ours="index_put")
+    check(
+        assign(key),
+        [
+            (
+                rand(5, 6, 7, 9),
+                rand(*shape),
+                torch.tensor([2, -1, 0]),
+                torch.tensor([-2, 3, 1]).int(),
+            )
+        ],
+        ours="index_put",
+    )
 
 
-@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16], ids=str
+)
 @pytest.mark.parametrize("width", [1, 16])
 def test_dtypes(dtype, width):
     sample = (rand(2, 9, width, dtype=dtype), distinct(4, 9), rand(2, 4, width, dtype=dtype))
@@ -52,15 +64,30 @@ def test_dtypes(dtype, width):
 
 @pytest.mark.parametrize("width", [2, 16])
 def test_dynamic_indexed_and_free_axes(width):
-    samples = [(rand(b, n, width), rand(b, k, width), distinct(k, n)) for b, n, k in ((3, 9, 4), (1, 5, 1), (6, 30, 30))]
+    samples = [
+        (rand(b, n, width), rand(b, k, width), distinct(k, n))
+        for b, n, k in ((3, 9, 4), (1, 5, 1), (6, 30, 30))
+    ]
     b, n, k = dim("b", 1), dim("n"), dim("k", 1)
-    check(assign(lambda i: (ALL, i)), samples, [{0: b, 1: n}, {0: b, 1: k}, {0: k}], ours="index_put")
+    check(
+        assign(lambda i: (ALL, i)), samples, [{0: b, 1: n}, {0: b, 1: k}, {0: k}], ours="index_put"
+    )
 
 
 def test_whole_rows_are_scattered():
     check(assign(lambda i: i), [(rand(64, 32), rand(8, 32), distinct(8, 64))], ours="index_put")
     assert len(seen.of_kind("SCATTER")) == 1
     assert not seen.of_kind("FILL"), "no coordinates are made for the free axis"
+
+
+def test_augmented_assignment_with_negative_indices():
+    def model(x, i, j):
+        y = x.clone()
+        y[i, :, j] += 1
+        return y, x[:, i, j[:, None]]
+
+    samples = [(rand(n, 4, 5), torch.tensor([-1, 1]), torch.tensor([2, -5])) for n in (3, 6)]
+    check(model, samples, [{0: dim("n", 3)}, None, None], ours="index index_put")
 
 
 def test_no_indices():
@@ -91,7 +118,11 @@ def test_mask_with_one_value_for_all(axis, rank):
         for mask in masks(*x.shape[axis : axis + rank])
     ]
     n = dim()
-    dynamic = [{1: n}, {0: n} if axis + rank == 1 else None, {1 - axis: n} if axis <= 1 < axis + rank else None]
+    dynamic = [
+        {1: n},
+        {0: n} if axis + rank == 1 else None,
+        {1 - axis: n} if axis <= 1 < axis + rank else None,
+    ]
     check(assign(lambda mask: (*[ALL] * axis, mask)), samples, dynamic, ours="index_put")
 
 
@@ -108,7 +139,11 @@ def test_mask_with_a_list_of_values(accumulate):
 
 
 def test_mask_that_is_all_false_with_no_values():
-    check(assign(lambda mask: mask), [(rand(4, 3), rand(0, 3), torch.zeros(4).bool())], ours="index_put")
+    check(
+        assign(lambda mask: mask),
+        [(rand(4, 3), rand(0, 3), torch.zeros(4).bool())],
+        ours="index_put",
+    )
 
 
 def test_mask_beside_an_index_runs_in_pytorch():
@@ -124,10 +159,18 @@ def test_masked_scatter():
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float16, torch.bool], ids=str)
 def test_accumulate_repeated_indices(dtype):
-    samples = [(rand(7, 3, dtype=dtype), torch.randint(-7, 7, (k,)), rand(k, 3, dtype=dtype)) for k in (9, 1, 65, 512)]
+    samples = [
+        (rand(7, 3, dtype=dtype), torch.randint(-7, 7, (k,)), rand(k, 3, dtype=dtype))
+        for k in (9, 1, 65, 512)
+    ]
     samples.append((samples[0][0], torch.zeros(512).long(), samples[-1][2]))
     k = dim("k", 1, 512)
-    check(lambda x, i, v: x.index_put((i,), v, True), samples, [None, {0: k}, {0: k}], ours="index_put")
+    check(
+        lambda x, i, v: x.index_put((i,), v, True),
+        samples,
+        [None, {0: k}, {0: k}],
+        ours="index_put",
+    )
 
 
 def test_index_add_keeps_inf_and_nan_in_their_rows():
@@ -137,23 +180,58 @@ def test_index_add_keeps_inf_and_nan_in_their_rows():
     assert compiled(*on_device(sample))[0, ::3].tolist() == [6, 6]
 
 
-@pytest.mark.parametrize(("count", "where"), [(4096, {"ours": "index_put"}), (4097, {"pytorch": ["index_put"]})])
+@pytest.mark.parametrize(
+    ("count", "where"), [(4096, {"ours": "index_put"}), (4097, {"pytorch": ["index_put"]})]
+)
 def test_accumulate_limit(count, where):
-    sample = (rand(9, dtype=torch.int64), torch.randint(9, (count,)), rand(count, dtype=torch.int64))
+    sample = (
+        rand(9, dtype=torch.int64),
+        torch.randint(9, (count,)),
+        rand(count, dtype=torch.int64),
+    )
     check(lambda x, i, v: x.index_add(0, i, v), [sample], **where)
+
+
+def test_accumulate_up_to_the_limit_over_two_dynamic_axes():
+    samples = [
+        (rand(9, 9), torch.randint(9, s), torch.randint(9, s), rand(*s).round())
+        for s in ((3, 4), (1, 1), (64, 64))
+    ]
+    both = {0: dim("a", 1), 1: dim("b", 1)}
+    check(
+        lambda x, i, j, v: x.index_put((i, j), v, True),
+        samples,
+        [None, both, both, both],
+        ours="index_put",
+    )
 
 
 def test_scatter_and_scatter_add():
     def model(x, index, source):
-        return x.scatter(1, index[:, :1], 0.75), x.scatter(1, index[:, :1], source), x.scatter_add(1, index, source)
+        return (
+            x.scatter(1, index[:, :1], 0.75),
+            x.scatter(1, index[:, :1], source),
+            x.scatter_add(1, index, source),
+        )
 
-    samples, n = [(rand(n, 5).half(), torch.randint(5, (n, 3)), rand(n, 4).half()) for n in (4, 9)], dim()
+    samples, n = (
+        [(rand(n, 5).half(), torch.randint(5, (n, 3)), rand(n, 4).half()) for n in (4, 9)],
+        dim(),
+    )
     check(model, samples, [{0: n}] * 3, ours="scatter scatter_add")
 
 
 @pytest.mark.parametrize(
     "key",
-    [slice(1, None), slice(-3, -1), slice(1, None, 3), slice(None, 100), -1, (ALL, 2), (slice(2, 4), slice(None, None, 2))],
+    [
+        slice(1, None),
+        slice(-3, -1),
+        slice(1, None, 3),
+        slice(None, 100),
+        -1,
+        (ALL, 2),
+        (slice(2, 4), slice(None, None, 2)),
+    ],
     ids=str,
 )
 def test_slice_and_select_assignment(key):
@@ -172,14 +250,23 @@ def test_filling_an_empty_tensor():
         y[:, ::2], y[:, 1::2] = x, 7
         return y
 
-    check(model, [(rand(n, 2, dtype=torch.int64),) for n in (3, 8)], [{0: dim()}], ours="slice_scatter")
+    check(
+        model,
+        [(rand(n, 2, dtype=torch.int64),) for n in (3, 8)],
+        [{0: dim()}],
+        ours="slice_scatter",
+    )
 
 
 def test_out_of_place_cache_write_leaves_the_input_alone():
     def model(cache, position, key):
         return cache.index_copy(2, position, key), cache.slice_scatter(key, 2, 3, 4)
 
-    check(model, [(rand(1, 2, 8, 4), torch.tensor([5]), rand(1, 2, 1, 4))], ours="index_copy slice_scatter")
+    check(
+        model,
+        [(rand(1, 2, 8, 4), torch.tensor([5]), rand(1, 2, 1, 4))],
+        ours="index_copy slice_scatter",
+    )
 
 
 def test_data_dependent_rows_with_another_count():

@@ -1,8 +1,8 @@
 import pytest
 import torch
 import torch.nn.functional as F
-
 from harness import GPU, check, dim, rand, seen
+
 from trt_patches.converters import group_norm
 from trt_patches.edits import Edits
 from trt_patches.upstream.registry import change_decompositions
@@ -19,12 +19,19 @@ def affine(module):
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_layer_norm_of_values_whose_squares_overflow_half(dtype):
     samples = [((rand(n, 256) * 3000).to(dtype),) for n in (4, 1, 9)]
-    check(affine(torch.nn.LayerNorm(256)).to(dtype), samples, [{0: dim("n", 1)}], ours="native_layer_norm")
+    check(
+        affine(torch.nn.LayerNorm(256)).to(dtype),
+        samples,
+        [{0: dim("n", 1)}],
+        ours="native_layer_norm",
+    )
     [layer] = seen.of_kind("NORMALIZATION")
     assert layer.inputs == [dtype] * 3, "a cast costs time"
 
 
-@pytest.mark.parametrize(("weight", "bias"), [(False, False), (True, False), (False, True), (True, True)])
+@pytest.mark.parametrize(
+    ("weight", "bias"), [(False, False), (True, False), (False, True), (True, True)]
+)
 def test_layer_norm_with_optional_run_time_weights_over_dynamic_axes(weight, bias):
     def model(x, w, b):
         return F.layer_norm(x, x.shape[1:], w if weight else None, b if bias else None)
@@ -43,7 +50,12 @@ def test_layer_norm_does_not_round_wider_weights():
 @pytest.mark.parametrize("used", [slice(0, 3), slice(1, 2), slice(2, 3)], ids=str)
 def test_layer_norm_statistics(used):
     samples = [(rand(n, 3, 16) + 5,) for n in (4, 9)]
-    check(lambda x: torch.native_layer_norm(x, [3, 16], None, None, 1e-3)[used], samples, [{0: dim()}], ours="native_layer_norm")
+    check(
+        lambda x: torch.native_layer_norm(x, [3, 16], None, None, 1e-3)[used],
+        samples,
+        [{0: dim()}],
+        ours="native_layer_norm",
+    )
 
 
 @pytest.mark.parametrize("per_channel", [True, False], ids=["rtx", "standard"])
@@ -51,17 +63,29 @@ def test_layer_norm_statistics(used):
 def test_group_norm(dtype, per_channel, monkeypatch):
     monkeypatch.setattr(group_norm, "_layer_scales_channels", lambda: per_channel)
     samples = [((rand(b, 8, n, 6) * 3000).to(dtype),) for b, n in ((2, 5), (1, 9))]
-    check(affine(torch.nn.GroupNorm(2, 8)).to(dtype), samples, [{0: dim("b", 1), 2: dim()}], ours="native_group_norm")
+    check(
+        affine(torch.nn.GroupNorm(2, 8)).to(dtype),
+        samples,
+        [{0: dim("b", 1), 2: dim()}],
+        ours="native_group_norm",
+    )
 
 
 def test_group_norm_statistics():
-    check(lambda x: torch.native_group_norm(x, None, None, 2, 6, 20, 3, 1e-5), [(rand(2, 6, 20),)], ours="native_group_norm")
+    check(
+        lambda x: torch.native_group_norm(x, None, None, 2, 6, 20, 3, 1e-5),
+        [(rand(2, 6, 20),)],
+        ours="native_group_norm",
+    )
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_fused_rms_norm_of_large_and_tiny_values(dtype):
     fused = torch.ops.aten._fused_rms_norm.default
-    samples = [((rand(n, 64) * scale).to(dtype), rand(64, dtype=dtype)) for n, scale in ((4, 3000), (7, 0.01))]
+    samples = [
+        ((rand(n, 64) * scale).to(dtype), rand(64, dtype=dtype))
+        for n, scale in ((4, 3000), (7, 0.01))
+    ]
 
     def model(x, weight):
         eps = torch.finfo(torch.float32).eps if x.dtype == torch.float64 else None
@@ -75,4 +99,8 @@ def test_fused_rms_norm_of_large_and_tiny_values(dtype):
 
 @pytest.mark.parametrize("frontend", ["dynamo", "torch.compile"])
 def test_rms_norm_module(frontend):
-    check(affine(torch.nn.RMSNorm([4, 32])).half(), [((rand(3, 4, 32) * 3000).half(),)], frontend=frontend)
+    check(
+        affine(torch.nn.RMSNorm([4, 32])).half(),
+        [((rand(3, 4, 32) * 3000).half(),)],
+        frontend=frontend,
+    )

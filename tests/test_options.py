@@ -7,9 +7,9 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from harness import DEVICE, GPU, OPTIONS, check, export, rand, seen, torch_tensorrt, upstream
 
 import trt_patches
-from harness import DEVICE, GPU, OPTIONS, check, export, rand, seen, torch_tensorrt, upstream
 from trt_patches import PatchWarning
 from trt_patches.edits import Edits
 from trt_patches.options.table import TABLE
@@ -40,13 +40,18 @@ dynamo = torch_tensorrt.dynamo
 ENTRIES = {
     "compile": lambda o: torch_tensorrt.compile(Model(), **_inputs(o)),
     "dynamo.compile": lambda o: dynamo.compile(PROGRAM, **_inputs(o)),
-    "serialized": lambda o: dynamo.convert_exported_program_to_serialized_trt_engine(PROGRAM, **_inputs(o)),
+    "serialized": lambda o: dynamo.convert_exported_program_to_serialized_trt_engine(
+        PROGRAM, **_inputs(o)
+    ),
     "convert_method": lambda o: torch_tensorrt.convert_method_to_trt_engine(Model(), **_inputs(o)),
     "dynamo.cross": lambda o: dynamo.cross_compile_for_windows(PROGRAM, **_inputs(o)),
     "cross": lambda o: torch_tensorrt.cross_compile_for_windows(Model(), "unused", **_inputs(o)),
     "mutable": lambda o: torch_tensorrt.MutableTorchTensorRTModule(Model(), **o)(X),
     "torch.compile": _torch_compile,
-    "ir=torch_compile": lambda o: (torch._dynamo.reset(), torch_tensorrt.compile(Model(), ir="torch_compile", **o)(X)),
+    "ir=torch_compile": lambda o: (
+        torch._dynamo.reset(),
+        torch_tensorrt.compile(Model(), ir="torch_compile", **o)(X),
+    ),
 }
 
 
@@ -65,7 +70,11 @@ def settings_of(entry, **options):
         edits.callback(logger.setLevel, logger.level)
         edits.intercept(upstream.hook("post_lowering"), stop)
         features = upstream.hook("features")
-        edits.set(torch_tensorrt._features, "ENABLED_FEATURES", features._replace(windows_cross_compile=True))
+        edits.set(
+            torch_tensorrt._features,
+            "ENABLED_FEATURES",
+            features._replace(windows_cross_compile=True),
+        )
         ENTRIES[entry](options)
     assert options == before
     return caught.value.args[0]
@@ -85,7 +94,10 @@ ROWS = {
     "debug": (True, lambda s: s.logs_debug),
     "use_python_runtime": (True, lambda s: not s.truncate_double),
     "input_signature": ((X,), lambda s: not s.truncate_double),
-    "torch_executed_ops": (["aten::index_put_"], lambda s: executes_in_pytorch(s, aten.index_put.default)),
+    "torch_executed_ops": (
+        ["aten::index_put_"],
+        lambda s: executes_in_pytorch(s, aten.index_put.default),
+    ),
 }
 
 
@@ -102,27 +114,48 @@ def test_row_on_entry_point(option, entry):
         assert holds(settings_of(entry, **{option: value}))
     ours = [w for w in caught if w.category is PatchWarning]
     still_an_option = option == "use_python_runtime" and not upstream.at_least("2.13")
-    assert [(w.filename, option in str(w.message)) for w in ours] == [(__file__, True)] * (not still_an_option)
+    assert [(w.filename, option in str(w.message)) for w in ours] == [(__file__, True)] * (
+        not still_an_option
+    )
 
 
 @pytest.mark.parametrize(
     "value",
-    [torch.half, [torch.float16], ("fp32", "FP16"), "half", "float32, float16", {torch_tensorrt.dtype.f16}, np.float16, "torch.float16"],
+    [
+        torch.half,
+        [torch.float16],
+        ("fp32", "FP16"),
+        "half",
+        "float32, float16",
+        {torch_tensorrt.dtype.f16},
+        np.float16,
+        "torch.float16",
+    ],
     ids=str,
 )
 def test_precisions_as_people_write_them(value):
-    with pytest.warns(PatchWarning, match="enable_autocast=True, autocast_low_precision_type=torch.float16"):
+    with pytest.warns(
+        PatchWarning, match="enable_autocast=True, autocast_low_precision_type=torch.float16"
+    ):
         assert half_type(settings_of("dynamo.compile", enabled_precisions=value)) == torch.float16
 
 
-@pytest.mark.parametrize("value", ["aten::layer_norm", aten.native_layer_norm, {"aten.native_layer_norm.default"}], ids=str)
+@pytest.mark.parametrize(
+    "value",
+    ["aten::layer_norm", aten.native_layer_norm, {"aten.native_layer_norm.default"}],
+    ids=str,
+)
 def test_executed_ops_as_people_write_them(value):
     with pytest.warns(PatchWarning, match="torch.ops.aten.native_layer_norm.default"):
-        check(torch.nn.LayerNorm(4), [(X,)], pytorch=["native_layer_norm"], torch_executed_ops=value)
+        check(
+            torch.nn.LayerNorm(4), [(X,)], pytorch=["native_layer_norm"], torch_executed_ops=value
+        )
 
 
 def test_modern_options_do_not_warn():
-    settings = settings_of("compile", truncate_double=True, torch_executed_ops={aten.mm.default}, strict=False)
+    settings = settings_of(
+        "compile", truncate_double=True, torch_executed_ops={aten.mm.default}, strict=False
+    )
     assert executes_in_pytorch(settings, aten.mm.default)
 
 

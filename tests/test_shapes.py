@@ -2,9 +2,9 @@
 
 import pytest
 import torch
+from harness import DEVICE, check, dim, if_patched, rand, upstream
 from torch.export import Dim
 
-from harness import DEVICE, check, dim, if_patched, rand, upstream
 from trt_patches.edits import Edits
 
 GRIDS = [(rand(b, n, 4),) for b, n in ((3, 12), (2, 9), (8, 33))]
@@ -53,7 +53,9 @@ def test_slice_clamps_where_the_profile_is_wider_than_the_traced_branch():
 @pytest.mark.usefixtures("_profiles_from_1")
 def test_slice_start_that_is_minus_zero_at_run_time():
     samples = [(rand(20), rand(n)) for n in (5, 2)]
-    check(lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: dim("n", 4, 10)}], ours="slice")
+    check(
+        lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: dim("n", 4, 10)}], ours="slice"
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int64, torch.float16], ids=str)
@@ -93,19 +95,46 @@ RANGES = {
 
 @pytest.mark.parametrize("name", RANGES)
 def test_arange(name):
-    check(lambda x: torch.arange(*RANGES[name](x.shape[1], x.shape[0]), device=DEVICE), GRIDS, BOTH, ours="arange")
+    check(
+        lambda x: torch.arange(*RANGES[name](x.shape[1], x.shape[0]), device=DEVICE),
+        GRIDS,
+        BOTH,
+        ours="arange",
+    )
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int32], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [torch.float16, torch.bfloat16, torch.float32, torch.int32], ids=str
+)
 def test_arange_dtype(dtype):
     samples = [(rand(n),) for n in (7, 3000)]
-    check(lambda x: torch.arange(x.shape[0], dtype=dtype, device=DEVICE), samples, [{0: dim("n", 2, 3000)}], ours="arange")
+    check(
+        lambda x: torch.arange(x.shape[0], dtype=dtype, device=DEVICE),
+        samples,
+        [{0: dim("n", 2, 3000)}],
+        ours="arange",
+    )
 
 
 @pytest.mark.parametrize("step", [0.1, 0.7])
 def test_arange_length_is_pytorchs_where_float64_rounds(step):
     samples = [(rand(n),) for n in (3, 7, 21, 42)]
-    check(lambda x: torch.arange(0, x.shape[0], step, device=DEVICE), samples, [{0: dim()}], pytorch=None)
+    check(
+        lambda x: torch.arange(0, x.shape[0], step, device=DEVICE),
+        samples,
+        [{0: dim()}],
+        pytorch=None,
+    )
+
+
+def test_arange_to_a_float_that_depends_on_a_size():
+    samples = [(rand(n),) for n in (7, 30)]
+    check(
+        lambda x: torch.arange(x.shape[0] * 0.1, device=DEVICE) + x[0],
+        samples,
+        [{0: dim()}],
+        pytorch=["arange"],
+    )
 
 
 def test_gather():
@@ -116,7 +145,12 @@ def test_gather():
 
 
 def test_cat_onto_an_empty_cache():
-    check(lambda x: torch.cat([torch.tensor([], device=DEVICE), x * 2], -2), GRIDS, BOTH, ours=if_patched("cat"))
+    check(
+        lambda x: torch.cat([torch.tensor([], device=DEVICE), x * 2], -2),
+        GRIDS,
+        BOTH,
+        ours=if_patched("cat"),
+    )
 
 
 def test_outputs_that_repeat_or_are_inputs():
@@ -139,5 +173,7 @@ def test_float64_runs_in_pytorch_unless_truncated():
 
 
 def test_require_full_compilation_keeps_nested_outputs():
-    compiled = check(lambda x: {"a": [x * 2], "b": x.cumsum(0)}, [(rand(4),)], require_full_compilation=True)
+    compiled = check(
+        lambda x: {"a": [x * 2], "b": x.cumsum(0)}, [(rand(4),)], require_full_compilation=True
+    )
     assert list(compiled(rand(4).to(DEVICE))) == ["a", "b"]

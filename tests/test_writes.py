@@ -2,12 +2,24 @@
 
 import pytest
 import torch
+from harness import (
+    DEVICE,
+    FRONTENDS,
+    OPTIONS,
+    as_module,
+    check,
+    compile_model,
+    dim,
+    export,
+    on_device,
+    rand,
+    seen,
+    torch_tensorrt,
+    upstream,
+)
 from torch import nn
 
 import trt_patches
-from harness import (
-    DEVICE, FRONTENDS, OPTIONS, as_module, check, compile_model, dim, export, on_device, rand, seen, torch_tensorrt, upstream,
-)
 
 
 def indexed(x, i, v):
@@ -82,7 +94,21 @@ def nothing_returned(x, i, v):
     x[:, i] = v * 2
 
 
-WRITES = [indexed, returned, read_before_and_after, through_views, copied, added, masked, sliced, whole, swapped, twice, only_a_clone, nothing_returned]
+WRITES = [
+    indexed,
+    returned,
+    read_before_and_after,
+    through_views,
+    copied,
+    added,
+    masked,
+    sliced,
+    whole,
+    swapped,
+    twice,
+    only_a_clone,
+    nothing_returned,
+]
 
 
 def sample(length=8):
@@ -98,7 +124,13 @@ def test_inputs(model, frontend):
 @pytest.mark.parametrize("model", [indexed, through_views, sliced, masked])
 @pytest.mark.parametrize("frontend", ["top", "torch.compile"])
 def test_inputs_of_dynamic_size(model, frontend):
-    check(model, [sample(9), sample(12)], [{1: dim("n", 8, 16)}, None, None], frontend=frontend, pytorch=None)
+    check(
+        model,
+        [sample(9), sample(12)],
+        [{1: dim("n", 8, 16)}, None, None],
+        frontend=frontend,
+        pytorch=None,
+    )
     assert seen.layers
 
 
@@ -145,7 +177,9 @@ KEYS = [(rand(1, 2, 1, 4),) for _ in range(4)]
 @pytest.mark.parametrize("frontend", FRONTENDS)
 def test_buffers_across_calls(model, frontend):
     compiled = compile_model(model(), KEYS[0], frontend=frontend)
-    trt_patches.verify(as_module(model()), compiled, [on_device(key) for key in KEYS], atol=1e-6).raise_if_failed()
+    trt_patches.verify(
+        as_module(model()), compiled, [on_device(key) for key in KEYS], atol=1e-6
+    ).raise_if_failed()
     eager = as_module(model())
     results = [(compiled(*on_device(key)), eager(*on_device(key))) for key in KEYS]
     torch.testing.assert_close(*zip(*results, strict=True))
@@ -188,7 +222,13 @@ def test_a_write_survives_a_failed_build_under_torch_compile(monkeypatch):
     from trt_patches.network import Net
 
     monkeypatch.setattr(Net, "constant", None)
-    check(read_before_and_after, [sample()], frontend="torch.compile", pass_through_build_failures=False, pytorch=None)
+    check(
+        read_before_and_after,
+        [sample()],
+        frontend="torch.compile",
+        pass_through_build_failures=False,
+        pytorch=None,
+    )
 
 
 def test_overlapping_inputs_under_torch_compile_run_in_pytorch():
@@ -213,16 +253,25 @@ def test_a_bare_engine_names_the_tensor_whose_write_is_lost(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("frontend", ["dynamo", "torch.compile"])
 def test_cuda_graphs(frontend):
-    compiled, eager = compile_model(read_before_and_after, sample(), frontend=frontend), as_module(read_before_and_after)
+    compiled, eager = (
+        compile_model(read_before_and_after, sample(), frontend=frontend),
+        as_module(read_before_and_after),
+    )
     torch_tensorrt.runtime.set_cudagraphs_mode(True)
     try:
-        trt_patches.verify(eager, compiled, [on_device(sample()) for _ in range(3)]).raise_if_failed()
+        trt_patches.verify(
+            eager, compiled, [on_device(sample()) for _ in range(3)]
+        ).raise_if_failed()
     finally:
         torch_tensorrt.runtime.set_cudagraphs_mode(False)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("model", "samples"), [(Cache(), KEYS), (lambda x: x.cumsum(-1)[..., -2:], KEYS)], ids=["state", "pure"])
+@pytest.mark.parametrize(
+    ("model", "samples"),
+    [(Cache(), KEYS), (lambda x: x.cumsum(-1)[..., -2:], KEYS)],
+    ids=["state", "pure"],
+)
 def test_cuda_graphs_context(model, samples):
     eager = as_module(model)
     with torch_tensorrt.runtime.enable_cudagraphs(compile_model(model, samples[0])) as captured:

@@ -24,7 +24,9 @@ def _status(as_json: bool) -> bool:
     with Edits() as edits, contextlib.redirect_stdout(sys.stderr):
         try:
             if not importlib.import_module("torch").cuda.is_available():
-                importlib.import_module(".upstream.offline", __package__).answer_device_queries(edits)
+                importlib.import_module(".upstream.offline", __package__).answer_device_queries(
+                    edits
+                )
             importlib.import_module("torch_tensorrt")
         except PatchError as error:
             problem = str(error)
@@ -33,7 +35,11 @@ def _status(as_json: bool) -> bool:
     patches = state.status()
     if as_json:
         rows = [asdict(patch) for patch in patches]
-        print(json.dumps({"environment": environment(), "problem": problem, "patches": rows}, indent=2))
+        print(
+            json.dumps(
+                {"environment": environment(), "problem": problem, "patches": rows}, indent=2
+            )
+        )
     else:
         print(summary(environment()), *filter(None, [problem]), "", sep="\n")
         print(*(f"{p.name:18}{p.state:9}{p.reason}" for p in patches), sep="\n")
@@ -49,14 +55,28 @@ def _seconds(text: str) -> float:
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m trt_patches")
     commands = parser.add_subparsers(dest="command", required=True)
-    checking = commands.add_parser("check", help="compile a model for each fault, stock and patched")
-    checking.add_argument("-k", default="", metavar="TEXT", help="only cases or patches with this in their name")
-    checking.add_argument("--timeout", type=_seconds, default=60, metavar="SECONDS", help="for each compile (default: 60)")
+    checking = commands.add_parser(
+        "check", help="compile a model for each fault, stock and patched"
+    )
+    checking.add_argument(
+        "-k", default="", metavar="TEXT", help="only cases or patches with this in their name"
+    )
+    checking.add_argument(
+        "--timeout",
+        type=_seconds,
+        default=60,
+        metavar="SECONDS",
+        help="for each compile (default: 60)",
+    )
     for command in (checking, commands.add_parser("status", help="print releases and patches")):
         command.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args()
     try:
-        ok = _status(args.json) if args.command == "status" else check(args.json, args.timeout, args.k)
+        ok = (
+            _status(args.json)
+            if args.command == "status"
+            else check(args.json, args.timeout, args.k)
+        )
     except CannotStart as error:
         parser.exit(2, f"Torch-TensorRT cannot be started: {error}. {_INSTALL}\n")
     except ValueError as error:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from . import upstream
@@ -15,7 +16,7 @@ from .upstream import interpreter
 _MOST_NODES = 5
 
 
-def explain(graph: Any, errors: list[str]) -> ConversionError:
+def _explain(graph: Any, errors: list[str]) -> ConversionError:
     said = " ".join(dict.fromkeys(errors))
     words = set(re.findall(r"(?<=[\[/])\w+", said))  # layers are named after their nodes
     calls = [node for node in graph.nodes if node.op == "call_function"]
@@ -25,16 +26,22 @@ def explain(graph: Any, errors: list[str]) -> ConversionError:
     return ConversionError(f"TensorRT could not build the engine: {said}\n{which}:{nodes}")
 
 
-def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+@contextmanager
+def explained(graph: Any) -> Iterator[None]:
     with interpreter.logged_errors() as errors:
         try:
-            return inner(owner, *args, **kwargs)
+            yield
         except ConversionError:
             raise
         except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             if not errors:
                 raise
-            raise explain(owner.module.graph, errors) from error
+            raise _explain(graph, errors) from error
+
+
+def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    with explained(owner.module.graph):
+        return inner(owner, *args, **kwargs)
 
 
 def install(edits: Edits) -> None:

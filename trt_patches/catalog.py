@@ -56,6 +56,12 @@ PATCHES = (
         "Scatters whole rows, selects by mask, and adds repeated indices up first.",
     ),
     Patch(
+        "index",
+        "converters.index",
+        "With several index tensors, a negative index reads the wrong element.",
+        "Counts each index from the front before merging them.",
+    ),
+    Patch(
         "scatter",
         "converters.scatter",
         "Slice, select, masked and scalar assignment fail with dynamic sizes or steps, and from "
@@ -105,11 +111,18 @@ PATCHES = (
         _through("2.14"),
     ),
     Patch(
+        "empty_operands",
+        "converters.empty",
+        "Arithmetic on an empty tensor, such as an empty slice, fails the build.",
+        "Leaves broadcasting to the elementwise layer.",
+    ),
+    Patch(
         "partition_edges",
         "converters.edges",
-        "A clone or cast at the edge of an engine aborts the build or falls back, and through 2.14 "
-        "an output that repeats or is an input is lost.",
-        "Converts them, and gives every output a tensor of its own.",
+        "A clone or cast at the edge of an engine aborts the build or falls back, a scalar output "
+        "gains an axis, a size reaches PyTorch as a tensor, and through 2.14 an output that repeats "
+        "or is an input is lost.",
+        "Converts them, and gives every output a tensor of its own, with PyTorch's type and rank.",
     ),
     Patch(
         "full_compilation",
@@ -129,7 +142,8 @@ PATCHES = (
     Patch(
         "write_back",
         "lowering.write_back",
-        "Writes to inputs and buffers are silently dropped.",
+        "Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile drops the "
+        "clone that should shield a tensor from a write.",
         "Replays each write after the engines, at the cost of the update.",
     ),
     Patch(

@@ -20,7 +20,9 @@ def _key(inner: Callable[..., str], gm: GraphModule, *args: Any, **kwargs: Any) 
     for node in gm.graph.nodes:
         wiring = map_arg((node.args, node.kwargs), numbers.__getitem__)
         # The names of symbols differ between traces; the stock key has their ranges.
-        types = [(t.dtype, [n if isinstance(n, int) else -1 for n in t.shape]) for t in tensors_of(node)]
+        types = [
+            (t.dtype, [n if isinstance(n, int) else -1 for n in t.shape]) for t in tensors_of(node)
+        ]
         parts.append((wiring, types))
     return hashlib.sha256(repr(parts).encode()).hexdigest()
 

@@ -13,11 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import wrapt
-
 from .catalog import NAMES, PATCHES, RELEASES, Patch
 from .edits import Edits
 from .errors import PatchError, strict, warn
+from .on_import import when_imported
 
 Names = str | Iterable[str]
 
@@ -57,7 +56,7 @@ def apply(only: Names | None = None, skip: Names | None = None) -> None:
         _choose(unwanted)
         first, _watching = not _watching, True
     if first:
-        wrapt.register_post_import_hook(_on_import, "torch_tensorrt")
+        when_imported("torch_tensorrt", _on_import)
 
 
 def revert() -> None:
@@ -124,7 +123,9 @@ def _parse(names: Names, source: str) -> list[str]:
     parsed = [word.strip().lower().replace("-", "_") for word in words if word.strip()]
     for name in parsed:
         if name not in NAMES:
-            hint = "".join(f" (did you mean {n!r}?)" for n in difflib.get_close_matches(name, NAMES, 1))
+            hint = "".join(
+                f" (did you mean {n!r}?)" for n in difflib.get_close_matches(name, NAMES, 1)
+            )
             raise ValueError(f"{source}: unknown patch {name!r}{hint}. Known: {', '.join(NAMES)}")
     return parsed
 

@@ -92,30 +92,142 @@ def cases() -> list[Case]:
     padding = (torch.arange(16) < tensor([[16], [9]]))[:, None, None]
     half = {"enable_autocast": True, "autocast_low_precision_type": torch.float16}
     return [
-        Case("cumsum of large integers", "cumsum", lambda x: x.cumsum(0), [(tensor([2**40, 1, 1]),)]),
-        Case("cumsum to a narrower dtype", "cumsum", lambda x: x.cumsum(0, dtype=torch.float16), [(tensor([1000.2, -1000.0]),)]),
+        Case(
+            "cumsum of large integers", "cumsum", lambda x: x.cumsum(0), [(tensor([2**40, 1, 1]),)]
+        ),
+        Case(
+            "cumsum to a narrower dtype",
+            "cumsum",
+            lambda x: x.cumsum(0, dtype=torch.float16),
+            [(tensor([1000.2, -1000.0]),)],
+        ),
         Case("cumsum of a scalar", "cumsum", lambda x: x.sum().cumsum(0), rows[:1]),
-        Case("layer norm's mean and rstd", "layer_norm", lambda x: torch.native_layer_norm(x, [4], None, None, 1e-5), rows[:1]),
-        Case("group norm's mean and rstd", "group_norm", lambda x: torch.native_group_norm(x, None, None, 2, 4, 3, 2, 1e-5), [(rand(2, 4, 3),)]),
-        Case("RMS norm in fp16", "rms_norm", lambda x: F.rms_norm(x, [64]), [((rand(2, 64) * scale).half(),) for scale in (3000, 0.002)]),
-        Case("x[:, i] = row", "index_put", _assign_columns, [(rand(2, 4), tensor([0, 1]), rand(2))]),
+        Case(
+            "layer norm's mean and rstd",
+            "layer_norm",
+            lambda x: torch.native_layer_norm(x, [4], None, None, 1e-5),
+            rows[:1],
+        ),
+        Case(
+            "group norm's mean and rstd",
+            "group_norm",
+            lambda x: torch.native_group_norm(x, None, None, 2, 4, 3, 2, 1e-5),
+            [(rand(2, 4, 3),)],
+        ),
+        Case(
+            "RMS norm in fp16",
+            "rms_norm",
+            lambda x: F.rms_norm(x, [64]),
+            [((rand(2, 64) * scale).half(),) for scale in (3000, 0.002)],
+        ),
+        Case(
+            "x[:, i] = row", "index_put", _assign_columns, [(rand(2, 4), tensor([0, 1]), rand(2))]
+        ),
         Case("x[mask] = number", "index_put", _assign_masked, rows, length),
-        Case("index_add with repeats", "index_put", lambda x, i, v: x.index_add(0, i, v), [(rand(5, 4), tensor([0, 3, 0]), rand(3, 4))]),
+        Case(
+            "index_add with repeats",
+            "index_put",
+            lambda x, i, v: x.index_add(0, i, v),
+            [(rand(5, 4), tensor([0, 3, 0]), rand(3, 4))],
+        ),
+        Case(
+            "x[i, j], negative j",
+            "index",
+            lambda x, i, j: x[i, j],
+            [(rand(3, 4), tensor([1, 2]), tensor([-1, 0]))],
+        ),
         Case("x[:, ::2] = y, dynamic", "scatter", _interleave, rows, length),
         Case("x[:, -1:], dynamic", "slice", lambda x: x[:, -1:] * 2, grids, both),
-        Case("expand of a run-time 1", "expand", lambda x, y: x[::2].expand(y[::3].shape[0], 4) * 2, [(rand(n, 4), rand(9)) for n in (6, 2)], ({0: Dim.DYNAMIC},) * 2),
-        Case("repeat, dynamic count", "repeat", lambda x: x[:1].repeat(x.shape[0], 2), rows, length),
-        Case("arange in fp16, dynamic", "arange", _steps, rows, ({0: Dim("length", min=2, max=64)},)),
+        Case(
+            "expand of a run-time 1",
+            "expand",
+            lambda x, y: x[::2].expand(y[::3].shape[0], 4) * 2,
+            [(rand(n, 4), rand(9)) for n in (6, 2)],
+            ({0: Dim.DYNAMIC},) * 2,
+        ),
+        Case(
+            "repeat, dynamic count", "repeat", lambda x: x[:1].repeat(x.shape[0], 2), rows, length
+        ),
+        Case(
+            "arange in fp16, dynamic", "arange", _steps, rows, ({0: Dim("length", min=2, max=64)},)
+        ),
         Case("gather, dynamic", "gather", lambda x: x.gather(1, (x > 0).long()) * 2, rows, length),
-        Case("cat with an empty tensor", "cat", lambda x: torch.cat([x.new_empty(0), x * 2], 1), rows, length),
+        Case(
+            "cat with an empty tensor",
+            "cat",
+            lambda x: torch.cat([x.new_empty(0), x * 2], 1),
+            rows,
+            length,
+        ),
+        Case(
+            "arithmetic on an empty slice",
+            "empty_operands",
+            lambda x: (x[4:2] + 1, x * 2),
+            rows[:1],
+        ),
         Case("outputs that are clones", "partition_edges", _twice, rows[:1]),
-        Case("rows picked by the data", "data_dependent", lambda x: x[torch.where(x[:, 0] > 0)[0]] * 2, [rows[0], (-rows[0][0],)], may_fall_back=True),
-        Case("write to an input", "write_back", _write_input, [(rand(8, 4), tensor([5, 1]), rand(2, 4))]),
-        Case("write to a clone", "write_back", lambda x: x.clone().add_(1) * x, rows[:1], frontend="torch.compile"),
-        Case("write to a buffer", "write_back", _Cache(), [(tensor([i]), rand(1, 4)) for i in (0, 3)]),
-        Case("rotary angles under autocast", "mixed_precision", _rotary, [rows[0], (rand(4096, 4),)], length, half),
-        Case("layer norm under autocast", "mixed_precision", nn.LayerNorm(4), [(rand(6, 4) * 1e5,)], options=half),
-        Case("attention with a padding mask", "attention_mask", lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask), [(rand(2, 4, 16, 32), padding)], frontend="torch.compile"),
-        Case("a traced module", "torchscript", lambda x: x.relu() + 1, rows[:1], frontend="torchscript"),
-        Case("old options", "options", lambda x: x.relu(), rows[:1], options={"enabled_precisions": {torch.float16}, "make_refittable": False, "refit": False}),
+        Case("a scalar output", "partition_edges", lambda x: x.sum() + 1, rows[:1]),
+        Case(
+            "rows picked by the data",
+            "data_dependent",
+            lambda x: x[torch.where(x[:, 0] > 0)[0]] * 2,
+            [rows[0], (-rows[0][0],)],
+            may_fall_back=True,
+        ),
+        Case(
+            "write to an input",
+            "write_back",
+            _write_input,
+            [(rand(8, 4), tensor([5, 1]), rand(2, 4))],
+        ),
+        Case(
+            "write to a clone",
+            "write_back",
+            lambda x: x.clone().add_(1) * x,
+            rows[:1],
+            frontend="torch.compile",
+        ),
+        Case(
+            "write to a buffer", "write_back", _Cache(), [(tensor([i]), rand(1, 4)) for i in (0, 3)]
+        ),
+        Case(
+            "rotary angles under autocast",
+            "mixed_precision",
+            _rotary,
+            [rows[0], (rand(4096, 4),)],
+            length,
+            half,
+        ),
+        Case(
+            "layer norm under autocast",
+            "mixed_precision",
+            nn.LayerNorm(4),
+            [(rand(6, 4) * 1e5,)],
+            options=half,
+        ),
+        Case(
+            "attention with a padding mask",
+            "attention_mask",
+            lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
+            [(rand(2, 4, 16, 32), padding)],
+            frontend="torch.compile",
+        ),
+        Case(
+            "a traced module",
+            "torchscript",
+            lambda x: x.relu() + 1,
+            rows[:1],
+            frontend="torchscript",
+        ),
+        Case(
+            "old options",
+            "options",
+            lambda x: x.relu(),
+            rows[:1],
+            options={
+                "enabled_precisions": {torch.float16},
+                "make_refittable": False,
+                "refit": False,
+            },
+        ),
     ]

@@ -65,5 +65,11 @@ def _compile(case: Case, model: torch.nn.Module) -> Any:
         traced = torch.jit.trace(model, inputs)  # type: ignore[no-untyped-call]
         return torch_tensorrt.compile(traced, ir="dynamo", inputs=list(inputs), **options)
     dynamic = (case.dynamic,) if case.dynamic and isinstance(model, Function) else case.dynamic
-    program = torch.export.export(model, inputs, dynamic_shapes=dynamic, strict=False, prefer_deferred_runtime_asserts_over_guards=True)
+    program = torch.export.export(
+        model,
+        inputs,
+        dynamic_shapes=dynamic,
+        strict=False,
+        prefer_deferred_runtime_asserts_over_guards=True,
+    )
     return torch_tensorrt.dynamo.compile(program, inputs=list(inputs), **options)

@@ -16,6 +16,7 @@ from torch.fx import Node
 from ..edits import Edits
 from ..graph import arguments, bounds, value_of
 from ..network import Dim, Size, Tensor, ceil_div, lowest, maximum
+from ..upstream.registry import keep_in_pytorch
 from .register import Call, register
 
 Number = float | Dim
@@ -37,7 +38,9 @@ def _length(start: Number, end: Number, step: Number) -> Size:
     if any(isinstance(n, float) for n in numbers) and not any(isinstance(n, Dim) for n in numbers):
         return max(math.ceil((end - start) / step), 0)  # type: ignore[operator]
     scale = _scale(numbers)
-    first, stop, stride = (n * scale if isinstance(n, Dim) else int(_ratio(n) * scale) for n in numbers)
+    first, stop, stride = (
+        n * scale if isinstance(n, Dim) else int(_ratio(n) * scale) for n in numbers
+    )
     sign = 1 if lowest(stride) >= 0 else -1
     return ceil_div(maximum((stop - first) * sign, 0), stride * sign)
 
@@ -51,7 +54,9 @@ def _scale(numbers: Any) -> int:
 
 
 def _accepts(node: Node, settings: Any) -> bool:
-    start, end, step = numbers = [value_of(arguments(node)[key]) for key in ("start", "end", "step")]
+    start, end, step = numbers = [
+        value_of(arguments(node)[key]) for key in ("start", "end", "step")
+    ]
     if not all(isinstance(n, (int, float, torch.SymInt)) for n in numbers):
         return False
     if isinstance(step, torch.SymInt) and bounds(step)[0] < 0 < bounds(step)[1]:
@@ -93,7 +98,16 @@ def _arithmetic(operation: Callable[..., Size], call: Call, *sizes: Size) -> Siz
     return operation(*sizes)
 
 
+def _feeds_arange_a_float(node: Node) -> bool:
+    """In an engine it would be a float32, whose rounding can change the length."""
+    readers = (
+        u.target is torch.ops.aten.arange.start_step or _feeds_arange_a_float(u) for u in node.users
+    )
+    return isinstance(value_of(node), torch.SymFloat) and any(readers)
+
+
 def install(edits: Edits) -> None:
+    keep_in_pytorch(edits, _feeds_arange_a_float)
     register(edits, torch.ops.aten.arange.start_step, arange, _accepts)
     for operation in (operator.add, operator.sub, operator.mul, operator.neg):
         wide = functools.partial(_arithmetic, operation)

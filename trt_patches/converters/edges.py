@@ -9,6 +9,7 @@ from typing import Any
 import tensorrt as trt
 import torch
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
 
 from .. import upstream
 from ..edits import Edits
@@ -29,11 +30,14 @@ def _stays_on_device(node: Node, settings: Any) -> bool:
     return "dtype" in node.kwargs or value_of(node).device == value_of(node.args[0]).device
 
 
-def _distinct_outputs(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    """An output needs a tensor of its own, of the promised type."""
+def _distinct_outputs(
+    inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any
+) -> Any:
+    """An output needs a tensor of its own, of the promised type and rank."""
     outputs = list(args[0]) if isinstance(args[0], (list, tuple)) else [args[0]]
     net = interpreter.network(owner, "output")
     dtypes = interpreter.output_dtypes(owner)
+    recorded = tree_leaves(value_of(owner.module.graph.output_node().args))
     taken = interpreter.aliased_tensors(owner)
     for number, raw in enumerate(outputs):
         if not isinstance(raw, trt.ITensor):
@@ -41,6 +45,12 @@ def _distinct_outputs(inner: Callable[..., Any], owner: Any, target: Any, args: 
         tensor = net.wrap(raw)
         if dtypes and len(dtypes) == len(outputs) and dtypes[number] in HELD and tensor.is_held:
             tensor = tensor.cast(dtypes[number])
+        if (
+            tensor.rank == 1
+            and len(recorded) == len(outputs)
+            and getattr(recorded[number], "ndim", 1) == 0
+        ):
+            tensor = tensor.reshape(())
         if tensor.raw.is_network_input or any(tensor.raw is other for other in taken):
             tensor = tensor.copy()
         outputs[number] = tensor.raw
@@ -52,14 +62,20 @@ def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     """An engine hands a size over as a tensor, which PyTorch takes for a number only sometimes."""
     gm = inner(*args, **kwargs)
     for node in list(gm.graph.nodes) if isinstance(gm, GraphModule) else ():
-        if node.op == "call_module" and isinstance(part := gm.get_submodule(node.target), GraphModule):
+        if node.op == "call_module" and isinstance(
+            part := gm.get_submodule(node.target), GraphModule
+        ):
             wanted = dict(zip(node.args, part.graph.find_nodes(op="placeholder"), strict=False))
         elif node.op == "call_function" and node.target is not operator.getitem:
             wanted = {source: source for source in node.all_input_nodes}
         else:
             continue
         for source, record in wanted.items():
-            if isinstance(value_of(record), torch.SymInt) and _from_engine(source) and not _from_engine(node):
+            if (
+                isinstance(value_of(record), (torch.SymInt, torch.SymFloat))
+                and _from_engine(source)
+                and not _from_engine(node)
+            ):
                 with gm.graph.inserting_before(node):
                     number = gm.graph.call_function(torch.ops.aten.item.default, (source,))
                 number.meta["val"] = value_of(record)

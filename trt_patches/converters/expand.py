@@ -13,7 +13,9 @@ from .register import Call, register
 
 def expand(call: Call, x: Tensor, size: Sequence[Size], implicit: bool = False) -> Tensor:
     x = x.with_rank(len(size))
-    return x.broadcast_to([old if same(new, -1) else new for old, new in zip(x.shape, size, strict=True)])
+    return x.broadcast_to(
+        [old if same(new, -1) else new for old, new in zip(x.shape, size, strict=True)]
+    )
 
 
 def install(edits: Edits) -> None:

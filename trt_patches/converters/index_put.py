@@ -20,7 +20,11 @@ from .register import Call, register
 
 
 def index_put(
-    call: Call, x: Tensor, indices: Sequence[Tensor | None], values: Tensor, accumulate: bool = False
+    call: Call,
+    x: Tensor,
+    indices: Sequence[Tensor | None],
+    values: Tensor,
+    accumulate: bool = False,
 ) -> Tensor:
     given = {axis: index for axis, index in enumerate(indices) if index is not None}
     axis, first = next(iter(given.items()))

@@ -1,4 +1,4 @@
-"""Writing into a tensor by integer indices or by a mask, with PyTorch's indexing rules."""
+"""Reading and writing a tensor by integer indices or by a mask, with PyTorch's indexing rules."""
 
 from __future__ import annotations
 
@@ -7,7 +7,17 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from ..network import (
-    Size, Tensor, accumulator, broadcast_shapes, concat, highest, lowest, product, same, typical, where,
+    Size,
+    Tensor,
+    accumulator,
+    broadcast_shapes,
+    concat,
+    highest,
+    lowest,
+    product,
+    same,
+    typical,
+    where,
 )
 from ..network.duplicates import totals_by_key
 from ..network.scan import running_sum
@@ -21,8 +31,7 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     shape = broadcast_shapes(*(index.shape for index in indices.values()))
     if any(highest(size) == 0 for size in (*shape, *x.shape)):
         return x
-    # PyTorch puts the axes of the indices where the indexed axes were, or first if those are apart.
-    at = axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+    at = _place_of_indices(axes)
     free = [size for axis, size in enumerate(x.shape) if axis not in indices]
     values = values.cast(x.dtype).broadcast_to((*free[:at], *shape, *free[at:]))
     values = values.flatten(at, at + len(shape))
@@ -38,6 +47,19 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     return _gather_through_map(x, positions, values, at)
 
 
+def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """`x[indices]`"""
+    axes = list(indices)
+    at = _place_of_indices(axes)
+    positions = {axis: _position(index, x.shape[axis]) for axis, index in indices.items()}
+    return x.move(axes, at).flatten(at, at + len(axes)).take(at, _flat(x, positions))
+
+
+def _place_of_indices(axes: Sequence[int]) -> int:
+    """PyTorch puts their axes where the indexed axes were, or first if those are apart."""
+    return axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+
+
 def _position(index: Tensor, size: Size) -> Tensor:
     """Counts from the front. An index that is out of range becomes `size`."""
     if index.dtype != torch.int64:
@@ -49,7 +71,9 @@ def _position(index: Tensor, size: Size) -> Tensor:
 def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
     """One scatter into `x` as it lies: a reshape or transpose around it would cost a second copy."""
     depth = max(positions) + 1
-    grid = values.shape[: depth - len(positions) + 1]  # the free axes before the rows, and the count
+    grid = values.shape[
+        : depth - len(positions) + 1
+    ]  # the free axes before the rows, and the count
     places = iter(axis for axis in range(len(grid)) if axis != at)
     columns = [
         positions[axis].along(at, len(grid))
@@ -61,7 +85,9 @@ def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at
     return x.put(coordinates, values)
 
 
-def _gather_through_map(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
+def _gather_through_map(
+    x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int
+) -> Tensor:
     """Scatters only the number of each update, then reads each slice from `x` or the updates."""
     moved = x.move(list(positions), at)
     merged = moved.flatten(at, at + len(positions))

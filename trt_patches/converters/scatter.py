@@ -11,7 +11,18 @@ from torch.fx import Node
 from .. import upstream
 from ..edits import Edits
 from ..graph import value_of
-from ..network import Dim, Size, Tensor, broadcast_shapes, concat, highest, maximum, minimum, same, where
+from ..network import (
+    Dim,
+    Size,
+    Tensor,
+    broadcast_shapes,
+    concat,
+    highest,
+    maximum,
+    minimum,
+    same,
+    where,
+)
 from ..network.duplicates import MAX_KEYS
 from ..upstream import aliasing
 from ..upstream.registry import change_decompositions
@@ -117,7 +128,11 @@ def _unroll_large_static(stock: Callable[..., Any] | None) -> Callable[..., Any]
     def decompose(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> Any:
         static = all(isinstance(n, int) for n in (*x.shape, *index.shape, *src.shape))
         large = static and index.numel() > MAX_KEYS and index.shape == src.shape
-        return stock(x, dim, index, src) if stock and large and index.shape[dim] <= 64 else NotImplemented
+        return (
+            stock(x, dim, index, src)
+            if stock and large and index.shape[dim] <= 64
+            else NotImplemented
+        )
 
     return decompose
 

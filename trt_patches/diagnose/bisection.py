@@ -77,7 +77,9 @@ def locate(
     `atol` are those of `verify`. Progress goes to standard error.
     """
     if not isinstance(exported_program, ExportedProgram):
-        raise TypeError(f"locate takes a result of torch.export.export, not {type(exported_program).__name__}")
+        raise TypeError(
+            f"locate takes a result of torch.export.export, not {type(exported_program).__name__}"
+        )
     nodes = operators(exported_program)
     trials = _Trials(Sample.of(inputs), options, rtol, atol, progress, len(nodes))
     symptom = trials.run("the whole program", whole(exported_program))
@@ -131,7 +133,13 @@ class _Outcome:
 
 class _Trials:
     def __init__(
-        self, sample: Sample, options: dict[str, Any], rtol: float | None, atol: float | None, progress: bool, count: int
+        self,
+        sample: Sample,
+        options: dict[str, Any],
+        rtol: float | None,
+        atol: float | None,
+        progress: bool,
+        count: int,
     ) -> None:
         self._sample, self._rtol, self._atol, self._progress = sample, rtol, atol, progress
         # A short prefix must not be left to PyTorch for being short.
@@ -155,10 +163,16 @@ class _Trials:
             [result] = verify(eager, compiled, [sample], rtol=self._rtol, atol=self._atol).samples
             problem, crashed = next(iter(result.problems), None), result.error is not None
         self._say("fails\n" if crashed else "differs\n" if problem else "agrees\n")
-        ops = (n.target for gm in lowered for n in gm.graph.nodes if LAST in n.meta.get("custom", {}))
-        return _Outcome(problem, crashed, {f"torch.ops.{op}" for op in ops if isinstance(op, OpOverload)})
+        ops = (
+            n.target for gm in lowered for n in gm.graph.nodes if LAST in n.meta.get("custom", {})
+        )
+        return _Outcome(
+            problem, crashed, {f"torch.ops.{op}" for op in ops if isinstance(op, OpOverload)}
+        )
 
-    def _compile(self, program: ExportedProgram, avoid: set[Any] | None, lowered: list[GraphModule]) -> Any:
+    def _compile(
+        self, program: ExportedProgram, avoid: set[Any] | None, lowered: list[GraphModule]
+    ) -> Any:
         def watch(inner: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
             lowered.append(gm)  # the passes edit it in place
             return inner(gm, *args, **kwargs)
@@ -170,7 +184,9 @@ class _Trials:
         with Edits() as edits:
             edits.intercept(upstream.hook("post_lowering"), watch)
             compile_program = upstream.hook("dynamo.compile")
-            return compile_program(program, arg_inputs=sample.args, kwarg_inputs=sample.kwargs, **options)
+            return compile_program(
+                program, arg_inputs=sample.args, kwarg_inputs=sample.kwargs, **options
+            )
 
     def _say(self, text: str) -> None:
         if self._progress:
@@ -179,7 +195,9 @@ class _Trials:
 
 def _source(node: Node) -> tuple[str | None, str | None]:
     """The innermost frame that is not PyTorch's own."""
-    frames = re.findall(r'File "(.+?)", line (\d+).*\n?(?! *File )(.*)', node.meta.get("stack_trace") or "")
+    frames = re.findall(
+        r'File "(.+?)", line (\d+).*\n?(?! *File )(.*)', node.meta.get("stack_trace") or ""
+    )
     theirs = [f for f in frames if not f[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
     for file, line, code in (theirs or frames)[-1:]:
         return f"{file}:{line}", code.strip()

@@ -71,7 +71,9 @@ def _leaf(want: Any, got: Any, tolerance: Tolerance) -> tuple[str | None, float 
     return _values(want, got, tolerance)
 
 
-def _values(want: torch.Tensor, got: torch.Tensor, tolerance: Tolerance) -> tuple[str | None, float]:
+def _values(
+    want: torch.Tensor, got: torch.Tensor, tolerance: Tolerance
+) -> tuple[str | None, float]:
     wrong = (want != got) & ~(want.isnan() & got.isnan())
     if not wrong.any():
         return None, 0.0
@@ -85,5 +87,9 @@ def _values(want: torch.Tensor, got: torch.Tensor, tolerance: Tolerance) -> tupl
         return None, largest
     worst = [int(i) for i in torch.unravel_index(error.where(wrong, -1).argmax(), want.shape)]
     ours, theirs = (t[tuple(worst)].item() for t in (got, want))
-    values = f"{ours:.6g}, expected {theirs:.6g}" if isinstance(ours, float) else f"{ours}, expected {theirs}"
+    values = (
+        f"{ours:.6g}, expected {theirs:.6g}"
+        if isinstance(ours, float)
+        else f"{ours}, expected {theirs}"
+    )
     return f"{int(wrong.sum())} of {want.numel()} values differ; at {worst} it is {values}", largest

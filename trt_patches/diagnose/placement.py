@@ -35,7 +35,10 @@ def placement(compiled: Any, call: Callable[[], Any]) -> Placement:
     nodes = [node for graph in graphs for node in graph.nodes]
     names = {_name(node) for node in nodes if _computes(node)}
     count = len(engines) + sum(map(stock.runs_engine, nodes))
-    halves = [torch.float16, *filter(None, map(stock.half_type, engines))]  # TF32 rounds as fp16 does
+    halves = [
+        torch.float16,
+        *filter(None, map(stock.half_type, engines)),
+    ]  # TF32 rounds as fp16 does
     return Placement(count, tuple(sorted(names)), max(torch.finfo(half).eps for half in halves))
 
 

@@ -9,7 +9,12 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.export.graph_signature import ExportGraphSignature, OutputKind, OutputSpec, TensorArgument
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_structure
 
@@ -26,7 +31,15 @@ def operators(program: ExportedProgram) -> list[Node]:
 
 def whole(program: ExportedProgram) -> ExportedProgram:
     """A copy, since compiling edits the graph."""
-    return _rebuilt(program, copy.deepcopy(program.graph), program.graph_signature.output_specs, None)
+    graph, copies = Graph(), dict[Node, Node]()
+    for node in program.graph.nodes:
+        _copy(node, graph, copies)
+    return _rebuilt(program, graph, program.graph_signature.output_specs, None)
+
+
+def _copy(node: Node, graph: Graph, copies: dict[Node, Node]) -> None:
+    copies[node] = graph.node_copy(node, copies.__getitem__)
+    copies[node].name = node.name  # the signature has it, and copying renames such as `input`
 
 
 def prefix(program: ExportedProgram, last: Node) -> ExportedProgram:
@@ -35,7 +48,7 @@ def prefix(program: ExportedProgram, last: Node) -> ExportedProgram:
     beyond = False
     for node in program.graph.nodes:
         if not beyond or (node.target is operator.getitem and node.args[0] in copies):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+            _copy(node, graph, copies)
         beyond = beyond or node is last
     copies[last].meta["custom"] = {**last.meta.get("custom", {}), LAST: True}
 
@@ -67,14 +80,18 @@ def _distinct(graph: Graph, node: Node) -> Node:
     return result
 
 
-def _rebuilt(program: ExportedProgram, graph: Graph, outputs: list[OutputSpec], nesting: Any) -> ExportedProgram:
+def _rebuilt(
+    program: ExportedProgram, graph: Graph, outputs: list[OutputSpec], nesting: Any
+) -> ExportedProgram:
     root = program.module_call_graph[0]
     assert root.signature is not None
     signature = dataclasses.replace(root.signature, out_spec=nesting or root.signature.out_spec)
     return ExportedProgram(
         root=program.graph_module,
         graph=graph,
-        graph_signature=ExportGraphSignature(*copy.deepcopy((program.graph_signature.input_specs, outputs))),
+        graph_signature=ExportGraphSignature(
+            *copy.deepcopy((program.graph_signature.input_specs, outputs))
+        ),
         state_dict=program.state_dict,
         range_constraints=program.range_constraints,
         module_call_graph=[dataclasses.replace(root, signature=signature)],

@@ -11,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 from ..lowering.precision_rules import PRODUCTS
 
 aten = torch.ops.aten
-_ALONG_AN_AXIS = "gather index_select index_copy index_add index_fill scatter scatter_add scatter_reduce"
+_ALONG_AN_AXIS = (
+    "gather index_select index_copy index_add index_fill scatter scatter_add scatter_reduce"
+)
 
 
 class Probe(TorchDispatchMode):

@@ -69,17 +69,25 @@ def at_other_sizes(program: ExportedProgram, sample: Sample) -> Iterator[tuple[s
     """Data is cut or repeated rather than drawn, so that token ids and masks stay valid."""
     order = program.call_spec.in_spec.child(1).context
     leaves, spec = tree_flatten((sample.args, {name: sample.kwargs[name] for name in order}))
-    inputs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    inputs = zip(
+        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+    )
     recorded = [node.meta["val"] for node, entry in inputs if entry.kind.name == "USER_INPUT"]
     if len(recorded) != len(leaves):
-        raise ValueError(f"the program takes {len(recorded)} inputs, but the sample has {len(leaves)}")
+        raise ValueError(
+            f"the program takes {len(recorded)} inputs, but the sample has {len(leaves)}"
+        )
     shapes = [value.shape if isinstance(value, torch.Tensor) else [value] for value in recorded]
     sizes = [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
-    known = {symbol: size.node.shape_env for size in sizes for symbol in size.node.expr.free_symbols}
+    known = {
+        symbol: size.node.shape_env for size in sizes for symbol in size.node.expr.free_symbols
+    }
     choices = {symbol: _choices(program, symbol, env) for symbol, env in known.items()}
     for label in ("smallest", "largest", "odd") if choices else ():
         chosen = {symbol: options[label] for symbol, options in choices.items()}
-        resized = [_resized(leaf, shape, chosen) for leaf, shape in zip(leaves, shapes, strict=True)]
+        resized = [
+            _resized(leaf, shape, chosen) for leaf, shape in zip(leaves, shapes, strict=True)
+        ]
         yield label, Sample(*tree_unflatten(resized, spec))
 
 
@@ -96,5 +104,7 @@ def _resized(value: Any, shape: Iterable[Any], chosen: Mapping[Any, int]) -> Any
             length = int(size.node.expr.xreplace(chosen))
             if not isinstance(value, torch.Tensor):
                 return length
-            value = value.index_select(dim, torch.arange(length, device=value.device) % value.shape[dim])
+            value = value.index_select(
+                dim, torch.arange(length, device=value.device) % value.shape[dim]
+            )
     return value

@@ -55,7 +55,9 @@ def preserved(model: Any, compiled: Any) -> Iterator[None]:
     """Leaves both modules and the random number generators as they were."""
     state = Snapshot(model, compiled)
     weights = [p for module in _modules(model) for p in module.parameters(recurse=False)]
-    saved = [(p, p._version, p.detach().to("cpu", copy=True)) for p in weights if not p.is_inference()]
+    saved = [
+        (p, p._version, p.detach().to("cpu", copy=True)) for p in weights if not p.is_inference()
+    ]
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
         with torch.random.fork_rng(gpus), torch.no_grad():

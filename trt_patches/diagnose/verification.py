@@ -45,7 +45,9 @@ def verify(
     if not callable(eager) or not callable(compiled):
         raise TypeError("verify takes a model or an exported program, and then a compiled module")
     if program is None and (sizes or samples is None):
-        raise ValueError("pass samples, or as the model the exported program, which knows its sizes")
+        raise ValueError(
+            "pass samples, or as the model the exported program, which knows its sizes"
+        )
     given = parse(program.example_inputs if program and samples is None else samples, eager)
     made_up = program and (samples is None if sizes is None else sizes)
     others = list(at_other_sizes(program, given[0])) if program and made_up else []

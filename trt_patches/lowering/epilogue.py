@@ -167,7 +167,9 @@ class Epilogue:
         stand_in.meta["val"] = value_of(node)
         return stand_in
 
-    def _fetch(self, tensors: dict[Node, Node], written: set[Node], needed: dict[Node, Node], node: Node) -> Node:
+    def _fetch(
+        self, tensors: dict[Node, Node], written: set[Node], needed: dict[Node, Node], node: Node
+    ) -> Node:
         if node in tensors and node not in written:
             return tensors[node]
         # An engine would hand sizes over as tensors on the GPU, so they are computed again.
@@ -175,7 +177,9 @@ class Epilogue:
             return self._graph.node_copy(node, tensors.__getitem__)
         if isinstance(value_of(node), torch.SymInt) and node.target is not aten.sym_size.int:
             if all(isinstance(value_of(n), torch.SymInt) for n in node.all_input_nodes):
-                return self._graph.node_copy(node, functools.partial(self._fetch, tensors, written, needed))
+                return self._graph.node_copy(
+                    node, functools.partial(self._fetch, tensors, written, needed)
+                )
         if node not in needed:
             needed[node] = self._stand_in(node)
         return needed[node]
@@ -199,7 +203,9 @@ class Epilogue:
         node.meta.update({"val": view.after, AS_ATEN: str(op).removeprefix("aten.")})
         return node
 
-    def _route_one_operand(self, tensors: dict[Node, Node], targets: Mapping[Node, Node], needed: dict[Node, Node]) -> None:
+    def _route_one_operand(
+        self, tensors: dict[Node, Node], targets: Mapping[Node, Node], needed: dict[Node, Node]
+    ) -> None:
         used = [n for n, ours in tensors.items() if ours.users and n not in targets]
         for node in [n for n in used if isinstance(value_of(n), torch.Tensor)][-1:]:
             needed[node] = self._stand_in(node)

@@ -56,7 +56,9 @@ class History:
 
     def write(self, op: Any, *args: Any) -> History:
         overwritten = op is aten.copy_.default and not self.path
-        return replace(self, writes=(*(() if overwritten else self.writes), Write(self.path, op, args)))
+        return replace(
+            self, writes=(*(() if overwritten else self.writes), Write(self.path, op, args))
+        )
 
 
 def writes_between(target: Node, final: Node) -> tuple[Write, ...]:
@@ -92,7 +94,11 @@ def _extend(known: dict[Node, History], node: Node, base: Node) -> History | Non
     if op is aten.index_copy.default and value_of(node).dim() and value_of(node.args[3]).dim():
         _, dim, index, source = arguments(node).values()
         gap = (None,) * (dim % value_of(node).dim())
-        return history.write(aten.index_put_.default, (*gap, index), source, False) if value_of(index).dim() else None
+        return (
+            history.write(aten.index_put_.default, (*gap, index), source, False)
+            if value_of(index).dim()
+            else None
+        )
     if op in _SCATTERED_VIEW:
         _, source, *where = arguments(node).values()
         view = View(_SCATTERED_VIEW[op], tuple(where), value_of(base), value_of(source))
@@ -105,7 +111,9 @@ def _extend(known: dict[Node, History], node: Node, base: Node) -> History | Non
 
 
 def _viewed(history: History, view: View) -> History:
-    if view.op in (*_RESHAPES, aten.slice.Tensor) and known_equal(view.before.shape, view.after.shape):
+    if view.op in (*_RESHAPES, aten.slice.Tensor) and known_equal(
+        view.before.shape, view.after.shape
+    ):
         return history
     if history.path and _undoes(history.path[-1], view):
         return replace(history, path=history.path[:-1])

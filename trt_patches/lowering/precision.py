@@ -63,7 +63,9 @@ def insert_casts(gm: GraphModule, half: set[Node], dtype: torch.dtype) -> None:
             elif isinstance(value_of(node), torch.SymInt):
                 continue
             else:
-                sources = {s: s for s in node.all_input_nodes if s in half and torch.is_tensor(value_of(s))}
+                sources = {
+                    s: s for s in node.all_input_nodes if s in half and torch.is_tensor(value_of(s))
+                }
                 changed = {source: cast(source, torch.float32) for source in sources}
         node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: changed.get(n, n))  # noqa: B023
     graph.lint()
@@ -93,7 +95,9 @@ def _user_exclusions(settings: Any) -> Callable[[Node], bool]:
         if names and any(qualified(target) in names for target in targets):
             return True
         paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()][-1:]
-        paths += [re.sub(r"^(L\['\w+'\]|fn)\.?", "", path) for path in paths]  # torch.compile's root
+        paths += [
+            re.sub(r"^(L\['\w+'\]|fn)\.?", "", path) for path in paths
+        ]  # torch.compile's root
         return any(pattern.match(path) for pattern in patterns for path in paths)
 
     return excluded
@@ -157,10 +161,14 @@ def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) ->
     dtype = half_type(settings)
     has_paths = any(node.meta.get("nn_module_stack") for node in gm.graph.nodes)
     if dtype is not None and settings.autocast_excluded_nodes and marked is None and not has_paths:
-        warn("this graph has no module paths for autocast_excluded_nodes to match, so it stays float32")
+        warn(
+            "this graph has no module paths for autocast_excluded_nodes to match, so it stays float32"
+        )
     elif dtype is not None:
         excluded = _user_exclusions(settings)
-        half = half_nodes(gm.graph, lambda node: _MARK in node.meta.get("custom", {}) or excluded(node))
+        half = half_nodes(
+            gm.graph, lambda node: _MARK in node.meta.get("custom", {}) or excluded(node)
+        )
         insert_casts(gm, half, dtype)
         for node in (*gm.graph.nodes, *(marked or ())):
             _unmark(node)

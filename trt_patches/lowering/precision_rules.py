@@ -47,7 +47,9 @@ def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:
     calls = [node for node in graph.nodes if node.op == "call_function"]
     exact = _position_arithmetic(calls) | _upcast_regions(calls)
     candidates = [n for n in calls if _is_float32(n) and n not in exact and not excluded(n)]
-    products = {n for n in candidates if packet_of(n) in PRODUCTS and all(map(_is_float32, float_inputs(n)))}
+    products = {
+        n for n in candidates if packet_of(n) in PRODUCTS and all(map(_is_float32, float_inputs(n)))
+    }
     links = {n for n in candidates if packet_of(n) in _LINKS and float_inputs(n)}
     # A link is half only if all its inputs and readers are, so that none feeds a norm, a sum or a
     # cumsum. The parts of a tuple have the type of the tuple in any case.
@@ -55,7 +57,9 @@ def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:
     while pending:
         node = pending.pop()
         neighbours = [*float_inputs(node), *(user for user in node.users if not _reads_size(user))]
-        if node in links and not all(n in links or n in products or _is_part(n, products) for n in neighbours):
+        if node in links and not all(
+            n in links or n in products or _is_part(n, products) for n in neighbours
+        ):
             links.remove(node)
             pending += neighbours
     half = products | links
@@ -76,7 +80,12 @@ def declared_float32(graph: Graph, inputs: Iterable[str]) -> set[Node]:
         sources = [level[source] for source in float_inputs(node)]
         if node.op in ("placeholder", "get_attr"):
             level[node] = plain if node.name in names else weight
-        elif sources and packet_of(node) in _CASTS and sources[0] != weight and not _is_float_call(node):
+        elif (
+            sources
+            and packet_of(node) in _CASTS
+            and sources[0] != weight
+            and not _is_float_call(node)
+        ):
             level[node] = plain
         elif sources and packet_of(node) in _CASTS and _is_float_call(node):
             computed = node.args[0].op == "call_function" and sources[0] != weight
@@ -93,7 +102,9 @@ def declared_float32(graph: Graph, inputs: Iterable[str]) -> set[Node]:
 
 
 def float_inputs(node: Node) -> list[Node]:
-    return [n for n in node.all_input_nodes if any(t.is_floating_point() for t in tensors_of(n)[:1])]
+    return [
+        n for n in node.all_input_nodes if any(t.is_floating_point() for t in tensors_of(n)[:1])
+    ]
 
 
 def _position_arithmetic(calls: list[Node]) -> set[Node]:
@@ -113,7 +124,9 @@ def _upcast_regions(calls: list[Node]) -> set[Node]:
     found: set[Node] = set()
     for node in calls:
         sources = float_inputs(node)
-        if _is_float32(node) and any(n in found or tensors_of(n)[0].element_size() == 2 for n in sources):
+        if _is_float32(node) and any(
+            n in found or tensors_of(n)[0].element_size() == 2 for n in sources
+        ):
             found.add(node)
     return found
 

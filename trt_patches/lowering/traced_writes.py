@@ -15,7 +15,14 @@ from torch.fx import GraphModule, Node
 from ..graph import value_of
 
 aten = torch.ops.aten
-_SAME_VALUE = ("clone", "contiguous", "detach", aten.clone.default, aten.alias.default, aten.detach.default)
+_SAME_VALUE = (
+    "clone",
+    "contiguous",
+    "detach",
+    aten.clone.default,
+    aten.alias.default,
+    aten.detach.default,
+)
 
 
 class AliasedInputs(RuntimeError):
@@ -25,7 +32,9 @@ class AliasedInputs(RuntimeError):
 class TracedWrites:
     def __init__(self, gm: GraphModule, samples: Sequence[Any]) -> None:
         inputs = zip(gm.graph.find_nodes(op="placeholder"), samples, strict=True)
-        self._tensors = {node: sample for node, sample in inputs if isinstance(sample, torch.Tensor)}
+        self._tensors = {
+            node: sample for node, sample in inputs if isinstance(sample, torch.Tensor)
+        }
         self._gm, self._nodes = gm, set(gm.graph.nodes)
         self._outputs: Any = gm.graph.output_node().args[0]
         self.compiled = False
@@ -37,7 +46,9 @@ class TracedWrites:
         graph, count = gm.graph, len(self._outputs)
         output = graph.output_node()
         results: Any = output.args[0]
-        inputs = [n for n in graph.find_nodes(op="placeholder") if isinstance(value_of(n), torch.Tensor)]
+        inputs = [
+            n for n in graph.find_nodes(op="placeholder") if isinstance(value_of(n), torch.Tensor)
+        ]
         output.args = (tuple(results[:count]),)
         for name, target, final in zip(self._tensors, inputs, results[count:], strict=True):
             source = final
@@ -93,6 +104,8 @@ def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def _span(tensor: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
     start = int(tensor.storage_offset())
     return start * tensor.element_size(), (start + last + 1) * tensor.element_size()

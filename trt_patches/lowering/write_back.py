@@ -106,7 +106,9 @@ def _lift_buffers(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> A
 
 
 def _writes(module: Any) -> bool:
-    return isinstance(module, GraphModule) and any(n.target in _IN_PLACE for n in module.graph.nodes)
+    return isinstance(module, GraphModule) and any(
+        n.target in _IN_PLACE for n in module.graph.nodes
+    )
 
 
 def _export(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:

@@ -6,7 +6,42 @@ static and dynamic shapes. A `Tensor` has Python's operators and knows its shape
 
 from .dtypes import HALVES, HELD, accumulator
 from .net import Net
-from .size import INFINITY, Dim, Size, Unknown, ceil_div, highest, lowest, maximum, minimum, product, same, typical
+from .size import (
+    INFINITY,
+    Dim,
+    Size,
+    Unknown,
+    ceil_div,
+    highest,
+    lowest,
+    maximum,
+    minimum,
+    product,
+    same,
+    typical,
+)
 from .tensor import MAX_RANK, Tensor, broadcast_shapes, concat, where
 
-__all__ = ["HALVES", "HELD", "INFINITY", "MAX_RANK", "Dim", "Net", "Size", "Tensor", "Unknown", "accumulator", "broadcast_shapes", "ceil_div", "concat", "highest", "lowest", "maximum", "minimum", "product", "same", "typical", "where"]
+__all__ = [
+    "HALVES",
+    "HELD",
+    "INFINITY",
+    "MAX_RANK",
+    "Dim",
+    "Net",
+    "Size",
+    "Tensor",
+    "Unknown",
+    "accumulator",
+    "broadcast_shapes",
+    "ceil_div",
+    "concat",
+    "highest",
+    "lowest",
+    "maximum",
+    "minimum",
+    "product",
+    "same",
+    "typical",
+    "where",
+]

@@ -27,7 +27,7 @@ def running_sum(x: Tensor, dim: int) -> Tensor:
     rows = typical(product(x.shape[:dim] + x.shape[dim + 1 :]))
     if isinstance(length, int) and length <= _SHORT and rows >= _MANY_SHORT_ROWS:
         return _unrolled(x, dim, length)
-    if typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS or _is_long(length, rows):
+    if (typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS) or _is_long(length, rows):
         last = x.rank - 1
         moved = x.move([dim], last)
         scanned = _blocked(moved) if _is_long(length, rows) else moved.scan(last)

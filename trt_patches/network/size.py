@@ -70,7 +70,9 @@ class Dim:
         build = _later(Op.PROD, self, other)
         if isinstance(other, Dim):
             ends = [a * b if a and b else 0 for a in _range(self) for b in _range(other)]
-            return Dim.opaque(self.net, min(ends), max(ends), build, typical(self) * typical(other))
+            key = frozenset((frozenset(n.terms.items()), n.offset) for n in (self, other))
+            unknown = Unknown(key, min(ends), max(ends), typical(self) * typical(other))
+            return Dim(self.net, {unknown: 1}, 0, build)
         if other in (0, 1):
             return self if other else 0
         terms = {unknown: weight * other for unknown, weight in self.terms.items()}

@@ -9,7 +9,7 @@ import tensorrt as trt
 import torch
 
 from .dtypes import FROM_TRT, TO_TRT
-from .size import Dim, Size, highest, lowest, minimum, product, same
+from .size import Dim, Size, highest, lowest, minimum, product, same, typical
 
 if TYPE_CHECKING:
     from .net import Net
@@ -274,7 +274,10 @@ def _broadcast_size(a: Size, b: Size) -> Size:
         return a
     if same(a, 1) or not _may_be_one(b):
         return b
-    return a + _is_one(a) * (b - a)
+    chosen = a + _is_one(a) * (b - a)
+    assert isinstance(chosen, Dim)
+    low, high = min(lowest(a), lowest(b)), max(highest(a), highest(b))
+    return Dim.opaque(chosen.net, low, high, lambda: chosen.raw, max(typical(a), typical(b)))
 
 
 def _broadcast_step(size: Size, target: Size) -> Size:

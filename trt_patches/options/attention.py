@@ -38,7 +38,9 @@ def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any
     """
     target = torch.ops.aten._scaled_dot_product_efficient_attention.default
     for node in gm.graph.find_nodes(op="call_function", target=target):
-        unread = all(u.target is operator.getitem and (u.args[1] == 0 or not u.users) for u in node.users)
+        unread = all(
+            u.target is operator.getitem and (u.args[1] == 0 or not u.users) for u in node.users
+        )
         if unread and len(node.args) > 4:
             node.update_arg(4, False)
     return inner(gm, settings)

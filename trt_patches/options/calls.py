@@ -24,4 +24,6 @@ def is_torchscript(module: Any) -> bool:
 def uses_old_frontend(call: Mapping[str, Any]) -> bool:
     """The TorchScript and FX frontends have options of their own, and none of our patches."""
     ir = call.get("ir", "default")
-    return ir in ("ts", "torchscript", "fx") or (ir == "default" and is_torchscript(call.get("module")))
+    return ir in ("ts", "torchscript", "fx") or (
+        ir == "default" and is_torchscript(call.get("module"))
+    )

@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
 from .. import state, upstream
 from ..edits import Edits
 from ..errors import complain, warn
 from ..upstream import entries
 from .calls import by_name, uses_old_frontend
-from .table import TABLE, Request
+from .table import NO_REFIT, TABLE, Request
 
 Inner = Callable[..., Any]
 _BACKEND = "backend_options"
@@ -22,6 +25,8 @@ _BACKEND = "backend_options"
 
 def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """A new dict of options that this release acts on."""
+    if given.get("refit") == NO_REFIT:
+        given = {k: v for k, v in given.items() if k != "refit"} | {"immutable_weights": True}
     request = Request(entries.entry(point, "mixed_precision" in state.active()), given)
     translations = {
         row.name: translation
@@ -38,7 +43,7 @@ def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
                     f"{old}={given[old]!r} conflicts with {other}={given[other]!r}: pass only {new}"
                 )
             options[new], origins[new] = value, old
-    for name in sorted(set(options) - request.entry.options):
+    for name in sorted(set(options) - request.entry.options - set(origins)):
         _ignored(name, options.pop(name), request.entry)
     if options.get("enable_autocast") and options.get("autocast_low_precision_type") is None:
         del options["enable_autocast"]
@@ -56,7 +61,10 @@ def _ignored(name: str, value: Any, entry: entries.Entry) -> None:
         nearest = difflib.get_close_matches(name.lower().replace("-", "_"), valid, 1, cutoff=0)[0]
         complain(f"{name} is not an option, so it is ignored; the nearest is {nearest}", ValueError)
     elif value:
-        complain(f"{name} is ignored by this entry point; torch_tensorrt.dynamo.compile acts on it", ValueError)
+        complain(
+            f"{name} is ignored by this entry point; torch_tensorrt.dynamo.compile acts on it",
+            ValueError,
+        )
 
 
 def _function(point: str, inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,7 +73,11 @@ def _function(point: str, inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
     deferred = point == "mutable_module"
     if point == "compile" and given.get("ir") == "torch_compile":
-        own = {k: given.pop(k) for k in ("module", "ir", "inputs", "arg_inputs", "kwarg_inputs") if k in given}
+        own = {
+            k: given.pop(k)
+            for k in ("module", "ir", "inputs", "arg_inputs", "kwarg_inputs")
+            if k in given
+        }
         options, deferred = own | translate(_BACKEND, given), True
     else:
         options = translate(point, given)
@@ -98,7 +110,28 @@ def _debug_logging() -> Iterator[None]:
         logger.setLevel(level)
 
 
+def _nested_examples(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The stock tracer takes only flat arguments, but `input_signature` is there to nest them."""
+    if isinstance(inputs, Mapping):
+        return inner(inputs, *args, **kwargs)
+    examples: list[Any] = []
+
+    def example(spec: Any) -> Any:
+        [value] = inner([spec], *args, **kwargs)
+        repeated = isinstance(value, Tensor) and any(value is other for other in examples)
+        examples.append(value.clone() if repeated else value)  # export would merge the two inputs
+        return examples[-1]
+
+    return [tree_map(example, item) for item in inputs]
+
+
+def _nested_dims(inner: Inner, item: Any, *args: Any, **kwargs: Any) -> Any:
+    return tree_map(lambda spec: inner(spec, *args, **kwargs), item)
+
+
 def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("example_inputs"), _nested_examples)
+    edits.intercept(upstream.hook("input_dims"), _nested_dims)
     for point in entries.FUNCTIONS:
         edits.intercept(upstream.hook(point), functools.partial(_function, point))
     edits.intercept(upstream.hook(_BACKEND), _backend)

@@ -17,6 +17,7 @@ from .operators import operator_names, resolve
 from .values import flag, precisions, several
 
 ANNOUNCED = "announced"  # debug=True, handed on to a later compile that need not warn again
+NO_REFIT = ""  # refit=False, likewise; it overrules what the mutable module adds to that compile
 _HALF = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _QUANTIZED = {"int8", "fp8", "fp4"}
 
@@ -49,6 +50,8 @@ def _truncate(name: str, value: Any, request: Request) -> Translation:
 
 
 def _refit(name: str, value: Any, request: Request) -> Translation:
+    if request.entry.name == "mutable_module" and not flag(name, value):
+        return Translation("without refitting, use torch_tensorrt.compile", {"refit": NO_REFIT})
     return _write(immutable_weights=not flag(name, value))
 
 
@@ -57,14 +60,20 @@ def _left_to_upstream(request: Request) -> bool:
     asked = precisions("enabled_precisions", request.options.get("enabled_precisions"))
     if asked & _QUANTIZED:
         return serves_quantized(request.entry, request.options, asked)
-    return has_weak_typing() and bool(asked & set(_HALF)) and "mixed_precision" not in state.active()
+    return (
+        has_weak_typing() and bool(asked & set(_HALF)) and "mixed_precision" not in state.active()
+    )
 
 
 def _precisions(name: str, value: Any, request: Request) -> Translation | None:
     asked = precisions(name, value)
     if name == "enabled_precisions":
         valid = isinstance(value, set) and not any(isinstance(item, str) for item in value)
-        if value is None or _left_to_upstream(request) or (has_weak_typing() and valid and asked == {"fp32"}):
+        if (
+            value is None
+            or _left_to_upstream(request)
+            or (has_weak_typing() and valid and asked == {"fp32"})
+        ):
             return None
     elif (other := request.options.get("enabled_precisions")) is not None:
         if not asked <= precisions("enabled_precisions", other) | {"fp32"}:
@@ -75,7 +84,9 @@ def _precisions(name: str, value: Any, request: Request) -> Translation | None:
         translation = Translation("it has no effect while the mixed_precision patch is off")
     elif halves:
         chosen = request.options.get("autocast_low_precision_type")
-        agrees = chosen is not None and precisions("autocast_low_precision_type", chosen) <= set(halves)
+        agrees = chosen is not None and precisions("autocast_low_precision_type", chosen) <= set(
+            halves
+        )
         dtype = chosen if agrees else _HALF[halves[0]]
         translation = _write(enable_autocast=True, autocast_low_precision_type=dtype)
     else:
@@ -89,7 +100,9 @@ def _precisions(name: str, value: Any, request: Request) -> Translation | None:
 def _explicit_typing(name: str, value: Any, request: Request) -> Translation | None:
     if _left_to_upstream(request) or (flag(name, value) and has_weak_typing()):
         return None
-    return Translation("leave it out, since typing is always strong; for half precision use enable_autocast")
+    return Translation(
+        "leave it out, since typing is always strong; for half precision use enable_autocast"
+    )
 
 
 def _debug(name: str, value: Any, request: Request) -> Translation | None:
@@ -107,7 +120,9 @@ def _python_runtime(name: str, value: Any, request: Request) -> Translation | No
 
 def _signature(name: str, value: Any, request: Request) -> Translation:
     if value is None or "arg_inputs" not in request.entry.options:
-        return Translation("leave it out" + " and pass the inputs when calling" * (value is not None))
+        return Translation(
+            "leave it out" + " and pass the inputs when calling" * (value is not None)
+        )
     for other in ("inputs", "arg_inputs"):
         if request.options.get(other) is not None:
             raise ValueError(f"{name} conflicts with {other}: pass only arg_inputs")
@@ -124,7 +139,11 @@ def _executed_ops(name: str, value: Any, request: Request) -> Translation | None
         except LookupError:
             word = item.replace("::", ".").partition("aten.")[2].partition(".")[0]
             near = difflib.get_close_matches(word, dir(torch.ops.aten), 1)
-            complain(f"{name} has {item!r}, which is no operator" + "".join(f"; did you mean 'aten::{n}'?" for n in near), ValueError)
+            complain(
+                f"{name} has {item!r}, which is no operator"
+                + "".join(f"; did you mean 'aten::{n}'?" for n in near),
+                ValueError,
+            )
             op = None
         meant = operator_names(item)
         spelt = f"torch.ops.{item}" if isinstance(item, OpOverload) else item
@@ -132,14 +151,22 @@ def _executed_ops(name: str, value: Any, request: Request) -> Translation | None
         names |= meant
     if modern:
         return None
-    convertible = {upstream.hook("qualified_name")(target) for target in upstream.hook("converters")}
+    convertible = {
+        upstream.hook("qualified_name")(target) for target in upstream.hook("converters")
+    }
     shown = sorted(map(str, names & convertible))
-    advice = f"write {name}={set(shown)}" if shown else "no converter takes these, so name the operators that they are lowered to"
+    advice = (
+        f"write {name}={set(shown)}"
+        if shown
+        else "no converter takes these, so name the operators that they are lowered to"
+    )
     return Translation(advice, {name: names})
 
 
 TABLE = (
-    Row("truncate_long_and_double", "`truncate_double`, which stays off unless asked for", _truncate),
+    Row(
+        "truncate_long_and_double", "`truncate_double`, which stays off unless asked for", _truncate
+    ),
     Row(
         "enabled_precisions",
         "fp16 or bf16: `enable_autocast=True` with that `autocast_low_precision_type` (fp16 if "

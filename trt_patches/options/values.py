@@ -43,6 +43,8 @@ def precisions(option: str, value: Any) -> set[str]:
         text = str(getattr(item, "name", getattr(item, "__name__", item)))
         word = re.sub(r"[^a-z0-9]", "", text.rpartition(".")[2].lower())
         if word not in _BY_SPELLING:
-            raise ValueError(f"{option} has {item!r}, which is not fp32, fp16, bf16, int8, fp8 or fp4")
+            raise ValueError(
+                f"{option} has {item!r}, which is not fp32, fp16, bf16, int8, fp8 or fp4"
+            )
         found.add(_BY_SPELLING[word])
     return found

@@ -3,4 +3,13 @@
 from .names import has, hook, signature
 from .versions import at_least, is_rtx, release, release_of, tensorrt_at_least
 
-__all__ = ["at_least", "has", "hook", "is_rtx", "release", "release_of", "signature", "tensorrt_at_least"]
+__all__ = [
+    "at_least",
+    "has",
+    "hook",
+    "is_rtx",
+    "release",
+    "release_of",
+    "signature",
+    "tensorrt_at_least",
+]

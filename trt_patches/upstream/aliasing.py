@@ -19,7 +19,10 @@ def eligible(node: Node) -> bool:
     cache = node.args[0].meta["val"] if node.args and isinstance(node.args[0], Node) else None  # type: ignore[union-attr]
     if not isinstance(cache, torch.Tensor) or not all(isinstance(n, int) for n in cache.shape):
         return False
-    stepped = node.target is torch.ops.aten.slice_scatter.default and node.args[5:] not in ((), (1,))
+    stepped = node.target is torch.ops.aten.slice_scatter.default and node.args[5:] not in (
+        (),
+        (1,),
+    )
     return not stepped and bool(hook("will_alias")(node, tuple(cache.shape)))
 
 

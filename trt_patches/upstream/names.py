@@ -24,6 +24,8 @@ _PLACES = {
     "dynamo.convert": "dynamo._compiler:convert_exported_program_to_serialized_trt_engine",
     "dynamo.cross_compile": "dynamo._compiler:cross_compile_for_windows",
     "mutable_module": "dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule.__init__",
+    "example_inputs": "dynamo.utils:get_torch_inputs",
+    "input_dims": "dynamo._tracer:get_dynamic_shapes",
     "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
     "backend": "dynamo.backend.backends:_pretraced_backend",
     "strip_clones": f"{_PASSES}.fold_get_attr_item_calls:_remove_identity_ops",  # from 2.12
@@ -56,6 +58,7 @@ _PLACES = {
     "interpreter": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter",
     "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
+    "broadcast": f"{_CONVERSION}.converter_utils:broadcast_to_same_shape",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
     "torch_device": "dynamo.utils:to_torch_device",
     # After compiling

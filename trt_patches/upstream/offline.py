@@ -33,30 +33,27 @@ def instead_of_running(edits: Edits, use: Callable[[Any, bytes], torch.nn.Module
     """Builds each engine but does not load it: `use(interpreter, engine)` stands in for it."""
 
     def convert(inner: Any, module: Any, inputs: Any, settings: Any, **ignored: Any) -> Any:
-        interpreter = define(module, inputs, settings)
-        stand_in = use(interpreter, build(interpreter))
+        stand_in = use(*_build(module, inputs, settings))
         stand_in.set_output_tensors_as_unowned = lambda enabled: None  # type: ignore[assignment]
         return stand_in
 
     edits.intercept(hook("convert_module"), convert)
 
 
-def define(module: Any, inputs: Any, settings: Any) -> Any:
-    """Returns the interpreter, which owns the network and the memory of its weights."""
+def _build(module: Any, inputs: Any, settings: Any) -> tuple[Any, bytes]:
+    """Also returns the interpreter, which owns the network and the memory of its weights."""
+    from ..build_errors import explained  # these import TensorRT, so not before the queries work
+    from .interpreter import observe
+
     dtypes = hook("output_dtypes")(module, truncate_double=settings.truncate_double)
-    interpreter = hook("interpreter")(module, inputs, output_dtypes=dtypes, compilation_settings=settings)
-    interpreter._construct_trt_network_def()
-    return interpreter
-
-
-def build(interpreter: Any) -> bytes:
-    from ..build_errors import explain
-    from .interpreter import logged_errors, observe
-
-    with Edits() as edits, logged_errors() as errors:
+    interpreter = hook("interpreter")(
+        module, inputs, output_dtypes=dtypes, compilation_settings=settings
+    )
+    with Edits() as edits, explained(module.graph):
         observe(edits)
+        interpreter._construct_trt_network_def()
         config = interpreter._populate_trt_builder_config()
         engine = interpreter.builder.build_serialized_network(interpreter.ctx.net, config)
-    if engine is None:
-        raise explain(interpreter.module.graph, errors)
-    return bytes(engine)
+        if engine is None:
+            raise RuntimeError("TensorRT could not build the engine")
+    return interpreter, bytes(engine)

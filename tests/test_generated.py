@@ -1,0 +1,227 @@
+"""Generated programs: each operator, and short chains, at several sizes of one dynamic engine.
+
+A program starts from a tensor whose axes may be dynamic. Each step is drawn for the shape that the
+steps before it give, as a function of the running value and of the sizes of the input.
+"""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from harness import DEVICE, as_module, check, export, on_device, seen
+from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+from hypothesis import strategies as st
+from torch.export import Dim
+
+DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
+SMALL = st.integers(-7, 7)
+
+
+def axis_of(x):
+    return st.integers(-x.dim(), x.dim() - 1)
+
+
+def bound(draw):
+    """None, a number, or one that depends on a size of the input."""
+    offset, sign = draw(SMALL), draw(st.sampled_from([None, 0, 0, 1, -1]))
+    return "None" if sign is None else f"{sign} * n + {offset}" if sign else str(offset)
+
+
+def window(draw, x):
+    gap = ":, " * draw(st.integers(0, x.dim() - 1))
+    return f"{gap}{bound(draw)}:{bound(draw)}:{draw(st.integers(1, 3))}"
+
+
+def slice_(draw, x):
+    return f"x[{window(draw, x)}]"
+
+
+def assign(draw, x):
+    key = window(draw, x) if draw(st.booleans()) else f"..., {draw(st.integers(-2, 1))}"
+    value = draw(st.sampled_from(["1", f"x.flip(0)[{key}]"]))
+    return f"assigned(x, K[{key}], {value})"
+
+
+def cumsum(draw, x):
+    dtype = draw(st.sampled_from([None, None, *DTYPES[:-1]]))
+    return f"x.cumsum({draw(st.integers(-x.dim(), max(x.dim() - 1, 0)))}, dtype={dtype})"
+
+
+def expand(draw, x):
+    size = draw(st.sampled_from(["0", "1", "3", "n"]))
+    if draw(st.booleans()):
+        return f"x.expand({size}, *[-1] * x.dim())"
+    return f"x[..., :1].expand(*x.shape[:-1], {size})"
+
+
+def repeat(draw, x):
+    counts = draw(
+        st.lists(st.sampled_from(["1", "1", "2", "0", "n"]), min_size=x.dim(), max_size=x.dim() + 1)
+    )
+    return f"x.repeat([{', '.join(counts)}])"
+
+
+def arange(draw, x):
+    step = draw(st.sampled_from([1, 2, 5, -1, -3, 0.5, -0.25, 1.5]))
+    ends = [
+        draw(st.sampled_from(["-3", "0", "1 - n"])),
+        draw(st.sampled_from(["n", "2 * n + 1", "9"])),
+    ]
+    dtype = draw(
+        st.sampled_from(
+            [None, *(d for d in DTYPES[:-1] if d.is_floating_point or step == int(step))]
+        )
+    )
+    first, last = ends if step > 0 else ends[::-1]
+    return f"torch.arange({first}, {last}, {step}, dtype={dtype}, device=DEVICE)"
+
+
+def gather(draw, x):
+    axis = draw(axis_of(x))
+    return f"x.gather({axis}, (x > 0).long() * (x.shape[{axis}] - 1))"
+
+
+def index_put(draw, x):
+    axes = draw(st.sets(st.integers(0, x.dim() - 1), min_size=1))
+    accumulate = draw(st.booleans())
+    choices = ["[0, -1]", "[[-1], [0]]", "[-1]", "0", *["[0, -1, 0]"] * accumulate]
+    indices = [
+        f"index({draw(st.sampled_from(choices))})" if i in axes else "None"
+        for i in range(max(axes) + 1)
+    ]
+    key = f"[{', '.join(indices)}]"
+    value = draw(st.sampled_from([f"aten.index(x.flip(0), {key})", "x.new_ones(())"]))
+    return f"aten.index_put(x, {key}, {value}, {accumulate})"
+
+
+def masked(draw, x):
+    first = draw(st.integers(0, x.dim() - 1))
+    behind = draw(st.integers(0, x.dim() - 1 - first))
+    mask = f"x[{'0, ' * first}...{', 0' * behind}] > {draw(st.sampled_from([0, 0, -99, 99]))}"
+    if draw(st.booleans()):
+        return f"x.masked_scatter(x[{'0, ' * first}...] > 0, x.flip(0))"
+    return f"aten.index_put(x, [None] * {first} + [{mask}], x.new_ones(()), {draw(st.booleans())})"
+
+
+def norm(draw, x):
+    count = draw(st.integers(1, x.dim()))
+    weight = draw(st.sampled_from(["None", f"x[{'0, ' * (x.dim() - count)}...]"]))
+    kind = draw(st.sampled_from(["layer_norm", "rms_norm"]))
+    return f"F.{kind}(x, x.shape[-{count}:], {weight}, eps=0.1)"
+
+
+def assigned(x, key, value):
+    x = x.clone()
+    x[key] = value
+    return x
+
+
+class Keys:
+    def __getitem__(self, key):
+        return key
+
+
+SCOPE = {
+    "torch": torch,
+    "F": F,
+    "aten": torch.ops.aten,
+    "DEVICE": DEVICE,
+    "K": Keys(),
+    "assigned": assigned,
+}
+SCOPE["index"] = lambda values: torch.tensor(values, device=DEVICE)
+EXACT_STEPS = [slice_, assign, cumsum, expand, repeat, arange, gather, index_put, masked]
+
+
+def run(steps, x):
+    n = x.shape[0] if x.dim() else 2
+    for step in steps:
+        x = eval(step, SCOPE, {"x": x, "n": n})
+    return x
+
+
+def works(steps, x):
+    """On the CPU, where a bad index is only an exception."""
+    SCOPE["DEVICE"], SCOPE["index"] = "cpu", torch.tensor
+    try:
+        return run(steps, x)
+    except (IndexError, RuntimeError, ValueError):
+        return None
+    finally:
+        SCOPE["DEVICE"], SCOPE["index"] = DEVICE, lambda values: torch.tensor(values, device=DEVICE)
+
+
+def accepts(program, x):
+    try:
+        program(x.to(DEVICE))
+    except (AssertionError, RuntimeError):
+        return False
+    return True
+
+
+def example(draw, kinds):
+    scalar_too = kinds == [cumsum]
+    shape = draw(
+        st.lists(st.sampled_from([4, 5, 8, 3, 2, 1, 0, 9]), min_size=not scalar_too, max_size=4)
+    )
+    varies = [size > 1 and draw(st.booleans()) for size in shape]
+    dtype = draw(st.sampled_from([d for d in DTYPES if d.is_floating_point or norm not in kinds]))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 99)))
+    shapes = [
+        shape,
+        *(
+            [max(1, n + change) if v else n for n, v in zip(shape, varies, strict=True)]
+            for change in (1, 6, -1, -9)
+        ),
+    ]
+    # Small whole numbers add up exactly in any order, so a chain cannot amplify a rounding.
+    inputs = [
+        torch.randint(-2, 3, s, generator=generator).to(dtype)
+        for s in shapes[: 5 if any(varies) else 1]
+    ]
+    steps, x = [], inputs[0]
+    for kind in kinds:
+        assume(0 < x.dim() < 6 or scalar_too)
+        steps.append(kind(draw, x))
+        x = works(steps, inputs[0])
+        assume(x is not None and x.numel() < 20_000)
+    return steps, inputs, [{i: Dim.AUTO(max=16) for i, v in enumerate(varies) if v}]
+
+
+def hold(data, kinds):
+    steps, inputs, dynamic = example(data.draw, kinds)
+    note(f"{steps} on {inputs[0].dtype}{list(inputs[0].shape)}, dynamic {list(dynamic[0])}")
+
+    def model(x):
+        return run(steps, x), x.float() + 1
+
+    try:
+        program = export(as_module(model), on_device(inputs[:1]), dynamic).module()
+    except Exception:
+        assume(False)  # PyTorch's own limit
+    samples = [(x,) for x in inputs if works(steps, x) is not None and accepts(program, x)]
+    check(model, samples, dynamic, pytorch=None)
+    assert seen.layers
+
+
+@pytest.mark.once
+@pytest.mark.timeout(7200)
+@pytest.mark.parametrize(
+    "kind", [*EXACT_STEPS, norm, *range(6)], ids=lambda k: getattr(k, "__name__", f"chain{k}")
+)
+def test_programs(kind, request):
+    count = request.config.getoption("--examples")
+    chains = st.lists(st.sampled_from(EXACT_STEPS), min_size=2, max_size=4)
+
+    @seed(f"{request.node.name} {count}")
+    @settings(
+        max_examples=count,
+        deadline=None,
+        database=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate],
+    )
+    @given(st.data())
+    def holds(data):
+        hold(data, [kind] if callable(kind) else data.draw(chains))
+
+    holds()
