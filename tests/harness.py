@@ -117,6 +117,7 @@ def compile_model(model, sample, dynamic=None, frontend="dynamo", **options):
     model, inputs, options = as_module(model), on_device(sample), OPTIONS | options
     if frontend == "torch.compile":
         torch._dynamo.reset()
+        model = model.function if isinstance(model, Function) else model  # 2.11 trips on *inputs
         options = {"pass_through_build_failures": True} | options
         return torch.compile(
             model, backend="torch_tensorrt", options=options, dynamic=bool(dynamic)

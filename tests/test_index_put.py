@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, check, compile_model, dim, on_device, rand, seen
+from harness import DEVICE, check, compile_model, dim, on_device, rand, seen, upstream
 
 ALL = slice(None)
 
@@ -59,7 +59,9 @@ def test_layouts(name):
 @pytest.mark.parametrize("width", [1, 16])
 def test_dtypes(dtype, width):
     sample = (rand(2, 9, width, dtype=dtype), distinct(4, 9), rand(2, 4, width, dtype=dtype))
-    check(lambda x, i, v: torch.ops.aten.index_put(x, [None, i], v), [sample], ours="index_put")
+    barred = dtype == torch.uint8 and upstream.at_least("2.15")  # from every converter
+    where = {"pytorch": ["index_put"]} if barred else {"ours": "index_put"}
+    check(lambda x, i, v: torch.ops.aten.index_put(x, [None, i], v), [sample], **where)
 
 
 @pytest.mark.parametrize("width", [2, 16])

@@ -87,7 +87,7 @@ PATCHES = (
         "converters.repeat",
         "Dynamic repeat counts crash.",
         "A broadcast and a reshape.",
-        ("2.14",),
+        ("2.14", "2.15"),
     ),
     Patch(
         "arange",

@@ -82,6 +82,10 @@ def _steps(x: Tensor) -> Tensor:
     return torch.arange(x.shape[0], dtype=torch.float16, device=x.device) * 2
 
 
+def _counted(count: Tensor, x: Tensor) -> Tensor:
+    return torch.repeat_interleave(count)[:, None] + x * 2
+
+
 def cases() -> list[Case]:
     torch.manual_seed(0)
     rand, tensor = torch.randn, torch.tensor
@@ -98,7 +102,7 @@ def cases() -> list[Case]:
         Case(
             "cumsum to a narrower dtype",
             "cumsum",
-            lambda x: x.cumsum(0, dtype=torch.float16),
+            lambda x: x.cumsum(0, dtype=torch.float16)[1:],
             [(tensor([1000.2, -1000.0]),)],
         ),
         Case("cumsum of a scalar", "cumsum", lambda x: x.sum().cumsum(0), rows[:1]),
@@ -146,10 +150,17 @@ def cases() -> list[Case]:
             ({0: Dim.DYNAMIC},) * 2,
         ),
         Case(
-            "repeat, dynamic count", "repeat", lambda x: x[:1].repeat(x.shape[0], 2), rows, length
+            "repeat, dynamic count", "repeat", lambda x: x.repeat(2, 1, x.shape[0], 3), grids, both
         ),
         Case(
             "arange in fp16, dynamic", "arange", _steps, rows, ({0: Dim("length", min=2, max=64)},)
+        ),
+        Case(
+            "arange with a step, dynamic",
+            "arange",
+            lambda x: torch.arange(0, x.shape[0], 4, device=x.device),
+            rows[::2],
+            ({0: Dim("length", min=5, max=64)},),
         ),
         Case("gather, dynamic", "gather", lambda x: x.gather(1, (x > 0).long()) * 2, rows, length),
         Case(
@@ -166,12 +177,28 @@ def cases() -> list[Case]:
             rows[:1],
         ),
         Case("outputs that are clones", "partition_edges", _twice, rows[:1]),
+        Case(
+            "a size that leaves the engine",
+            "partition_edges",
+            _steps,
+            rows,
+            ({0: Dim("length", min=2, max=64)},),
+            {"torch_executed_ops": {torch.ops.aten.arange.start_step}},
+            may_fall_back=True,
+        ),
         Case("a scalar output", "partition_edges", lambda x: x.sum() + 1, rows[:1]),
         Case(
             "rows picked by the data",
             "data_dependent",
             lambda x: x[torch.where(x[:, 0] > 0)[0]] * 2,
             [rows[0], (-rows[0][0],)],
+            may_fall_back=True,
+        ),
+        Case(
+            "a count taken from the data",
+            "data_dependent",
+            _counted,
+            [(tensor([n]), rand(4)) for n in (3, 100_000)],
             may_fall_back=True,
         ),
         Case(

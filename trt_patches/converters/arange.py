@@ -84,11 +84,15 @@ def _rounds_alike(start: Any, end: Any, step: float) -> bool:
     return bool(np.all(-((first - stop) // stride) == np.ceil((plain[1] - plain[0]) / step)))
 
 
+def _on_sizes(node: Node, settings: Any = None) -> bool:
+    return all(isinstance(n, (int, torch.SymInt)) for n in value_of((node, *node.args)))
+
+
 def _fits_int32(node: Node) -> bool:
     """The stock converters do arithmetic on sizes in int32."""
-    sizes = [n for n in value_of((node, *node.args)) if isinstance(n, (int, torch.SymInt))]
-    if len(sizes) < 1 + len(node.args):
+    if not _on_sizes(node):
         return True
+    sizes = value_of((node, *node.args))
     constants = [n for n in sizes if isinstance(n, int)]
     ends = [end for n in sizes for end in bounds(n) if math.isfinite(end)]
     return all(abs(n) < 2**31 for n in constants + ends)
@@ -111,4 +115,4 @@ def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.arange.start_step, arange, _accepts)
     for operation in (operator.add, operator.sub, operator.mul, operator.neg):
         wide = functools.partial(_arithmetic, operation)
-        register(edits, operation, wide, lambda node, _: not _fits_int32(node), stock=_fits_int32)
+        register(edits, operation, wide, _on_sizes, stock=_fits_int32)

@@ -6,7 +6,6 @@ folding, so weights are stored in half precision. Inputs and outputs keep their 
 
 from __future__ import annotations
 
-import copy
 import re
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -141,7 +140,8 @@ def _before_decomposition(inner: Inner, ep: Any, settings: Any = None) -> Any:
             or (own_regions and node.target is torch.ops.higher_order.wrap_with_autocast)
         ):
             _mark(node)
-    stock = copy.copy(settings)
+    stock = object.__new__(type(settings))  # copy.copy would leave the calibration data out
+    vars(stock).update(vars(settings))
     stock.enable_autocast = settings.autocast_calibration_dataloader is not None
     return inner(ep, stock)
 

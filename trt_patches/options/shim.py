@@ -130,6 +130,7 @@ def _nested_dims(inner: Inner, item: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(edits: Edits) -> None:
+    entries.supply_missing_import(edits)
     edits.intercept(upstream.hook("example_inputs"), _nested_examples)
     edits.intercept(upstream.hook("input_dims"), _nested_dims)
     for point in entries.FUNCTIONS:

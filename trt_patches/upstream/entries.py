@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..edits import Edits
 from .names import hook, signature
 
 _CACHE = {"custom_engine_cache", "engine_cache_dir", "engine_cache_size"}
@@ -64,6 +66,14 @@ def entry(name: str, with_autocast: bool) -> Entry:
     elif worker != "dynamo.compile":
         options -= autocast
     return Entry(name, frozenset((options | _CHECKED_BY_HAND) - _DROPPED.get(worker, set())))
+
+
+def supply_missing_import(edits: Edits) -> None:
+    """Before 2.14, convert_method_to_trt_engine uses a name that only TorchScript builds import."""
+    scope = hook("convert_method").__globals__
+    if "torch_tensorrt" not in scope:
+        scope["torch_tensorrt"] = sys.modules["torch_tensorrt"]
+        edits.callback(scope.pop, "torch_tensorrt")
 
 
 def all_options() -> set[str]:

@@ -1,0 +1,1 @@
+"""`python -m benchmarks`: patched engines against a copy, eager, Inductor and stock engines."""

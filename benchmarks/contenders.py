@@ -1,0 +1,93 @@
+"""Builds each contender, checks it against eager and times it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch_tensorrt
+
+import trt_patches
+from trt_patches.check.cases import Function
+from trt_patches.errors import one_line
+
+from . import timing
+from .workload import DEVICE, Problem
+
+
+def measure(problem: Problem, contender: str) -> dict[str, Any]:
+    row: dict[str, Any] = dict.fromkeys(
+        ("kernel_us", "wall_us", "build_s", "engine_bytes", "correct", "note")
+    )
+    model = problem.model if isinstance(problem.model, torch.nn.Module) else Function(problem.model)
+    model, inputs = model.to(DEVICE).eval(), copy.deepcopy(problem.inputs)
+    torch._dynamo.reset()
+    with (
+        torch.no_grad(),
+        trt_patches.disabled() if contender == "stock" else contextlib.nullcontext(),
+    ):
+        try:
+            build = _builder(problem, model, contender)
+            start = time.perf_counter()
+            built = build()
+            built(*inputs)  # torch.compile and TensorRT-RTX finish compiling here
+            if contender not in ("copy", "eager"):
+                row["build_s"], row["engine_bytes"] = time.perf_counter() - start, _memory(built)
+                report = trt_patches.verify(model, built, [problem.inputs], atol=problem.atol)
+                row["correct"], row["note"] = report.ok, next(iter(report.problems), None)
+            _specialize(built, inputs, problem)
+            row["kernel_us"], row["wall_us"], slow = timing.times(lambda: built(*inputs))
+            row["note"] = row["note"] or ("wall time stands for kernel time" if slow else None)
+        except Exception as error:
+            row["correct"], row["note"] = False, one_line(error)
+    return row
+
+
+def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callable[[], Any]:
+    if contender == "copy":
+        target = torch.empty_like(problem.inputs[0])
+        return lambda: lambda x, *rest: target.copy_(x)
+    if contender == "eager":
+        return lambda: model
+    if contender == "inductor":
+        return lambda: torch.compile(model, dynamic=bool(problem.dynamic))
+    options = {"min_block_size": 1, **problem.options}
+    if problem.frontend == "torch.compile":
+        options["pass_through_build_failures"] = True
+        return lambda: torch.compile(
+            model, backend="torch_tensorrt", options=options, dynamic=False
+        )
+    dynamic = (
+        (problem.dynamic,) if problem.dynamic and isinstance(model, Function) else problem.dynamic
+    )
+    program = torch.export.export(
+        copy.deepcopy(model),
+        problem.inputs,
+        dynamic_shapes=dynamic,
+        prefer_deferred_runtime_asserts_over_guards=True,
+    )
+    return lambda: torch_tensorrt.dynamo.compile(program, inputs=list(problem.inputs), **options)
+
+
+def _specialize(built: Any, inputs: tuple[torch.Tensor, ...], problem: Problem) -> None:
+    """TensorRT-RTX compiles kernels for the sizes that it sees, in the background."""
+    if problem.dynamic and isinstance(built, torch.fx.GraphModule):
+        for _ in range(6):
+            built(*inputs)
+            time.sleep(0.25)
+
+
+def _memory(built: Any) -> int | None:
+    """The engines themselves, and the scratch memory that they ask for."""
+    import tensorrt as trt  # torch_tensorrt provides the name
+
+    plans = [m.serialized_engine for m in built.modules() if getattr(m, "serialized_engine", None)]
+    runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
+    return (
+        sum(len(p) + runtime.deserialize_cuda_engine(p).device_memory_size_v2 for p in plans)
+        or None
+    )

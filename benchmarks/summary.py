@@ -1,0 +1,29 @@
+"""The figures that the rows add up to."""
+
+from __future__ import annotations
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+
+def lines(rows: list[dict[str, Any]]) -> Iterator[str]:
+    table: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
+    for row in rows:
+        if row["kernel_us"] and row["correct"] is not False:
+            table[row["group"], row["workload"]][row["contender"]] = row
+    leads = [
+        min(found["eager"]["kernel_us"], found["inductor"]["kernel_us"])
+        / found["patched"]["kernel_us"]
+        for (group, _), found in table.items()
+        if group == "ops" and {"eager", "inductor", "patched"} <= set(found)
+    ]
+    if leads:
+        yield f"faster of eager and Inductor / patched, geometric mean of {len(leads)}: {statistics.geometric_mean(leads):.2f}"
+    both = {name: found for (_, name), found in table.items() if {"stock", "patched"} <= set(found)}
+    for label, key in (("kernel time", "kernel_us"), ("build time", "build_s")) if both else ():
+        ratios = {name: found["patched"][key] / found["stock"][key] for name, found in both.items()}
+        worst = max(ratios, key=ratios.__getitem__)
+        mean = statistics.geometric_mean(ratios.values())
+        yield f"patched / stock, {label}: geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})"
