@@ -76,7 +76,7 @@ def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callab
 def _specialize(built: Any, inputs: tuple[torch.Tensor, ...], problem: Problem) -> None:
     """TensorRT-RTX compiles kernels for the sizes that it sees, in the background."""
     if problem.dynamic and isinstance(built, torch.fx.GraphModule):
-        for _ in range(6):
+        for _ in range(10):
             built(*inputs)
             time.sleep(0.25)
 

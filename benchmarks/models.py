@@ -92,4 +92,4 @@ def workloads() -> Iterator[Workload]:
     for length in (4096, 40960):
         yield model(f"cache write 8x8x{length}x128", make=partial(_decode, length, False))
         yield model(f"decode step 8x8x{length}x128", make=partial(_decode, length, True))
-    yield model("top-p over 4x128256 logits", make=_top_p)
+    yield model("top-p over 128256 logits, batch 4", make=_top_p)

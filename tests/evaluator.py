@@ -10,7 +10,10 @@ import numpy as np
 import tensorrt as trt
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_leaves
 
+from trt_patches import upstream
+from trt_patches.graph import value_of
 from trt_patches.network.dtypes import FROM_TRT
 
 
@@ -71,7 +74,7 @@ class Evaluator(torch.nn.Module):
         assert len(inputs) == self.net.num_inputs
         assert "LOOP_OUTPUT" not in map(kind_of, self.layers), "the evaluator has no loops"
         values = {}
-        for i, (value, spec) in enumerate(zip(inputs, self.interpreter.input_specs)):
+        for i, (value, spec) in enumerate(zip(inputs, self.interpreter.input_specs, strict=True)):
             raw, value = self.net.get_input(i), torch.as_tensor(value)
             value = value.reshape(1) if spec.is_shape_tensor else value
             sizes = value.tolist() if spec.is_shape_tensor else value.shape
@@ -83,6 +86,10 @@ class Evaluator(torch.nn.Module):
         while names and names[-1] in self.aliased_io:
             self.compute(names.pop(), values)
         outputs = [self.compute(name, values).clone() for name in names]
+        if upstream.at_least("2.15"):  # its runtime gives sizes as numbers
+            records = tree_leaves(value_of(self.interpreter.module.graph.output_node().args))
+            sizes = [isinstance(record, (torch.SymInt, torch.SymFloat)) for record in records]
+            outputs = [t.item() if size else t for t, size in zip(outputs, sizes, strict=False)]
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def compute(self, wanted, values):

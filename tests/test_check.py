@@ -15,7 +15,7 @@ from trt_patches.upstream.registry import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = cases()
-SHOWN_ELSEWHERE = {"engine_cache", "build_errors", "full_compilation"}
+SHOWN_ELSEWHERE = {"engine_cache", "build_errors", "full_compilation", "grid_tables"}
 
 
 @pytest.fixture
@@ -68,7 +68,7 @@ def test_stock_build_errors_name_no_node():
 
 @pytest.mark.once
 def test_the_command():
-    done = python("-m", "trt_patches", "check", "--json", "-k", "slice")
+    done = python("-m", "trt_patches", "check", "--json", "-k", "x[:, -1:]")
     found = json.loads(done.stdout)
     [row] = found["cases"]
     assert (row["stock"]["verdict"], row["patched"]["verdict"]) == (
@@ -80,5 +80,5 @@ def test_the_command():
 
 @pytest.mark.once
 def test_the_command_fails_when_a_patched_case_overruns():
-    done = python("-m", "trt_patches", "check", "-k", "slice", "--timeout", "0.001", ok=False)
+    done = python("-m", "trt_patches", "check", "-k", "x[:, -1:]", "--timeout", "0.001", ok=False)
     assert "timeout: no result in 0.001 s" in done.stdout

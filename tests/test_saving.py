@@ -33,8 +33,8 @@ def sample():
 @pytest.mark.gpu
 @pytest.mark.parametrize("retrace", [False, True])
 def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(retrace, tmp_path):
-    if not upstream.hook("features").torch_tensorrt_runtime and not upstream.at_least("2.13"):
-        pytest.skip("saving needs the C++ runtime on this release")
+    if not upstream.hook("features").torch_tensorrt_runtime:
+        pytest.skip("needs Torch-TensorRT's C++ runtime")
     eager, calls = as_module(Step()), []
     for _ in range(3):
         inputs = sample()

@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from harness import DEVICE, check, dim, if_patched, rand, upstream
+from harness import DEVICE, check, dim, if_patched, rand, seen, upstream
 from torch.export import Dim
 
+import trt_patches
 from trt_patches.edits import Edits
 
 GRIDS = [(rand(b, n, 4),) for b, n in ((3, 12), (2, 9), (8, 33))]
@@ -177,3 +178,17 @@ def test_require_full_compilation_keeps_nested_outputs():
         lambda x: {"a": [x * 2], "b": x.cumsum(0)}, [(rand(4),)], require_full_compilation=True
     )
     assert list(compiled(rand(4).to(DEVICE))) == ["a", "b"]
+
+
+@pytest.mark.parametrize("patched", [True, False])
+def test_tables_expanded_over_a_grid_are_selected_from(patched):
+    def model(x):
+        grid = (*x.shape[:2], -1)
+        rows, columns = x[:, :1, :3].log().expand(grid), x[:1].expand(grid)
+        return torch.cat([rows, columns, rows], -1), torch.cat(
+            [rows, (x[:, :1] + 1).expand(grid)], 2
+        )
+
+    trt_patches.apply(skip=() if patched else "grid_tables")
+    check(model, [(x.round(),) for (x,) in GRIDS], BOTH)
+    assert len(seen.of_kind("SELECT")) == patched

@@ -140,6 +140,12 @@ PATCHES = (
         "Runs those nodes in PyTorch.",
     ),
     Patch(
+        "grid_tables",
+        "lowering.grid_tables",
+        "Joining tables that are expanded over a grid, as for video rotary angles, is slow.",
+        "Selects among the tables instead.",
+    ),
+    Patch(
         "write_back",
         "lowering.write_back",
         "Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile drops the "

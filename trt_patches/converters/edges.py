@@ -95,4 +95,5 @@ def install(edits: Edits) -> None:
     register(edits, aten.clone.default, same_values, stock=lambda node: True)
     register(edits, aten._to_copy.default, same_values, _stays_on_device, stock=lambda node: True)
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
-    edits.intercept(upstream.hook("compile_module"), _sizes_as_numbers)
+    if not upstream.at_least("2.15"):  # whose runtime does it
+        edits.intercept(upstream.hook("compile_module"), _sizes_as_numbers)

@@ -13,6 +13,7 @@ import torch
 from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_map
 
 from .. import upstream
 from ..edits import Edits
@@ -41,6 +42,7 @@ class Location:
     code: str | None = None
     torch_executed_ops: tuple[str, ...] = ()
     avoided: bool = False  # whether the whole model was right with that setting
+    remaining: str | None = None  # if not, the problem with that setting
     also_possible: tuple[str, ...] = ()  # earlier nodes, at which the program could not be cut
 
     def __bool__(self) -> bool:
@@ -55,7 +57,9 @@ class Location:
             f"problem: {self.problem}",
             f"module: {self.module_path or 'the model itself'}",
             f"source: {self.source}: {self.code}" if self.source else "source: not recorded",
-            f"avoid it with {setting}" if self.avoided else f"{setting} is not enough to avoid it",
+            f"avoid it with {setting}"
+            if self.avoided
+            else f"{setting} is not enough: {self.remaining}",
         ]
         if self.also_possible:
             lines.append(f"it may start earlier, at {', '.join(self.also_possible)}")
@@ -120,6 +124,7 @@ def locate(
         code=code,
         torch_executed_ops=tuple(sorted(map(str, names))),
         avoided=remedy.problem is None,
+        remaining=remedy.problem,
         also_possible=tuple(node.name for node in nodes[good + 1 : bad]),
     )
 
@@ -159,6 +164,9 @@ class _Trials:
                 raise
             problem, crashed = f"the build raised {one_line(error)}", True
         else:
+            if self._options.get("enable_autocast"):  # the stock one may return half precision
+                for module in (eager, compiled):
+                    module.register_forward_hook(lambda _, args, result: tree_map(_widened, result))
             sample = (self._sample.args, self._sample.kwargs)
             [result] = verify(eager, compiled, [sample], rtol=self._rtol, atol=self._atol).samples
             problem, crashed = next(iter(result.problems), None), result.error is not None
@@ -191,6 +199,10 @@ class _Trials:
     def _say(self, text: str) -> None:
         if self._progress:
             print(text, end="", file=sys.stderr, flush=True)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if isinstance(value, torch.Tensor) and value.is_floating_point() else value
 
 
 def _source(node: Node) -> tuple[str | None, str | None]:

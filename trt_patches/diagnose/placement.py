@@ -22,7 +22,7 @@ _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
 class Placement:
     engines: int
     pytorch_ops: tuple[str, ...]
-    epsilon: float  # of the coarsest type in which the engines multiply matrices
+    autocast_epsilon: float  # 0 without autocast
 
 
 def placement(compiled: Any, call: Callable[[], Any]) -> Placement:
@@ -35,11 +35,8 @@ def placement(compiled: Any, call: Callable[[], Any]) -> Placement:
     nodes = [node for graph in graphs for node in graph.nodes]
     names = {_name(node) for node in nodes if _computes(node)}
     count = len(engines) + sum(map(stock.runs_engine, nodes))
-    halves = [
-        torch.float16,
-        *filter(None, map(stock.half_type, engines)),
-    ]  # TF32 rounds as fp16 does
-    return Placement(count, tuple(sorted(names)), max(torch.finfo(half).eps for half in halves))
+    halves = [torch.finfo(half).eps for half in map(stock.half_type, engines) if half]
+    return Placement(count, tuple(sorted(names)), max(halves, default=0))
 
 
 def _graphs_run_by(call: Callable[[], Any]) -> list[GraphModule]:

@@ -21,6 +21,7 @@ from .samples import Sample, at_other_sizes, parse
 from .snapshot import Snapshot, buffers_of, overwrite, preserved
 
 Model = Callable[..., Any]
+_TF32_EPSILON = 2**-10  # engines multiply float32 matrices in TF32
 
 
 def verify(
@@ -85,7 +86,7 @@ class _Pair:
         where, probe = placement(self._compiled, attempt), Probe()
         with contextlib.suppress(Exception):  # it only refines the tolerance
             self._call("eager", sample, probe)
-        epsilon = max(probe.epsilon, where.epsilon if probe.products else 0)
+        epsilon = max(probe.epsilon, where.autocast_epsilon, _TF32_EPSILON if probe.products else 0)
         return where, replace(tolerance, epsilon=epsilon, products=probe.products)
 
     def refusal(self, sample: Sample) -> str | None:
