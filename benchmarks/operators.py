@@ -41,7 +41,8 @@ def _layer_norm(shape: Shape, dynamic: bool) -> Problem:
 def _index_put(dtype: torch.dtype, axis: int, share: float, shape: Shape, dynamic: bool) -> Problem:
     def model(x: Tensor, index: Tensor, values: Tensor) -> Tensor:
         y = x.clone()
-        y[(*[slice(None)] * axis, index)] = values
+        key: list[slice | Tensor] = [slice(None)] * axis
+        y[(*key, index)] = values
         return y
 
     count = round(shape[axis] * share)

@@ -20,10 +20,12 @@ def lines(rows: list[dict[str, Any]]) -> Iterator[str]:
         if group == "ops" and {"eager", "inductor", "patched"} <= set(found)
     ]
     if leads:
-        yield f"faster of eager and Inductor / patched, geometric mean of {len(leads)}: {statistics.geometric_mean(leads):.2f}"
+        lead = statistics.geometric_mean(leads)
+        yield f"faster of eager and Inductor / patched, geometric mean of {len(leads)}: {lead:.2f}"
     both = {name: found for (_, name), found in table.items() if {"stock", "patched"} <= set(found)}
     for label, key in (("kernel time", "kernel_us"), ("build time", "build_s")) if both else ():
         ratios = {name: found["patched"][key] / found["stock"][key] for name, found in both.items()}
         worst = max(ratios, key=ratios.__getitem__)
         mean = statistics.geometric_mean(ratios.values())
-        yield f"patched / stock, {label}: geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})"
+        figures = f"geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})"
+        yield f"patched / stock, {label}: {figures}"

@@ -215,14 +215,13 @@ class Evaluator(torch.nn.Module):
 
     def _scatter(self, layer, x, index, updates):
         index = index.long()
+        assert updates.numel() <= x.numel(), "a dynamic engine drops the surplus"
         if layer.mode.name == "ELEMENT":
             assert index.shape == updates.shape
             return x.scatter(layer.axis, index, updates)
         depth = index.shape[-1]
         assert updates.shape == index.shape[:-1] + x.shape[depth:]
-        inside = ((index >= 0) & (index < torch.tensor(x.shape[:depth]))).all(
-            -1
-        )  # others are dropped
+        inside = ((index >= 0) & (index < torch.tensor(x.shape[:depth]))).all(-1)  # else dropped
         order = torch.randperm(int(inside.sum()), generator=torch.Generator().manual_seed(0))
         return x.index_put(index[inside][order].unbind(-1), updates[inside][order])
 
@@ -272,11 +271,14 @@ class Evaluator(torch.nn.Module):
         return F.conv2d(x.float(), kernel.float(), bias, *sizes, layer.num_groups).to(x.dtype)
 
     def _normalization(self, layer, x, scale, shift):
-        assert layer.num_groups == 1
         dims, wide = axes_of(layer.axes), x.float()
+        if layer.num_groups > 1:
+            assert list(dims) == list(range(2, x.dim()))
+            assert scale.numel() == x.shape[1], "the evaluator has no scales for whole groups"
+            dims, wide = [2], wide.unflatten(1, (layer.num_groups, -1)).flatten(2)
         centred = wide - wide.mean(dims, keepdim=True)
         rstd = (centred.square().mean(dims, keepdim=True) + layer.epsilon).rsqrt()
-        return (centred * rstd * scale + shift).to(x.dtype)
+        return ((centred * rstd).reshape(x.shape) * scale + shift).to(x.dtype)
 
     def _attention_output(self, attention, q, k, v, mask):
         kind = getattr(attention, "causal_kind", None)

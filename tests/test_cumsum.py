@@ -67,6 +67,17 @@ def test_every_strategy(shape, axis):
     check(lambda a, b: (a.cumsum(axis), b.cumsum(axis)), samples, ours="cumsum")
 
 
+@pytest.mark.parametrize("shape", [(8, 512), (2, 3, 128), (2048,)], ids=str)
+def test_small_scans_fused_with_their_neighbours(shape):
+    def model(ids, x):
+        mask = ids.ne(1).int()
+        total = (x - x[..., :1]).cumsum(-1)
+        return mask.cumsum(-1) * mask + 1, total - total[..., -1:], x.cumsum(-1).cumsum(-1).amax(-1)
+
+    check(model, [(torch.randint(3, shape), rand(*shape).round())], ours="cumsum")
+    assert not seen.of_kind("CUMULATIVE")
+
+
 @pytest.mark.parametrize(("axis", "other"), [(1, 3), (0, 3), (0, 300)])
 def test_dynamic_length_on_both_sides_of_a_block(axis, other):
     shapes = [(n, other) if axis == 0 else (other, n) for n in (5000, 1, 2047, 2048, 2049, 20000)]

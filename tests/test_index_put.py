@@ -208,6 +208,29 @@ def test_accumulate_up_to_the_limit_over_two_dynamic_axes():
     )
 
 
+@pytest.mark.parametrize("count", [12, 2000], ids=["tuned for few", "tuned for many"])
+def test_far_more_indices_than_places(count):
+    """The last indices are the only ones that name their places."""
+
+    def sample(size, n):
+        index = torch.zeros(n, dtype=torch.int64)
+        index[-3:] = torch.tensor([1, size - 1, 2])[:n]
+        return rand(size, 32).round(), index, rand(size, 32).round()[index]
+
+    def model(x, index, values):
+        return (
+            x.index_put((index,), values),
+            x.index_put((index,), values, True),
+            torch.ops.aten.index_put(x.t(), [None, index], values.t()),
+            x[:, 0].index_fill(0, index, 7),
+            x.scatter(0, index[:, None].expand_as(values), values),
+        )
+
+    samples = [sample(*sizes) for sizes in ((20, count), (9, 3000), (9, 10), (9, 9), (40, 3))]
+    n = {0: dim("n", 2, 3000)}
+    check(model, samples, [{0: dim("size", 4, 64)}, n, n], ours="index_put scatter")
+
+
 def test_scatter_and_scatter_add():
     def model(x, index, source):
         return (

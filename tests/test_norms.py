@@ -58,9 +58,18 @@ def test_layer_norm_statistics(used):
     )
 
 
+@pytest.mark.parametrize("dynamic", [None, [{0: dim("b", 1), 2: dim()}]], ids=["static", "dynamic"])
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_group_norm_of_an_image(dtype, dynamic):
+    sizes = ((2, 64), (1, 9)) if dynamic else ((2, 64),)
+    samples = [((rand(b, 64, n, 64) * 3000).to(dtype),) for b, n in sizes]
+    check(affine(torch.nn.GroupNorm(8, 64)).to(dtype), samples, dynamic, ours="native_group_norm")
+
+
 @pytest.mark.parametrize("per_channel", [True, False], ids=["rtx", "standard"])
 @pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_group_norm(dtype, per_channel, monkeypatch):
+def test_group_norm_without_the_group_kernel(dtype, per_channel, monkeypatch):
+    monkeypatch.setattr(group_norm, "_suits_group_kernel", lambda x, groups: False)
     monkeypatch.setattr(group_norm, "_layer_scales_channels", lambda: per_channel)
     samples = [((rand(b, 8, n, 6) * 3000).to(dtype),) for b, n in ((2, 5), (1, 9))]
     check(

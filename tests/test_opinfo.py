@@ -12,9 +12,9 @@ pytest.importorskip("expecttest", reason="PyTorch's OpInfo needs it")
 from torch.testing._internal.common_methods_invocations import op_db
 
 OPERATORS = """
-    cumsum native_layer_norm nn.functional.layer_norm nn.functional.group_norm nn.functional.rms_norm
-    index_put index_add index_copy index_fill masked_scatter scatter scatter_add slice_scatter
-    select_scatter slice narrow expand repeat arange gather
+    cumsum native_layer_norm nn.functional.layer_norm nn.functional.group_norm
+    nn.functional.rms_norm index_put index_add index_copy index_fill masked_scatter scatter
+    scatter_add slice_scatter select_scatter slice narrow expand repeat arange gather
 """.split()
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
 QUICK = 3  # samples for each operator, each way

@@ -67,12 +67,12 @@ def test_importing_last_works_and_revert_restores_upstream_exactly():
             torch.cuda.get_device_capability = lambda device=None: (8, 9)
             torch.cuda.current_device = lambda: 0
         import inspect, sys, torch_tensorrt
-        from torch_tensorrt.dynamo.conversion._ConverterRegistry import DYNAMO_ATEN_CONVERTERS as table
+        table = torch_tensorrt.dynamo.conversion._ConverterRegistry.DYNAMO_ATEN_CONVERTERS
 
         modules = [m for name, m in sys.modules.items() if name.startswith("torch_tensorrt.")]
         owners = modules + [c for m in modules for c in vars(m).values() if inspect.isclass(c)]
         def snapshot():
-            functions = [f for owner in owners for f in vars(owner).values() if inspect.isfunction(f)]
+            functions = [f for o in owners for f in vars(o).values() if inspect.isfunction(f)]
             converters = {target: list(map(id, entries)) for target, entries in table.items()}
             return [(f, f.__code__, f.__kwdefaults__, dict(vars(f))) for f in functions], converters
 

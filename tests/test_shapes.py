@@ -181,14 +181,14 @@ def test_require_full_compilation_keeps_nested_outputs():
 
 
 @pytest.mark.parametrize("patched", [True, False])
-def test_tables_expanded_over_a_grid_are_selected_from(patched):
-    def model(x):
-        grid = (*x.shape[:2], -1)
-        rows, columns = x[:, :1, :3].log().expand(grid), x[:1].expand(grid)
-        return torch.cat([rows, columns, rows], -1), torch.cat(
-            [rows, (x[:, :1] + 1).expand(grid)], 2
-        )
+def test_tables_expanded_over_a_large_grid_are_selected_from(patched):
+    def model(rows, columns):
+        grid = (rows.shape[0], columns.shape[0], -1)
+        a, b = rows[:, None].expand(grid), (columns * 2)[None].expand(grid)
+        return torch.cat([a, b, a], -1), torch.cat([a, (rows + 1)[:, None].expand(grid)], 2)
 
+    samples = [(rand(m, 40), rand(n, 24)) for m, n in ((200, 150), (2, 7))]
+    samples[1][0][0, :2] = torch.tensor([torch.inf, torch.nan])
     trt_patches.apply(skip=() if patched else "grid_tables")
-    check(model, [(x.round(),) for (x,) in GRIDS], BOTH)
-    assert len(seen.of_kind("SELECT")) == patched
+    check(model, samples, [{0: dim("m", 2, 256)}, {0: dim("n", 2, 256)}])
+    assert len(seen.of_kind("SCATTER")) == 2 * patched

@@ -27,7 +27,8 @@ PATCHES = (
         "converters.cumsum",
         "Through 2.14 a float32 loop: inexact, mistyped and slow. On 2.15 the input is not rounded "
         "to `dtype` first, and long rows and other axes are slow.",
-        "The cumulative layer in PyTorch's types; blocked for long rows, transposed for other axes.",
+        "The cumulative layer in PyTorch's types: blocked for long rows, transposed for other "
+        "axes, and plain sums for small tensors.",
     ),
     Patch(
         "layer_norm",
@@ -52,7 +53,8 @@ PATCHES = (
         "index_put",
         "converters.index_put",
         "Broadcast values and gaps between indices give wrong values or crash; masks and "
-        "`accumulate` fall back, crash or lose repeated indices.",
+        "`accumulate` fall back, crash or lose repeated indices; a dynamic engine drops writes "
+        "when the indices outnumber the rows.",
         "Scatters whole rows, selects by mask, and adds repeated indices up first.",
     ),
     Patch(
@@ -119,9 +121,9 @@ PATCHES = (
     Patch(
         "partition_edges",
         "converters.edges",
-        "A clone or cast at the edge of an engine aborts the build or falls back, a scalar output "
-        "gains an axis, a size reaches PyTorch as a tensor, and through 2.14 an output that repeats "
-        "or is an input is lost.",
+        "A clone or cast at the edge of an engine aborts the build or falls back. Through 2.14 a "
+        "scalar output gains an axis, a size reaches PyTorch as a tensor, and an output that "
+        "repeats or is an input is lost.",
         "Converts them, and gives every output a tensor of its own, with PyTorch's type and rank.",
     ),
     Patch(
@@ -140,10 +142,17 @@ PATCHES = (
         "Runs those nodes in PyTorch.",
     ),
     Patch(
+        "attention_sizes",
+        "lowering.attention_sizes",
+        "Float32 attention with a mask fixes every dynamic size to the example's.",
+        "Traces its decomposition with the sizes left symbolic.",
+        ("2.15",),
+    ),
+    Patch(
         "grid_tables",
         "lowering.grid_tables",
         "Joining tables that are expanded over a grid, as for video rotary angles, is slow.",
-        "Selects among the tables instead.",
+        "Stores each table once, and selects among them.",
     ),
     Patch(
         "write_back",

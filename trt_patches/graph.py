@@ -49,7 +49,13 @@ def bounds(size: int | torch.SymInt) -> tuple[float, float]:
     """The least and greatest value that export allows."""
     if isinstance(size, int):
         return size, size
-    return expression_bounds(size.node.expr, size.node.shape_env.var_to_range)
+    return expression_bounds(size.node.expr, ranges_of(size))
+
+
+def ranges_of(size: Any) -> dict[Any, Any]:
+    """The range of each symbol in the trace that made this size."""
+    ranges: dict[Any, Any] = size.node.shape_env.var_to_range
+    return ranges
 
 
 def expression_bounds(expression: Any, ranges: Mapping[Any, Any]) -> tuple[float, float]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,7 +17,7 @@ class Case:
     name: str
     patch: str
     model: Callable[..., Any]
-    samples: list[tuple[Tensor, ...]]  # compiled with the first
+    samples: Sequence[tuple[Tensor, ...]]  # compiled with the first
     dynamic: tuple[Any, ...] | None = None
     options: dict[str, Any] = field(default_factory=dict)
     frontend: str = "export"  # or "torch.compile" or "torchscript"
@@ -186,6 +186,15 @@ def cases() -> list[Case]:
             {"torch_executed_ops": {torch.ops.aten.arange.start_step}},
             may_fall_back=True,
         ),
+        Case(
+            "a clone between fall-backs",
+            "partition_edges",
+            lambda x: (x.sin().clone(memory_format=torch.contiguous_format).sin(), x * 2),
+            rows,
+            length,
+            {"torch_executed_ops": {torch.ops.aten.sin.default}},
+            may_fall_back=True,
+        ),
         Case("a scalar output", "partition_edges", lambda x: x.sum() + 1, rows[:1]),
         Case(
             "rows picked by the data",
@@ -238,6 +247,15 @@ def cases() -> list[Case]:
             lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
             [(rand(2, 4, 16, 32), padding)],
             frontend="torch.compile",
+        ),
+        Case(
+            "masked attention, dynamic",
+            "attention_sizes",
+            lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
+            [(rand(n, 4, 16, 32), padding.repeat(2, 1, 16, 1)[:n]) for n in (2, 3)],
+            ({0: Dim("batch", min=2, max=8)},) * 2,
+            {"attn_bias_is_causal": False},
+            may_fall_back=True,
         ),
         Case(
             "a traced module",

@@ -79,7 +79,7 @@ def _rounds_alike(start: Any, end: Any, step: float) -> bool:
     if not max(abs(low), abs(high)) <= _MAX_CHECKED or scale > _MAX_DENOMINATOR or not _ratio(step):
         return False
     values = np.arange(int(low) - 1, int(high) + 1)
-    plain = [values if isinstance(n, torch.SymInt) else n for n in (start, end, step)]
+    plain: list[Any] = [values if isinstance(n, torch.SymInt) else n for n in (start, end, step)]
     first, stop, stride = (n * scale if n is values else int(_ratio(n) * scale) for n in plain)
     return bool(np.all(-((first - stop) // stride) == np.ceil((plain[1] - plain[0]) / step)))
 

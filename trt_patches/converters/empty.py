@@ -13,7 +13,7 @@ from ..upstream import interpreter
 def _broadcast(
     inner: Callable[..., Any], ctx: Any, target: Any, ir: Any, name: str, *pair: Any
 ) -> Any:
-    """The stock code takes the greater size, which for 0 and 1 is wrong. The layer needs no help."""
+    """The stock code takes the greater size, which is wrong for 0 and 1. The layer manages."""
     if not any(0 in tuple(raw.shape) for raw in pair):
         return inner(ctx, target, ir, name, *pair)
     net = interpreter.network(interpreter.current(), name)

@@ -7,7 +7,7 @@ import torch
 from .. import upstream
 from ..edits import Edits
 from ..network import Size, Tensor, highest, product
-from .layer_norm import normalized, statistics
+from .layer_norm import needs_casts, normalized, statistics
 from .register import Call, register
 
 
@@ -30,6 +30,12 @@ def group_norm(
     if call.uses(1) or call.uses(2):
         both = statistics(grouped.cast(torch.float32), (2, 3), eps)
         mean, rstd = (part.reshape(layout[:2]) for part in both)
+    if _suits_group_kernel(x, groups) and not needs_casts(x, [p for p in (weight, bias) if p]):
+        scale, shift = (
+            (part or call.net.full(x.shape[1:2], neutral, x.dtype)).along(1, x.rank)
+            for part, neutral in ((weight, 1), (bias, 0))
+        )
+        return x.normalize_groups(groups, scale, shift, eps), mean, rstd
     per_channel = (1, *layout[1:3], 1)
     weight, bias = (part and part.reshape(per_channel) for part in (weight, bias))
     if _layer_scales_channels():
@@ -38,6 +44,12 @@ def group_norm(
         y = normalized(grouped.cast(torch.float32), (2, 3), None, None, (1, groups, 1, 1), eps)
         y = y * (weight.cast(y.dtype) if weight else 1) + (bias.cast(y.dtype) if bias else 0)
     return y.cast(x.dtype).reshape(x.shape), mean, rstd
+
+
+def _suits_group_kernel(x: Tensor, groups: int) -> bool:
+    """It is faster than the general normalization, but comes precompiled."""
+    grouped = x.rank > 2 and isinstance(x.shape[1], int) and 1 < groups < x.shape[1]
+    return grouped and hasattr(x.net.raw, "add_normalization_v2") and upstream.builds_for_this_gpu()
 
 
 def _layer_scales_channels() -> bool:

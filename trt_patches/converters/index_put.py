@@ -14,9 +14,12 @@ from ..edits import Edits
 from ..graph import arguments, bounds, known_equal, value_of
 from ..network import MAX_RANK, Tensor
 from ..network.duplicates import MAX_KEYS
+from ..upstream.registry import change_decompositions
 from .cumsum import can_scan
 from .indexing import put, put_masked
 from .register import Call, register
+
+aten = torch.ops.aten
 
 
 def index_put(
@@ -53,5 +56,17 @@ def _accepts(node: Node, settings: Any) -> bool:
     return x.dim() > 0 and rank <= MAX_RANK and not (accumulate and most_indices(*given) > MAX_KEYS)
 
 
+def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
+    """PyTorch's own decomposition fails on a tensor that is not contiguous."""
+    if not isinstance(value, torch.Tensor):
+        value = torch.scalar_tensor(value, dtype=x.dtype, device=x.device)
+    rows = x if x.dim() else x.unsqueeze(0)
+    key = [*[None] * (dim % rows.dim()), index.flatten()]
+    filled: torch.Tensor = aten.index_put(rows, key, value.to(x.dtype))
+    return filled if x.dim() else filled.squeeze(0)
+
+
 def install(edits: Edits) -> None:
-    register(edits, torch.ops.aten.index_put.default, index_put, _accepts)
+    register(edits, aten.index_put.default, index_put, _accepts)
+    fills = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+    change_decompositions(edits, dict.fromkeys(fills, lambda stock: _index_fill))

@@ -14,6 +14,8 @@ from ..network import (
     concat,
     highest,
     lowest,
+    maximum,
+    minimum,
     product,
     same,
     typical,
@@ -43,7 +45,7 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
         values = _accumulated(x, positions, values.move([at], 0)).move([0], at)
     only_indexed_lead = all(axis in indices or same(x.shape[axis], 1) for axis in range(axes[-1]))
     if only_indexed_lead or typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW:
-        return _scatter_rows(x, positions, values, at)
+        return _scatter_rows(x, *_without_surplus(x, positions, values, at), at)
     return _gather_through_map(x, positions, values, at)
 
 
@@ -68,12 +70,25 @@ def _position(index: Tensor, size: Size) -> Tensor:
     return where(index > -1, index.at_most(size), size).cast(torch.int32)
 
 
+def _without_surplus(
+    x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int
+) -> tuple[Mapping[int, Tensor], Tensor]:
+    """Where repeats make the updates outnumber the slices of `x`, keeps one for each slice."""
+    net, count, size = x.net, values.shape[at], product(x.shape[axis] for axis in positions)
+    if highest(count - size) <= 0:
+        return positions, values
+    writers = net.full((maximum(count, size),), 0, torch.int32)  # by default, the first once more
+    writers = writers.put(_flat(x, positions).unsqueeze(1), net.iota(count))
+    kept = minimum(count, size)
+    surplus = net.scalar(count - size, torch.int32) > 0
+    chosen = where(surplus, writers.window(0, 0, kept), net.iota(kept))
+    return {axis: p.take(0, chosen) for axis, p in positions.items()}, values.take(at, chosen)
+
+
 def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
-    """One scatter into `x` as it lies: a reshape or transpose around it would cost a second copy."""
+    """One scatter into `x` as it lies: a reshape or transpose around it costs a second copy."""
     depth = max(positions) + 1
-    grid = values.shape[
-        : depth - len(positions) + 1
-    ]  # the free axes before the rows, and the count
+    grid = values.shape[: depth - len(positions) + 1]  # the leading free axes, and the count
     places = iter(axis for axis in range(len(grid)) if axis != at)
     columns = [
         positions[axis].along(at, len(grid))
@@ -82,6 +97,8 @@ def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at
         for axis in range(depth)
     ]
     coordinates = concat([c.broadcast_to(grid).unsqueeze(len(grid)) for c in columns], len(grid))
+    if not isinstance(product(grid), int):  # else every element works out its own coordinates
+        coordinates, values = coordinates.flatten(0, len(grid)), values.flatten(0, len(grid))
     return x.put(coordinates, values)
 
 
@@ -91,9 +108,9 @@ def _gather_through_map(
     """Scatters only the number of each update, then reads each slice from `x` or the updates."""
     moved = x.move(list(positions), at)
     merged = moved.flatten(at, at + len(positions))
-    size = merged.shape[at]
-    updates = x.net.iota(values.shape[at]) + size
-    source = x.net.iota(size).put(_flat(x, positions).unsqueeze(1), updates)
+    size, count = merged.shape[at], values.shape[at]
+    updates, room = x.net.iota(count) + size, x.net.iota(maximum(size, count))
+    source = room.put(_flat(x, positions).unsqueeze(1), updates).window(0, 0, size)
     result = concat([merged, values], at).take(at, source).reshape(moved.shape)
     return _moved_back(result, list(positions), at)
 

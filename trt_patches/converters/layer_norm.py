@@ -41,7 +41,7 @@ def normalized(
 ) -> Tensor:
     """The normalization layer, with casts only where types demand them. `shape` is a weight's."""
     given = [part for part in (weight, bias) if part is not None]
-    if any(part.dtype != x.dtype for part in given) or not _layer_computes_in_float32():
+    if needs_casts(x, given):
         x = x.cast(torch.float32)
     shape = given[0].shape if given else shape
     scale, shift = (
@@ -49,6 +49,10 @@ def normalized(
         for part, neutral in ((weight, 1), (bias, 0))
     )
     return x.normalize(dims, scale.with_rank(x.rank), shift.with_rank(x.rank), eps)
+
+
+def needs_casts(x: Tensor, parameters: Sequence[Tensor]) -> bool:
+    return any(part.dtype != x.dtype for part in parameters) or not _layer_computes_in_float32()
 
 
 def statistics(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:

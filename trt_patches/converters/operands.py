@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from ..graph import expression_bounds, value_of
+from ..graph import expression_bounds, ranges_of, value_of
 from ..network import HELD, Dim, Net, Size, Tensor, Unknown, lowest
 from ..upstream.interpreter import profile
 
@@ -73,7 +73,7 @@ class Operands:
         if not all(weight.is_Integer for weight in weights.values()):
             weights = {expression: 1}
         offset = sum(int(weight) for term, weight in weights.items() if term.is_number)
-        known = recorded.node.shape_env.var_to_range
+        known = ranges_of(recorded)
         terms = {self._unknown(t, known): int(w) for t, w in weights.items() if not t.is_number}
         return Dim(self._net, terms, offset, build)
 

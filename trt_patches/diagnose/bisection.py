@@ -157,6 +157,7 @@ class _Trials:
         self._say(f"locate: build {self.builds} of about {self._expected}, {label}: ")
         eager = program.module()
         lowered: list[GraphModule] = []
+        problem: str | None
         try:
             compiled = self._compile(program, avoid, lowered)
         except Exception as error:

@@ -64,11 +64,12 @@ class Report:
         return json.dumps({"ok": self.ok, **asdict(self, dict_factory=fields)}, indent=2)
 
     def __repr__(self) -> str:
+        left = ", ".join(self.pytorch_ops) or ("nothing" if self.engines else "everything")
         lines = [
             f"The compiled model {'agrees with' if self.ok else 'DIFFERS from'} eager PyTorch.",
             *map(str, self.samples),
             f"engines: {self.engines}",
-            f"in PyTorch: {', '.join(self.pytorch_ops) or ('nothing' if self.engines else 'everything')}",
+            f"in PyTorch: {left}",
             f"patches: {', '.join(self.patches) or 'none'}",
         ]
         return "\n  ".join(lines)

@@ -25,8 +25,8 @@ class Snapshot:
 
     def __init__(self, model: Any, compiled: Any = None) -> None:
         eager = _modules(model)
-        self._tables = [(m._buffers, dict(m._buffers)) for m in _modules(model, compiled)]
-        self._tables += [(vars(module), dict(vars(module))) for module in eager]
+        tables: list[dict[str, Any]] = [module._buffers for module in _modules(model, compiled)]
+        self._tables = [(table, dict(table)) for table in (*tables, *map(vars, eager))]
         values = [value for _, saved in self._tables for value in saved.values()]
         self._lists = [(value, list(value)) for value in values if type(value) is list]
         values += [item for _, saved in self._lists for item in saved]

@@ -53,7 +53,7 @@ def may_write_in_place(target: Node, copy: Node) -> bool:
 
 
 class Epilogue:
-    """A small graph from a lowered graph's inputs and outputs to the writes and the real outputs."""
+    """A small graph from a lowered graph's inputs and outputs to the writes and real outputs."""
 
     def __init__(self, gm: GraphModule, copies: Mapping[Node, Node]) -> None:
         self._graph = Graph()
@@ -98,12 +98,13 @@ class Epilogue:
         gm.recompile()
 
     def settle(self, gm: GraphModule) -> None:
-        """After lowering: keeps the outputs that became constants, and copies any that is a view."""
+        """After lowering: keeps the outputs that became constants, and copies those that alias."""
         inputs = gm.graph.find_nodes(op="placeholder")
         written = {inputs[position] for position in self._written}
         output = gm.graph.output_node()
         kept: dict[Node, Node] = {}
-        for stand_in, node in zip(self._results, output.args[0], strict=True):  # type: ignore[arg-type]
+        results: Any = output.args[0]
+        for stand_in, node in zip(self._results, results, strict=True):
             if node.op == "get_attr":
                 with _disable_current_modes():  # torch.compile lowers under a fake mode
                     self._constants[stand_in] = operator.attrgetter(node.target)(gm).detach()

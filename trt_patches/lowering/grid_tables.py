@@ -1,11 +1,13 @@
 """Joins tables that are each broadcast over a grid, as rotary angles for video and images are.
 
-In a concatenation of expanded tables every element works out an index for every part. Selecting
-among the tables, each padded to the full width, gives the same values in a shorter kernel.
+TensorRT fuses the making of the tables into their concatenation, so every point of the grid works
+out every table afresh. Storing each table once, padded to the full width, and then selecting among
+them gives the same values in half the time.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,28 +16,26 @@ from torch.fx import GraphModule, Node
 
 from .. import upstream
 from ..edits import Edits
-from ..graph import arguments, bounds, known_equal, value_of
+from ..graph import arguments, known_equal, value_of
 
 aten = torch.ops.aten
-_LEAST_STRETCH = 4
+_LEAST_ELEMENTS = 2**21  # storing a table costs about 2 microseconds
+_LEAST_STRETCH = 8
 _MOST_TABLES = 4
+
+
+def _typical_size(node: Node) -> int:
+    return math.prod(n if isinstance(n, int) else n.node.hint or 0 for n in value_of(node).shape)
 
 
 def _table(part: Node) -> Node | None:
     """What the part is expanded from, along axes other than the last."""
-    if part.target is not aten.expand.default:
+    table: Any = part.args[0] if part.target is aten.expand.default else None
+    if table is None or not 0 < _typical_size(table) * _LEAST_STRETCH <= _typical_size(part):
         return None
-    table: Any = part.args[0]
     small, large = value_of(table).shape, value_of(part).shape
-    if (
-        len(small) != len(large)
-        or not isinstance(small[-1], int)
-        or not known_equal(small[-1], large[-1])
-    ):
-        return None
-    pairs = zip(small, large, strict=True)
-    stretched = any(known_equal(a, 1) and bounds(b)[1] >= _LEAST_STRETCH for a, b in pairs)
-    return table if stretched and small[-1] else None
+    fixed_width = isinstance(small[-1], int) and known_equal(small[-1], large[-1])
+    return table if len(small) == len(large) and fixed_width else None
 
 
 def _rewrite(cat: Node) -> None:
@@ -47,7 +47,9 @@ def _rewrite(cat: Node) -> None:
     distinct = list(dict.fromkeys(tables))
     if None in tables or not 1 < len(distinct) <= _MOST_TABLES:
         return
-    if any(value_of(table).dtype != result.dtype for table in distinct):
+    if _typical_size(cat) < _LEAST_ELEMENTS or {value_of(t).dtype for t in tables} != {
+        result.dtype
+    }:
         return
 
     def emit(op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -57,27 +59,31 @@ def _rewrite(cat: Node) -> None:
         node.meta.pop("tensor_meta", None)
         return node
 
-    def row(table: Node, value: float, dtype: torch.dtype) -> Node:
-        shape = [1] * (result.dim() - 1) + [value_of(table).shape[-1]]
+    def full(shape: list[int], value: float, dtype: torch.dtype) -> Node:
         return emit(aten.full.default, shape, value, dtype=dtype, device=result.device)
 
-    def padded(table: Node) -> Node:
-        sizes = value_of(table).shape[:-1]
+    def row(table: Node, value: float, dtype: torch.dtype) -> Node:
+        return full([1] * (result.dim() - 1) + [value_of(table).shape[-1]], value, dtype)
+
+    def stored(table: Node) -> Node:
+        *sizes, _ = value_of(table).shape
         lead = [
-            n if isinstance(n, int) else emit(aten.sym_size.int, table, i)
-            for i, n in enumerate(sizes)
+            n if isinstance(n, int) else emit(aten.sym_size.int, table, axis)
+            for axis, n in enumerate(sizes)
         ]
-        pieces = [
-            t if t is table else emit(aten.expand.default, row(t, 0, result.dtype), [*lead, -1])
-            for t in tables
-        ]
-        return emit(aten.cat.default, pieces, -1)
+        zeros = [emit(aten.expand.default, row(t, 0, result.dtype), [*lead, -1]) for t in tables]
+        pieces = [t if t is table else gap for t, gap in zip(tables, zeros, strict=True)]
+        # Nothing is fused through a scatter.
+        room = emit(aten.expand.default, full([1], 0, result.dtype), [1, *lead, result.shape[-1]])
+        padded = emit(aten.unsqueeze.default, emit(aten.cat.default, pieces, -1), 0)
+        written = emit(aten.index_put.default, room, [full([1], 0, torch.int32)], padded)
+        return emit(aten.squeeze.dims, written, [0])
 
     with cat.graph.inserting_before(cat):
-        joined = padded(distinct[-1])
+        joined = stored(distinct[-1])
         for table in reversed(distinct[:-1]):
             columns = emit(aten.cat.default, [row(t, t is table, torch.bool) for t in tables], -1)
-            joined = emit(aten.where.self, columns, padded(table), joined)
+            joined = emit(aten.where.self, columns, stored(table), joined)
     if known_equal(value_of(joined).shape, result.shape):  # else an axis is broadcast in them all
         cat.replace_all_uses_with(joined)
 

@@ -162,7 +162,8 @@ def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) ->
     has_paths = any(node.meta.get("nn_module_stack") for node in gm.graph.nodes)
     if dtype is not None and settings.autocast_excluded_nodes and marked is None and not has_paths:
         warn(
-            "this graph has no module paths for autocast_excluded_nodes to match, so it stays float32"
+            "this graph has no module paths for autocast_excluded_nodes to match, so it stays "
+            "float32"
         )
     elif dtype is not None:
         excluded = _user_exclusions(settings)

@@ -139,7 +139,7 @@ def _is_part(node: Node, wholes: set[Node]) -> bool:
     """Whether the node takes a half tensor out of a tuple. Attention's other results are not."""
     if node.target is not operator.getitem or node.args[0] not in wholes:
         return False
-    return node.args[1] == 0 or packet_of(node.args[0]) not in ATTENTION  # type: ignore[arg-type]
+    return bool(node.args[1] == 0) or packet_of(node.all_input_nodes[0]) not in ATTENTION
 
 
 def _reads_size(node: Node) -> bool:

@@ -7,7 +7,7 @@ the input, or the value that the input must end with.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import GraphModule, Node
@@ -36,7 +36,7 @@ class TracedWrites:
             node: sample for node, sample in inputs if isinstance(sample, torch.Tensor)
         }
         self._gm, self._nodes = gm, set(gm.graph.nodes)
-        self._outputs: Any = gm.graph.output_node().args[0]
+        self._outputs = cast(tuple[Any, ...], gm.graph.output_node().args[0])
         self.compiled = False
         gm.graph.output_node().args = ((*self._outputs, *self._tensors),)
         gm.recompile()

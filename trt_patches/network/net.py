@@ -19,7 +19,9 @@ ConstantMaker = Callable[[torch.Tensor, str], trt.ITensor]
 class Net:
     """Adds the layers of one operator. Their names depend only on `name` and their order."""
 
-    def __init__(self, raw: trt.INetworkDefinition, name: str, make_constant: ConstantMaker):
+    def __init__(
+        self, raw: trt.INetworkDefinition, name: str, make_constant: ConstantMaker
+    ) -> None:
         self.raw, self.name = raw, name
         self._make_constant = make_constant
         self._numbers = itertools.count()

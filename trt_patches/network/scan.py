@@ -14,6 +14,8 @@ from .tensor import Tensor, where
 
 _SHORT = 16  # up to this length, adding the slices up beats a thread block for each row
 _MANY_SHORT_ROWS = 2048
+_SMALL = range(128, 2049, _SHORT)  # lengths at which one fused kernel can beat the layer
+_FEW_PAIRS = 2**23  # of positions, over all rows
 _FEW_ROWS = 192  # about as many as a large GPU scans at once
 _LONG = 4096
 _BLOCK = 2048
@@ -27,6 +29,8 @@ def running_sum(x: Tensor, dim: int) -> Tensor:
     rows = typical(product(x.shape[:dim] + x.shape[dim + 1 :]))
     if isinstance(length, int) and length <= _SHORT and rows >= _MANY_SHORT_ROWS:
         return _unrolled(x, dim, length)
+    if dim == x.rank - 1 and _is_small(x):
+        return _in_groups(x.flatten(0, dim)).reshape(x.shape)
     if (typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS) or _is_long(length, rows):
         last = x.rank - 1
         moved = x.move([dim], last)
@@ -37,6 +41,20 @@ def running_sum(x: Tensor, dim: int) -> Tensor:
 
 def _is_long(length: Size, rows: float) -> bool:
     return rows <= _FEW_ROWS and (typical(length) >= _LONG or highest(length) >= 4 * _LONG)
+
+
+def _is_small(x: Tensor) -> bool:
+    length, count = x.shape[-1], product(x.shape)
+    static = isinstance(length, int) and isinstance(count, int)
+    return static and length in _SMALL and highest(count * length) <= _FEW_PAIRS
+
+
+def _in_groups(x: Tensor) -> Tensor:
+    """Each short group of a row adds up, by itself, everything that comes before it."""
+    length = x.shape[1]
+    starts = x.net.iota(length // _SHORT).unsqueeze(1) * _SHORT
+    offsets = where(x.net.iota(length) < starts, x.unsqueeze(1), 0).sum(2)
+    return _unrolled(x.unflatten(1, length // _SHORT, _SHORT), 2, _SHORT) + offsets
 
 
 def _unrolled(x: Tensor, dim: int, length: int) -> Tensor:

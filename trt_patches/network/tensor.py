@@ -9,7 +9,7 @@ import tensorrt as trt
 import torch
 
 from .dtypes import FROM_TRT, TO_TRT
-from .size import Dim, Size, highest, lowest, minimum, product, same, typical
+from .size import Dim, Size, highest, lowest, maximum, minimum, product, same, typical
 
 if TYPE_CHECKING:
     from .net import Net
@@ -124,6 +124,8 @@ class Tensor:
 
     def pad(self, dim: int, length: Size) -> Tensor:
         """Extends an axis to `length` with zeros."""
+        if same(length, self.shape[dim]):
+            return self
         extra = self.net.full(self._resized(dim, length - self.shape[dim]), 0, self.dtype)
         return Tensor(self.net, concat([self, extra], dim).raw, self._resized(dim, length))
 
@@ -136,7 +138,8 @@ class Tensor:
                 layer.set_input(number, self.net.vector(part))
         return self._result(layer, shape)
 
-    # Indexing. Indices are not negative.
+    # Indexing. Indices are not negative. With dynamic shapes, the scatter layer silently drops the
+    # updates beyond the number of elements that it writes into, so it must never get more.
 
     def take(self, dim: int, index: Tensor) -> Tensor:
         """Replaces an axis by the axes of `index`, picking whole slices."""
@@ -149,11 +152,16 @@ class Tensor:
         return self._result(layer, index.shape)
 
     def put(self, coordinates: Tensor, rows: Tensor) -> Tensor:
-        """Replaces the slices at `coordinates`, whose last axis runs over our leading axes."""
+        """Replaces the slices at `coordinates`, whose last axis runs over our leading axes.
+
+        `rows` must be no larger than this tensor.
+        """
         return self._scatter(coordinates, rows, trt.ScatterMode.ND, 0)
 
     def put_along(self, dim: int, index: Tensor, values: Tensor) -> Tensor:
-        return self._scatter(index, values, trt.ScatterMode.ELEMENT, dim)
+        size = self.shape[dim]
+        room = self.pad(dim, maximum(size, index.shape[dim]))
+        return room._scatter(index, values, trt.ScatterMode.ELEMENT, dim).window(dim, 0, size)
 
     def _scatter(self, index: Tensor, values: Tensor, mode: trt.ScatterMode, dim: int) -> Tensor:
         layer = self.net.raw.add_scatter(self.raw, index.raw, values.raw, mode)
@@ -185,8 +193,17 @@ class Tensor:
     def normalize(self, dims: Sequence[int], scale: Tensor, shift: Tensor, eps: float) -> Tensor:
         """`(x - mean) / sqrt(variance + eps) * scale + shift`, computed in float32."""
         layer = self.net.raw.add_normalization(self.raw, scale.raw, shift.raw, _bits(dims))
+        return self._normalization(layer, 1, eps)
+
+    def normalize_groups(self, groups: int, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
+        """The same over groups of channels, with a scale and a shift for each channel."""
+        axes = _bits(range(2, self.rank))
+        layer = self.net.raw.add_normalization_v2(self.raw, scale.raw, shift.raw, axes)
+        return self._normalization(layer, groups, eps)
+
+    def _normalization(self, layer: trt.ILayer | None, groups: int, eps: float) -> Tensor:
         if layer is not None:
-            layer.epsilon = eps
+            layer.epsilon, layer.num_groups = eps, groups
             # APIs without the property compute in float32 in any case.
             if getattr(layer, "compute_precision", trt.float32) != trt.float32:
                 layer.compute_precision = trt.float32

@@ -92,7 +92,8 @@ def _precisions(name: str, value: Any, request: Request) -> Translation | None:
     else:
         translation = Translation("leave it out, since an engine runs in the model's own types")
     if quantized := sorted(asked & _QUANTIZED):
-        note = f"{' and '.join(quantized)} cannot be had by an option: quantize the model with ModelOpt"
+        kinds = " and ".join(quantized)
+        note = f"{kinds} cannot be had by an option: quantize the model with ModelOpt"
         return Translation(f"{translation.advice}; {note}", translation.options)
     return translation
 

@@ -57,7 +57,8 @@ def _exported(call: dict[str, Any]) -> torch.export.ExportedProgram:
         return TS2EPConverter(call["module"], args, kwargs).convert()
     except Exception as error:
         raise ValueError(
-            f"PyTorch cannot convert this TorchScript module ({error}): compile the original nn.Module"
+            f"PyTorch cannot convert this TorchScript module ({error}): compile the original "
+            "nn.Module"
         ) from error
 
 

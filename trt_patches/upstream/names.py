@@ -23,7 +23,9 @@ _PLACES = {
     "dynamo.compile": "dynamo._compiler:compile",
     "dynamo.convert": "dynamo._compiler:convert_exported_program_to_serialized_trt_engine",
     "dynamo.cross_compile": "dynamo._compiler:cross_compile_for_windows",
-    "mutable_module": "dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule.__init__",
+    "mutable_module": (
+        "dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule.__init__"
+    ),
     "example_inputs": "dynamo.utils:get_torch_inputs",
     "input_dims": "dynamo._tracer:get_dynamic_shapes",
     "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
@@ -37,6 +39,7 @@ _PLACES = {
     "autocast_classifier": f"{_PASSES}.nodeclassifier:NodeClassifier",
     "force_causal": f"{_PASSES}.force_causal_efficient_attention:force_causal_efficient_attention",
     "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",  # from 2.15
+    "inline_attention": f"{_PASSES}.decompose_unsupported_attention:_inline_traced_decomp",  # 2.15
     "rewrite_rms_norm": f"{_PASSES}.replace_fused_rms_norm:replace_fused_rms_norm",
     "rewrite_negative_bounds": (
         f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "  # 2.15

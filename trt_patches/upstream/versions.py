@@ -31,6 +31,14 @@ def tensorrt_at_least(version: str) -> bool:
     return Version(importlib.import_module("tensorrt").__version__) >= Version(version)
 
 
+def builds_for_this_gpu() -> bool:
+    """Through 2.14, a TensorRT-RTX engine holds precompiled kernels only for the GPUs it lists."""
+    if not is_rtx() or at_least("2.15"):
+        return True
+    major, minor = importlib.import_module("torch").cuda.get_device_capability()
+    return hasattr(importlib.import_module("tensorrt").ComputeCapability, f"SM{major}{minor}")
+
+
 def at_least(version: str) -> bool:
     """A version that cannot be read counts as new."""
     try:
