@@ -9,6 +9,7 @@ def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
     parser.addoption("--examples", type=int, default=6, help="for each Hypothesis test")
     parser.addoption("--all-samples", action="store_true", help="every OpInfo sample and dtype")
+    parser.addoption("--bindings", action="append", metavar="DIR", help="of standard TensorRT")
 
 
 def pytest_report_header():

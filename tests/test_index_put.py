@@ -231,6 +231,13 @@ def test_far_more_indices_than_places(count):
     check(model, samples, [{0: dim("size", 4, 64)}, n, n], ours="index_put scatter")
 
 
+def test_index_fill_of_a_strided_tensor():
+    def model(x, index):
+        return x.t().index_fill(-1, index, 7), x[:, 0].index_fill(0, index[0], x[0, 1])
+
+    check(model, [(rand(5, 4), torch.tensor([3, 1]))], ours="index_put")
+
+
 def test_scatter_and_scatter_add():
     def model(x, index, source):
         return (

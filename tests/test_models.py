@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import GPU, check, dim
+from harness import GPU, check, dim, upstream
 
 transformers = pytest.importorskip("transformers")
 TINY = {
@@ -12,6 +12,8 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
+# On 2.11, attention that was traced on the CPU has no converter.
+ATTENTION = {"attn_implementation": "sdpa" if GPU or upstream.at_least("2.12") else "eager"}
 SIZES = [{0: dim("batch", 1, 8), 1: dim("length", 2, 128)}] * 2
 
 
@@ -39,13 +41,14 @@ ATOL = 2e-2 if GPU else 1e-4
     [("roberta", "cumsum native_layer_norm"), ("llama", "arange slice"), ("gpt2", "arange")],
 )
 def test_small(kind, ours):
-    model = transformers.AutoModel.from_config(transformers.AutoConfig.for_model(kind, **TINY))
+    config = transformers.AutoConfig.for_model(kind, **TINY)
+    model = transformers.AutoModel.from_config(config, **ATTENTION)
     compiled = check(HiddenStates(model), list(padded_batches()), SIZES, ours=ours, atol=ATOL)
     assert len(list(compiled.children())) == 1
 
 
 @pytest.mark.slow
 def test_pretrained_roberta_base():
-    model = transformers.AutoModel.from_pretrained("FacebookAI/roberta-base")
+    model = transformers.AutoModel.from_pretrained("FacebookAI/roberta-base", **ATTENTION)
     compiled = check(HiddenStates(model), list(padded_batches()), SIZES, ours="cumsum", atol=ATOL)
     assert len(list(compiled.children())) == 1

@@ -124,6 +124,8 @@ def test_inputs(model, frontend):
 @pytest.mark.parametrize("model", [indexed, through_views, sliced, masked])
 @pytest.mark.parametrize("frontend", ["top", "torch.compile"])
 def test_inputs_of_dynamic_size(model, frontend):
+    if (model, frontend) == (through_views, "torch.compile") and not upstream.at_least("2.12"):
+        pytest.skip("the stock backend mixes up its inputs when two of them bring a dynamic size")
     check(
         model,
         [sample(9), sample(12)],
