@@ -4,13 +4,19 @@ A program starts from a tensor whose axes may be dynamic. Each step is drawn for
 steps before it give, as a function of the running value and of the sizes of the input.
 """
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import DEVICE, as_module, check, export, on_device, seen
-from hypothesis import HealthCheck, Phase, assume, given, note, seed, settings
+from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
+from hypothesis.errors import UnsatisfiedAssumption
 from torch.export import Dim
+
+from trt_patches.errors import one_line
+from trt_patches.graph import brief
 
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
 SMALL = st.integers(-7, 7)
@@ -187,10 +193,7 @@ def example(draw, kinds):
     return steps, inputs, [{i: Dim.AUTO(max=16) for i, v in enumerate(varies) if v}]
 
 
-def hold(data, kinds):
-    steps, inputs, dynamic = example(data.draw, kinds)
-    note(f"{steps} on {inputs[0].dtype}{list(inputs[0].shape)}, dynamic {list(dynamic[0])}")
-
+def hold(steps, inputs, dynamic):
     def model(x):
         return run(steps, x), x.float() + 1
 
@@ -209,7 +212,7 @@ def hold(data, kinds):
     "kind", [*EXACT_STEPS, norm, *range(6)], ids=lambda k: getattr(k, "__name__", f"chain{k}")
 )
 def test_programs(kind, request):
-    count = request.config.getoption("--examples")
+    count, failures = request.config.getoption("--examples"), []
     chains = st.lists(st.sampled_from(EXACT_STEPS), min_size=2, max_size=4)
 
     @seed(f"{request.node.name} {count}")
@@ -222,6 +225,15 @@ def test_programs(kind, request):
     )
     @given(st.data())
     def holds(data):
-        hold(data, [kind] if callable(kind) else data.draw(chains))
+        steps, inputs, dynamic = example(data.draw, [kind] if callable(kind) else data.draw(chains))
+        try:
+            hold(steps, inputs, dynamic)
+        except UnsatisfiedAssumption:
+            raise
+        except Exception as error:  # a long run should report every kind of fault
+            case = f"{steps} on {brief(inputs[0])}, dynamic {list(dynamic[0])}"
+            failures.append(f"{case}: {one_line(error)}")
+            print(failures[-1], file=sys.stderr, flush=True)
 
     holds()
+    assert not failures, "\n".join(failures)

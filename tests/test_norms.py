@@ -58,12 +58,21 @@ def test_layer_norm_statistics(used):
     )
 
 
-@pytest.mark.parametrize("dynamic", [None, [{0: dim("b", 1), 2: dim()}]], ids=["static", "dynamic"])
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_group_norm_of_an_image(dtype, dynamic):
-    sizes = ((2, 64), (1, 9)) if dynamic else ((2, 64),)
-    samples = [((rand(b, 64, n, 64) * 3000).to(dtype),) for b, n in sizes]
-    check(affine(torch.nn.GroupNorm(8, 64)).to(dtype), samples, dynamic, ours="native_group_norm")
+def test_group_norm_of_static_shapes(dtype):
+    def model(weight, bias, *images):
+        return [F.group_norm(x, 8, weight, bias) for x in images] + [F.group_norm(images[0], 2)]
+
+    shapes = [(2, 64, 64, 64), (1, 64, 9, 64), (3, 64, 7, 5), (2, 64, 1001), (1, 64, 3, 8, 8)]
+    sample = [rand(64), rand(64), *(rand(*shape) * 3000 for shape in shapes)]
+    check(model, [[t.to(dtype) for t in sample]], ours="native_group_norm")
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_group_norm_of_a_dynamic_image(dtype):
+    samples = [((rand(b, 64, n, 64) * 3000).to(dtype),) for b, n in ((2, 64), (1, 9))]
+    model = affine(torch.nn.GroupNorm(8, 64)).to(dtype)
+    check(model, samples, [{0: dim("b", 1), 2: dim()}], ours="native_group_norm")
 
 
 @pytest.mark.parametrize("per_channel", [True, False], ids=["rtx", "standard"])

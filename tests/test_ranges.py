@@ -18,7 +18,7 @@ def positions(x):
 
 MODELS = {
     "scans": lambda x, table: (x.cumsum(0), x.cumsum(1), x.long().flatten().cumsum(0)),
-    "norms": lambda x, table: (F.layer_norm(x, x.shape[1:]), F.layer_norm(x, x.shape)),
+    "norms": lambda x, table: (F.layer_norm(x, x.shape[1:]), F.layer_norm(x.half(), x.shape)),
     "reads": lambda x, table: (
         table.gather(0, x.long().abs()),
         table[positions(x) % 8, -1 - positions(x) % 5],

@@ -47,8 +47,8 @@ def group_norm(
 
 
 def _suits_group_kernel(x: Tensor, groups: int) -> bool:
-    """It is faster than the general normalization, but comes precompiled."""
-    grouped = x.rank > 2 and isinstance(x.shape[1], int) and 1 < groups < x.shape[1]
+    """It beats the general normalization, but is precompiled, and wrong for dynamic halves."""
+    grouped = x.rank > 2 and isinstance(product(x.shape), int) and 1 < groups < highest(x.shape[1])
     return grouped and hasattr(x.net.raw, "add_normalization_v2") and upstream.builds_for_this_gpu()
 
 
