@@ -15,7 +15,15 @@ from trt_patches.upstream.registry import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = cases()
-SHOWN_ELSEWHERE = {"engine_cache", "build_errors", "full_compilation", "grid_tables"}
+SHOWN_ELSEWHERE = {
+    "build_errors",
+    "engine_cache",
+    "full_compilation",
+    "grid_tables",
+    "half_division",
+    "launches",
+    "whole_attention",
+}
 
 
 @pytest.fixture

@@ -16,7 +16,7 @@ from hypothesis.errors import UnsatisfiedAssumption
 from torch.export import Dim
 
 from trt_patches.errors import one_line
-from trt_patches.graph import brief
+from trt_patches.graph import bounds, brief
 
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
 SMALL = st.integers(-7, 7)
@@ -156,7 +156,9 @@ def works(steps, x):
         SCOPE["DEVICE"], SCOPE["index"] = DEVICE, lambda values: torch.tensor(values, device=DEVICE)
 
 
-def accepts(program, x):
+def accepts(program, spans, x):
+    if any(n > high or n < low != 2 for n, (low, high) in zip(x.shape, spans, strict=True)):
+        return False  # a least size of 2 stands for 1 as well
     try:
         program(x.to(DEVICE))
     except (AssertionError, RuntimeError):
@@ -198,10 +200,14 @@ def hold(steps, inputs, dynamic):
         return run(steps, x), x.float() + 1
 
     try:
-        program = export(as_module(model), on_device(inputs[:1]), dynamic).module()
+        exported = export(as_module(model), on_device(inputs[:1]), dynamic)
+        program = exported.module()
+        if "assigned" in str(steps):  # making the write functional can narrow the ranges
+            exported.run_decompositions()
     except Exception:
         assume(False)  # PyTorch's own limit
-    samples = [(x,) for x in inputs if works(steps, x) is not None and accepts(program, x)]
+    spans = list(map(bounds, exported.graph.find_nodes(op="placeholder")[-1].meta["val"].shape))
+    samples = [(x,) for x in inputs if works(steps, x) is not None and accepts(program, spans, x)]
     check(model, samples, dynamic, pytorch=None)
     assert seen.layers
 

@@ -5,8 +5,9 @@ import torch
 from harness import GPU, as_module, compile_model, on_device, python, rand, torch_tensorrt, upstream
 
 LOAD = """
-import sys, torch, torch_tensorrt
-module, calls = torch_tensorrt.load(sys.argv[1]).module(), torch.load(sys.argv[2])
+import importlib, sys, torch
+loader = importlib.import_module("torch_tensorrt" if torch.cuda.is_available() else "torch.export")
+module, calls = loader.load(sys.argv[1]).module(), torch.load(sys.argv[2])
 for inputs, after, output in calls:
     torch.testing.assert_close((module(*inputs), inputs), (output, after))
 assert "trt_patches" not in sys.modules
@@ -30,9 +31,9 @@ def sample():
     return rand(2, 2, 8, 4), torch.tensor([5, 1]), rand(2, 2, 4)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("retrace", [False, True])
 def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(retrace, tmp_path):
+    """With no GPU, PyTorch runs in the engines' place, which still shows the writes."""
     if not upstream.hook("features").torch_tensorrt_runtime:
         pytest.skip("needs Torch-TensorRT's C++ runtime")
     eager, calls = as_module(Step()), []
@@ -41,7 +42,7 @@ def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(retrac
         after = on_device(inputs)
         calls.append((on_device(inputs), after, eager(*after)))
     torch.save(calls, tmp_path / "calls.pt")
-    compiled = compile_model(Step(), sample())
+    compiled = compile_model(Step(), sample(), min_block_size=1 if GPU else 1000)
     torch_tensorrt.save(
         compiled, str(tmp_path / "model.ep"), arg_inputs=on_device(sample()), retrace=retrace
     )

@@ -192,3 +192,11 @@ def test_tables_expanded_over_a_large_grid_are_selected_from(patched):
     trt_patches.apply(skip=() if patched else "grid_tables")
     check(model, samples, [{0: dim("m", 2, 256)}, {0: dim("n", 2, 256)}])
     assert len(seen.of_kind("SCATTER")) == 2 * patched
+
+
+def test_flip_and_broadcast_of_empty_tensors():
+    def model(x, y):
+        return torch.cat([x.flip(1) * x[0], y.flip(0)], 1)
+
+    samples = [(rand(n, 0), rand(n, 3)) for n in (4, 7)]
+    check(model, samples, [{0: dim()}] * 2, ours="flip")

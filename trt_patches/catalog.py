@@ -113,10 +113,27 @@ PATCHES = (
         _through("2.14"),
     ),
     Patch(
+        "half_division",
+        "converters.divide",
+        "On TensorRT-RTX before 1.6, a float16 division by a tiny divisor overflows, so that "
+        "`0 / 1e-6` is NaN.",
+        "Divides in float32.",
+        _through("2.13"),
+    ),
+    Patch(
+        "launches",
+        "launches",
+        "When TensorRT refuses to launch an engine, as it does if an output is empty, the outputs "
+        "are garbage and nothing is raised.",
+        "In the Python runtime, binds empty outputs and raises on a refusal. For the C++ runtime, "
+        "warns of an output that can be empty.",
+        _through("2.14"),
+    ),
+    Patch(
         "empty_operands",
         "converters.empty",
-        "Arithmetic on an empty tensor, such as an empty slice, fails the build.",
-        "Leaves broadcasting to the elementwise layer.",
+        "Arithmetic on an empty tensor, such as an empty slice, or flipping one fails the build.",
+        "Broadcasts a size of 0 like any other, and skips the flip.",
     ),
     Patch(
         "partition_edges",
@@ -140,6 +157,14 @@ PATCHES = (
         "On TensorRT-RTX `nonzero` aborts the build through 2.14, and a size with no upper bound "
         "gets an unusable profile.",
         "Runs those nodes in PyTorch.",
+    ),
+    Patch(
+        "whole_attention",
+        "lowering.whole_attention",
+        "Half-precision attention, once traced to one of PyTorch's kernels, can give an engine "
+        "that does not launch.",
+        "Converts it whole, as later releases do.",
+        ("2.11",),
     ),
     Patch(
         "attention_sizes",

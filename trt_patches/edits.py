@@ -40,7 +40,7 @@ class Edits(ExitStack):
         self.callback(_release, function, entry)
 
     def set(self, owner: Any, name: str, value: Any) -> None:
-        self.callback(setattr, owner, name, getattr(owner, name))
+        self.callback(setattr, owner, name, vars(owner).get(name) or getattr(owner, name))
         setattr(owner, name, value)
 
 

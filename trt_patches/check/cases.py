@@ -173,7 +173,7 @@ def cases() -> list[Case]:
         Case(
             "arithmetic on an empty slice",
             "empty_operands",
-            lambda x: (x[4:2] + 1, x * 2),
+            lambda x: torch.cat([x[4:2] + 1, x * 2]),
             rows[:1],
         ),
         Case("outputs that are clones", "partition_edges", _twice, rows[:1]),

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
+
+import torch
+from torch.fx import Node
 
 from .. import upstream
 from ..edits import Edits
+from ..graph import known_equal, tensors_of
+from ..network import Tensor
 from ..upstream import interpreter
+from .register import Call, register
 
 
 def _broadcast(
@@ -21,6 +27,28 @@ def _broadcast(
     return tuple(net.wrap(raw).with_rank(rank).raw for raw in pair)
 
 
+def _prepend_ones(
+    inner: Callable[..., Any], ctx: Any, tensor: Any, name: str, num_prepend_ones: int
+) -> Any:
+    """In the stock reshape, a size of 0 stands for the input's size at that place."""
+    if 0 not in tuple(tensor.shape):
+        return inner(ctx, tensor, name, num_prepend_ones)
+    empty = interpreter.network(interpreter.current(), name).wrap(tensor)
+    return empty.with_rank(empty.rank + num_prepend_ones).raw
+
+
+def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Only of an empty tensor."""
+    return x
+
+
+def _has_elements(node: Node) -> bool:
+    return not any(known_equal(size, 0) for t in tensors_of(node) for size in t.shape)
+
+
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
+    register(
+        edits, torch.ops.aten.flip.default, flip, lambda n, _: not _has_elements(n), _has_elements
+    )
+    edits.intercept(upstream.hook("prepend_ones"), _prepend_ones)
     edits.intercept(upstream.hook("broadcast"), _broadcast)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -75,6 +76,8 @@ class _Pair:
             if name in own and own[name].shape == buffer.shape:
                 overwrite(own[name], buffer)
         self._states = dict.fromkeys(("eager", "compiled"), Snapshot(eager, compiled))
+        # Once freed, eager's results could be found in memory by an engine that writes nothing.
+        self._held: deque[Any] = deque(maxlen=2)
 
     def survey(self, sample: Sample, tolerance: Tolerance) -> tuple[Placement, Tolerance]:
         def attempt() -> None:
@@ -110,7 +113,10 @@ class _Pair:
         inputs = sample.copy()
         function = self._eager if side == "eager" else self._compiled
         with probe or contextlib.nullcontext():
-            return function(*inputs.args, **inputs.kwargs), inputs
+            output = function(*inputs.args, **inputs.kwargs)
+        if side == "eager":
+            self._held.append(output)
+        return output, inputs
 
     def _effects(self, side: str, sample: Sample) -> dict[str, Any]:
         output, inputs = self._call(side, sample)

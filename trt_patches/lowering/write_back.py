@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch._export.verifier import TrainingIRVerifier
+from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import GraphModule
 
 from .. import full_compilation, upstream
@@ -111,6 +112,11 @@ def _writes(module: Any) -> bool:
     )
 
 
+def _input_spec(kind: InputKind, arg: Any, target: Any, persistent: Any = None) -> InputSpec:
+    """Before 2.14 the exporter leaves out what a buffer must say."""
+    return InputSpec(kind, arg, target, True if kind == InputKind.BUFFER else persistent)
+
+
 def _export(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """Saving with `retrace=False` checks the graph against a dialect that has no writes."""
     if not _writes(gm):
@@ -119,6 +125,7 @@ def _export(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     with Edits() as edits:
         program = functools.partial(torch.export.ExportedProgram, verifiers=[TrainingIRVerifier])
         edits.set(upstream.hook("exporter"), "ExportedProgram", program)
+        edits.set(upstream.hook("exporter"), "InputSpec", _input_spec)
         return inner(gm, *args, **kwargs)
 
 

@@ -229,6 +229,9 @@ class Tensor:
     def __mul__(self, other: Operand) -> Tensor:
         return self if _is(other, 1) else self._binary(Op.PROD, other)
 
+    def __truediv__(self, other: Operand) -> Tensor:
+        return self._binary(Op.DIV, other)
+
     def __floordiv__(self, other: Operand) -> Tensor:
         return self._binary(Op.FLOOR_DIV, other)
 

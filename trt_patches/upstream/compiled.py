@@ -25,3 +25,7 @@ def half_type(owner: Any) -> torch.dtype | None:
         return None
     dtype = settings.autocast_low_precision_type
     return dtype if dtype is None or isinstance(dtype, torch.dtype) else dtype.to(torch.dtype)
+
+
+def uses_cpp_runtime(engine_module: Any) -> bool:
+    return isinstance(getattr(engine_module, "engine", None), torch.ScriptObject)

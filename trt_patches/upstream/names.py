@@ -62,6 +62,7 @@ _PLACES = {
     "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
     "broadcast": f"{_CONVERSION}.converter_utils:broadcast_to_same_shape",
+    "prepend_ones": f"{_CONVERSION}.converter_utils:prepend_ones",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
     "torch_device": "dynamo.utils:to_torch_device",
     # After compiling
