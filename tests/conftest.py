@@ -50,7 +50,9 @@ def gpu_attention(monkeypatch):
         out = stock(q, k, v, bias, is_causal=is_causal, scale=scale)
         return out, q.new_empty(0), torch.tensor(0), torch.tensor(0)
 
-    def attention(q, k, v, mask):
+    def attention(q, k, v, mask=None, **options):
+        if mask is None:
+            return stock(q, k, v, **options)
         if mask.dtype == torch.bool:
             mask = torch.where(mask, 0.0, -torch.inf).to(q.dtype)
         bias = mask.expand(*q.shape[:-1], k.shape[-2])

@@ -310,3 +310,14 @@ def test_data_dependent_rows_with_another_count():
 
     samples = [(rand(8, 3), torch.arange(8.0) - n) for n in (3, 6, -1, 9)]
     check(model, samples, pytorch=None)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.bool], ids=str)
+def test_masked_fill_and_where_keep_their_type(dtype):
+    value = {torch.int64: 2**62, torch.bfloat16: 0.375, torch.bool: True}[dtype]
+
+    def model(x, mask):
+        return x.masked_fill(mask, value), torch.where(mask, x, x.flip(1)), x.where(mask, mask)
+
+    samples = [(rand(n, 3, dtype=dtype), rand(n, 3, dtype=torch.bool)) for n in (5, 9)]
+    check(model, samples, [{0: dim()}] * 2)

@@ -200,3 +200,8 @@ def test_flip_and_broadcast_of_empty_tensors():
 
     samples = [(rand(n, 0), rand(n, 3)) for n in (4, 7)]
     check(model, samples, [{0: dim()}] * 2, ours="flip")
+
+
+def test_sort_along_the_default_axis_and_of_a_scalar():
+    check(lambda x: tuple(x.sort()), [(rand(n, 5),) for n in (3, 8)], [{0: dim()}])
+    check(lambda x: x.sum().sort().values * 2, [(rand(3, dtype=torch.int64),)], pytorch=["sort"])

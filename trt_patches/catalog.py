@@ -72,6 +72,13 @@ PATCHES = (
         "`masked_scatter`, `copy` and `empty`.",
     ),
     Patch(
+        "where",
+        "converters.where",
+        "`where` and `masked_fill` cut int64 values down to int32, and through 2.13 bfloat16 "
+        "values too.",
+        "Selects in PyTorch's type.",
+    ),
+    Patch(
         "slice",
         "converters.slice",
         "Negative and out-of-range bounds fail or read out of bounds on dynamic axes.",
@@ -111,6 +118,13 @@ PATCHES = (
         "An empty tensor among the parts, as a growing cache has at first, splits the engine.",
         "Leaves it out.",
         _through("2.14"),
+    ),
+    Patch(
+        "sort",
+        "converters.sort",
+        "Sorting along the default axis, or sorting a scalar, crashes.",
+        "Names the last axis, and leaves a scalar to PyTorch.",
+        _through("2.13"),
     ),
     Patch(
         "half_division",
@@ -165,6 +179,14 @@ PATCHES = (
         "that does not launch.",
         "Converts it whole, as later releases do.",
         ("2.11",),
+    ),
+    Patch(
+        "attention_heads",
+        "converters.attention_heads",
+        "With dynamic sizes, attention fails the build if the query's number of heads was written "
+        "as -1 and the key's was not, as in grouped-query models.",
+        "Gives TensorRT the number that PyTorch recorded.",
+        _through("2.13"),
     ),
     Patch(
         "attention_sizes",

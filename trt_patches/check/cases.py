@@ -82,6 +82,11 @@ def _steps(x: Tensor) -> Tensor:
     return torch.arange(x.shape[0], dtype=torch.float16, device=x.device) * 2
 
 
+def _infer_heads(ids: Tensor, x: Tensor) -> Tensor:
+    query, key = (x.view(*ids.shape, heads, 32).transpose(1, 2) for heads in (-1, 4))
+    return F.scaled_dot_product_attention(query, key, key, is_causal=True)
+
+
 def _counted(count: Tensor, x: Tensor) -> Tensor:
     return torch.repeat_interleave(count)[:, None] + x * 2
 
@@ -141,6 +146,12 @@ def cases() -> list[Case]:
             [(rand(3, 4), tensor([1, 2]), tensor([-1, 0]))],
         ),
         Case("x[:, ::2] = y, dynamic", "scatter", _interleave, rows, length),
+        Case(
+            "masked_fill of large integers",
+            "where",
+            lambda x: x.masked_fill(x < 0, 2**62),
+            [(tensor([2**40, -1, 1]),)],
+        ),
         Case("x[:, -1:], dynamic", "slice", lambda x: x[:, -1:] * 2, grids, both),
         Case(
             "expand of a run-time 1",
@@ -170,6 +181,7 @@ def cases() -> list[Case]:
             rows,
             length,
         ),
+        Case("sort along the default axis", "sort", lambda x: x.sort().values, rows[:1]),
         Case(
             "arithmetic on an empty slice",
             "empty_operands",
@@ -256,6 +268,13 @@ def cases() -> list[Case]:
             ({0: Dim("batch", min=2, max=8)},) * 2,
             {"attn_bias_is_causal": False},
             may_fall_back=True,
+        ),
+        Case(
+            "attention over -1 heads",
+            "attention_heads",
+            _infer_heads,
+            [(rand(sizes), rand(*sizes, 128).half()) for sizes in ((2, 7), (5, 3))],
+            both * 2,
         ),
         Case(
             "a traced module",

@@ -63,6 +63,8 @@ _PLACES = {
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
     "broadcast": f"{_CONVERSION}.converter_utils:broadcast_to_same_shape",
     "prepend_ones": f"{_CONVERSION}.converter_utils:prepend_ones",
+    "sort_validator": f"{_CONVERSION}.aten_ops_converters:sort_validator",
+    "promote_choices": f"{_CONVERSION}.converter_utils:promote_trt_tensors_to_same_dtype",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
     "torch_device": "dynamo.utils:to_torch_device",
     # After compiling
