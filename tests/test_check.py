@@ -21,6 +21,7 @@ SHOWN_ELSEWHERE = {
     "full_compilation",
     "grid_tables",
     "half_division",
+    "item",
     "launches",
     "whole_attention",
 }

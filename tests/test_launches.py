@@ -57,10 +57,12 @@ def test_the_cpp_runtime_gets_a_warning(monkeypatch):
         compile_model(with_an_empty_output, (rand(6, 4),))
 
 
-def test_half_precision_attention_converts_whole():
+@pytest.mark.parametrize("masked", [False, True])
+def test_half_precision_attention_converts_whole(masked):
     def model(x):
         heads = x.transpose(1, 2)
-        return F.scaled_dot_product_attention(heads, heads, heads, scale=0.2)
+        mask = (x[:, None, :, :1, 0] < 99).expand(-1, 1, 17, 17) if masked else None  # as in ViT
+        return F.scaled_dot_product_attention(heads, heads, heads, mask, scale=0.2)
 
     samples = [(rand(n, 17, 4, 32).half(),) for n in (2, 1, 8)]
     check(model, samples, [{0: dim("batch", 1, 8)}], atol=0.01)

@@ -168,8 +168,8 @@ PATCHES = (
     Patch(
         "data_dependent",
         "lowering.data_dependent",
-        "On TensorRT-RTX `nonzero` aborts the build through 2.14, and a size with no upper bound "
-        "gets an unusable profile.",
+        "On TensorRT-RTX `nonzero` and a float from `.item()` abort the build through 2.14, and a "
+        "size with no upper bound gets an unusable profile.",
         "Runs those nodes in PyTorch.",
     ),
     Patch(
@@ -207,6 +207,14 @@ PATCHES = (
         "Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile drops the "
         "clone that should shield a tensor from a write.",
         "Replays each write after the engines, at the cost of the update.",
+    ),
+    Patch(
+        "item",
+        "lowering.item",
+        "Under torch.compile, a Python float that varies, or a captured `.item()` of an input or a "
+        "buffer, keeps one value for good.",
+        "Compiles again for another float, and reads `.item()` at each call.",
+        RELEASES[1:],
     ),
     Patch(
         "mixed_precision",

@@ -17,7 +17,15 @@ from ..upstream.registry import keep_in_pytorch
 def _beyond_the_engine(node: Node) -> bool:
     if node.target is torch.ops.aten.nonzero.default or node.meta.get("unbacked_bindings"):
         return True
-    return any(map(_unbounded, (node, *node.all_input_nodes)))
+    return any(_unbounded(n) or _float_from_data(n) for n in (node, *node.all_input_nodes))
+
+
+def _float_from_data(node: Node) -> bool:
+    """Before 2.15 an engine cannot take such a number as an input."""
+    value = node.meta.get("val")
+    if not isinstance(value, torch.SymFloat) or upstream.at_least("2.15"):
+        return False
+    return bool(free_unbacked_symbols(value))
 
 
 def _unbounded(node: Node) -> bool:

@@ -19,10 +19,7 @@ def _converter_takes(
 ) -> bool:
     alike = known_equal(query.shape, key.shape) and known_equal(query.shape, value.shape)
     ranks = {part.dim() for part in (query, attn_mask) if part is not None}
-    masked = attn_mask is not None and attn_mask.dtype == torch.bool  # that launches as it is
-    return (
-        alike and ranks == {4} and query.dtype in HALVES and not (masked or rest.get("enable_gqa"))
-    )
+    return alike and ranks == {4} and query.dtype in HALVES and not rest.get("enable_gqa")
 
 
 def _unless_taken(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:

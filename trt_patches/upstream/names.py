@@ -31,6 +31,7 @@ _PLACES = {
     "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
     "backend": "dynamo.backend.backends:_pretraced_backend",
     "strip_clones": f"{_PASSES}.fold_get_attr_item_calls:_remove_identity_ops",  # from 2.12
+    "item_source": f"{_PASSES}.fold_get_attr_item_calls:_get_actual_tensor",  # from 2.12
     # Lowering
     "decompositions": "dynamo.lowering._decompositions:get_decompositions",
     "pre_lowering": f"{_PASSES}._aten_lowering_pass:pre_export_lowering",
