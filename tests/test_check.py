@@ -77,9 +77,11 @@ def test_stock_build_errors_name_no_node():
 
 @pytest.mark.once
 def test_the_command():
-    done = python("-m", "trt_patches", "check", "--json", "-k", "x[:, -1:]")
+    done = python("-m", "trt_patches", "check", "--json")
     found = json.loads(done.stdout)
-    [row] = found["cases"]
+    assert found["ok"]
+    assert len(found["cases"]) == len(CASES)
+    [row] = [row for row in found["cases"] if row["patch"] == "slice"]
     assert (row["stock"]["verdict"], row["patched"]["verdict"]) == (
         "error",
         "ok" if GPU else "built",

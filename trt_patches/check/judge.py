@@ -10,20 +10,38 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils._pytree import tree_map_only
 
 from ..diagnose import verify
 from ..edits import Edits
 from ..errors import one_line
-from ..upstream import offline
+from ..upstream import at_least, offline
+from ..upstream.registry import change_decompositions
 from .cases import Case, Function
 from .verdict import Verdict
+
+
+class _InPlaceOfEngine(torch.nn.Module):
+    """Hides its graph, which is no fall-back, and returns sizes as tensors, as an engine does."""
+
+    def __init__(self, interpreter: Any, engine: bytes) -> None:
+        super().__init__()
+        self._run = torch.fx.Interpreter(interpreter.module).run
+
+    def forward(self, *inputs: Any) -> Any:
+        results = self._run(*inputs)
+        return results if at_least("2.15") else tree_map_only(int, torch.tensor, results)
 
 
 def prepare(edits: Edits) -> None:
     """With no GPU, engines are built for real, and PyTorch runs in their place."""
     if not torch.cuda.is_available():
         offline.answer_device_queries(edits)
-        offline.instead_of_running(edits, lambda interpreter, engine: interpreter.module)
+        offline.instead_of_running(edits, _InPlaceOfEngine)
+        # Attention traces to this only on the CPU, and it has no converter.
+        change_decompositions(
+            edits, {torch.ops.aten._safe_softmax.default: lambda _: torch.softmax}
+        )
     importlib.import_module("torch_tensorrt")
 
 
