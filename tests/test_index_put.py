@@ -321,3 +321,14 @@ def test_masked_fill_and_where_keep_their_type(dtype):
 
     samples = [(rand(n, 3, dtype=dtype), rand(n, 3, dtype=torch.bool)) for n in (5, 9)]
     check(model, samples, [{0: dim()}] * 2)
+
+
+def test_a_constant_scalar_index_beside_a_list():
+    """PyTorch records the result of this read as a scalar."""
+
+    def model(x):
+        key = [torch.tensor([0, -1], device=DEVICE), torch.tensor(0, device=DEVICE)]
+        picked = torch.ops.aten.index(x.flip(0), key)
+        return picked, torch.ops.aten.index_put(x, key, picked)
+
+    check(model, [(rand(n, 5),) for n in (3, 4)], [{0: dim()}], ours="index index_put")

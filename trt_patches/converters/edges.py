@@ -46,7 +46,7 @@ def _distinct_outputs(
         if dtypes and len(dtypes) == len(outputs) and dtypes[number] in HELD and tensor.is_held:
             tensor = tensor.cast(dtypes[number])
         if (
-            tensor.rank == 1
+            tensor.may_be_single
             and len(recorded) == len(outputs)
             and getattr(recorded[number], "ndim", 1) == 0
         ):

@@ -52,7 +52,7 @@ class Operands:
         if engine_dtype(recorded.dtype) in HELD - {torch.uint8}:
             tensor = tensor.cast(engine_dtype(recorded.dtype))
         if tensor.rank != recorded.dim():
-            return tensor.reshape(()) if recorded.dim() == 0 and tensor.rank == 1 else tensor
+            return tensor.reshape(()) if recorded.dim() == 0 and tensor.may_be_single else tensor
         shape = map(self._axis, tensor.shape, recorded.shape)
         return Tensor(self._net, tensor.raw, shape)
 

@@ -36,6 +36,11 @@ class Tensor:
     def rank(self) -> int:
         return len(self.shape)
 
+    @property
+    def may_be_single(self) -> bool:
+        """Whether it has one axis, which can be of size 1."""
+        return self.rank == 1 and _may_be_one(self.shape[0])
+
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
