@@ -93,6 +93,12 @@ def rand(*shape, dtype=torch.float32):
     return torch.randint(max(torch.iinfo(dtype).min, -limit), limit, shape, dtype=dtype)
 
 
+def assigned(x, key, value):
+    x = x.clone()
+    x[key] = value
+    return x
+
+
 def on_device(sample):
     return tree_map_only(torch.Tensor, lambda t: t.to(DEVICE, copy=True), tuple(sample))
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, as_module, check, export, on_device, seen
+from harness import DEVICE, as_module, assigned, check, export, on_device, seen
 from hypothesis import HealthCheck, Phase, assume, given, seed, settings
 from hypothesis import strategies as st
 from hypothesis.errors import UnsatisfiedAssumption
@@ -113,12 +113,6 @@ def norm(draw, x):
     weight = draw(st.sampled_from(["None", f"x[{'0, ' * (x.dim() - count)}...]"]))
     kind = draw(st.sampled_from(["layer_norm", "rms_norm"]))
     return f"F.{kind}(x, x.shape[-{count}:], {weight}, eps=0.1)"
-
-
-def assigned(x, key, value):
-    x = x.clone()
-    x[key] = value
-    return x
 
 
 class Keys:

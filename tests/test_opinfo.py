@@ -19,6 +19,8 @@ OPERATORS = """
 """.split()
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
 QUICK = 3  # samples for each operator, each way
+# From export, for narrow from a tensor and for a symbolic arange from a bool.
+NOT_EXPORTABLE = (PendingUnbackedSymbolNotFound, TypeError)
 
 
 def samples_of(name, everything):
@@ -66,7 +68,15 @@ def check_sample(op, sample, dynamic):
         else None
     )
     try:
+        check(model, [inputs], shapes, pytorch=None)
+    except NOT_EXPORTABLE:
+        if exports(model, inputs, shapes):
+            raise
+
+
+def exports(model, inputs, shapes):
+    try:
         export(as_module(model), on_device(inputs), shapes)
-    except (PendingUnbackedSymbolNotFound, TypeError):
-        return  # PyTorch cannot export narrow from a tensor, nor a symbolic arange from a bool
-    check(model, [inputs], shapes, pytorch=None)
+    except NOT_EXPORTABLE:
+        return False
+    return True

@@ -3,13 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import DEVICE, check, dim, rand
-
-
-def assigned(x, key, value):
-    x = x.clone()
-    x[key] = value
-    return x
+from harness import DEVICE, assigned, check, dim, rand
 
 
 def positions(x):

@@ -14,6 +14,15 @@ from torch.utils._sympy.value_ranges import bound_sympy
 
 _BEYOND_ANY_SIZE = 2**62
 
+ATTENTION = frozenset(
+    {
+        torch.ops.aten.scaled_dot_product_attention,
+        torch.ops.aten._scaled_dot_product_flash_attention,
+        torch.ops.aten._scaled_dot_product_efficient_attention,
+        torch.ops.aten._scaled_dot_product_cudnn_attention,
+    }
+)
+
 
 def value_of(argument: Any) -> Any:
     """The example value of a node, or of the nodes in a list. None where there is no record."""

@@ -11,8 +11,7 @@ from typing import Any
 
 from .. import upstream
 from ..edits import Edits
-from ..graph import packet_of, tensors_of
-from ..lowering.precision_rules import ATTENTION
+from ..graph import ATTENTION, packet_of, tensors_of
 from ..upstream import interpreter
 
 

@@ -19,12 +19,12 @@ from torch.utils._pytree import tree_map_only
 from .. import upstream
 from ..edits import Edits
 from ..errors import warn
-from ..graph import packet_of, value_of
+from ..graph import ATTENTION, packet_of, value_of
 from ..options.operators import operator_names
 from ..options.values import several
 from ..upstream.autocast import calibrated_exclusions
 from ..upstream.compiled import half_type
-from .precision_rules import ATTENTION, declared_float32, float_inputs, half_nodes
+from .precision_rules import declared_float32, float_inputs, half_nodes
 
 aten = torch.ops.aten
 Inner = Callable[..., Any]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..graph import packet_of, tensors_of
+from ..graph import ATTENTION, packet_of, tensors_of
 
 aten = torch.ops.aten
 
@@ -18,10 +18,6 @@ def _ops(names: str) -> frozenset[Any]:
     return frozenset(getattr(aten, name) for name in names.split())
 
 
-ATTENTION = _ops(
-    "scaled_dot_product_attention _scaled_dot_product_flash_attention "
-    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
-)
 _CONVOLUTIONS = _ops("convolution conv1d conv2d conv3d")
 PRODUCTS = ATTENTION | _CONVOLUTIONS | _ops("mm bmm addmm baddbmm linear matmul mv dot einsum")
 _ACTIVATIONS = _ops("relu gelu silu sigmoid tanh leaky_relu elu hardtanh hardsigmoid")
