@@ -78,6 +78,14 @@ def test_small_scans_fused_with_their_neighbours(shape):
     assert not seen.of_kind("CUMULATIVE")
 
 
+def test_a_small_scan_is_not_fused_into_an_embedding():
+    def model(ids, table):
+        return table[ids.ne(1).cumsum(1) + 1]
+
+    check(model, [(torch.randint(3, (8, 512)), rand(514, 32))], ours="cumsum")
+    assert seen.of_kind("CUMULATIVE")
+
+
 @pytest.mark.parametrize(("axis", "other"), [(1, 3), (0, 3), (0, 300)])
 def test_dynamic_length_on_both_sides_of_a_block(axis, other):
     shapes = [(n, other) if axis == 0 else (other, n) for n in (5000, 1, 2047, 2048, 2049, 20000)]

@@ -74,6 +74,11 @@ def expression_bounds(expression: Any, ranges: Mapping[Any, Any]) -> tuple[float
     return low, high
 
 
+def example_size(tensor: torch.Tensor) -> int:
+    """Its number of elements for the example inputs, or 0 if that depends on the data."""
+    return math.prod(n if isinstance(n, int) else n.node.hint or 0 for n in tensor.shape)
+
+
 def known_equal(a: Any, b: Any) -> bool:
     """Compares sizes or shapes without adding a guard."""
     if isinstance(a, (tuple, list)):

@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from .. import upstream
 from ..edits import Edits
+from ..graph import example_size, tensors_of
 from ..network import Tensor, accumulator
 from ..network.scan import running_sum
 from .register import Call, register
@@ -17,7 +18,22 @@ from .register import Call, register
 def cumsum(call: Call, x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Tensor:
     if call.dtype != torch.uint8:  # which wraps around at the end just as well
         x = x.cast(call.dtype)
-    return running_sum(x.cast(accumulator(call.dtype)), dim % x.rank) if x.rank else x
+    if not x.rank:
+        return x
+    return running_sum(x.cast(accumulator(call.dtype)), dim % x.rank, _is_fanned_out(call.node))
+
+
+def _is_fanned_out(node: Node) -> bool:
+    """Whether anything that is computed from the node is larger than it."""
+    size = max(map(example_size, tensors_of(node)))
+    seen, waiting = {node}, [node]
+    while waiting:
+        for user in waiting.pop().users.keys() - seen:
+            if user.op != "output" and any(example_size(t) > size for t in tensors_of(user)):
+                return True
+            seen.add(user)
+            waiting.append(user)
+    return False
 
 
 def can_scan(node: Node, settings: Any) -> bool:

@@ -7,7 +7,6 @@ them gives the same values in half the time.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -16,7 +15,7 @@ from torch.fx import GraphModule, Node
 
 from .. import upstream
 from ..edits import Edits
-from ..graph import arguments, known_equal, value_of
+from ..graph import arguments, example_size, known_equal, value_of
 
 aten = torch.ops.aten
 _LEAST_ELEMENTS = 2**21  # storing a table costs about 2 microseconds
@@ -25,7 +24,7 @@ _MOST_TABLES = 4
 
 
 def _typical_size(node: Node) -> int:
-    return math.prod(n if isinstance(n, int) else n.node.hint or 0 for n in value_of(node).shape)
+    return example_size(value_of(node))
 
 
 def _table(part: Node) -> Node | None:

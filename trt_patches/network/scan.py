@@ -22,14 +22,18 @@ _BLOCK = 2048
 _FEW_BLOCKS = 256  # up to this many, one masked sum gives every block's offset
 
 
-def running_sum(x: Tensor, dim: int) -> Tensor:
+def running_sum(x: Tensor, dim: int, fanned_out: bool = True) -> Tensor:
+    """`fanned_out` if a larger tensor may be made from the sums, as an embedding makes one.
+
+    TensorRT would fuse plain additions into that, and repeat them for each of its elements.
+    """
     length = x.shape[dim]
     if highest(length) <= 1 or any(highest(size) == 0 for size in x.shape):
         return x
     rows = typical(product(x.shape[:dim] + x.shape[dim + 1 :]))
     if isinstance(length, int) and length <= _SHORT and rows >= _MANY_SHORT_ROWS:
         return _unrolled(x, dim, length)
-    if dim == x.rank - 1 and _is_small(x):
+    if dim == x.rank - 1 and _is_small(x) and not fanned_out:
         return _in_groups(x.flatten(0, dim)).reshape(x.shape)
     if (typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS) or _is_long(length, rows):
         last = x.rank - 1
