@@ -15,7 +15,6 @@ from ..network import (
     highest,
     lowest,
     maximum,
-    minimum,
     product,
     same,
     typical,
@@ -44,9 +43,11 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     if accumulate:
         values = _accumulated(x, positions, values.move([at], 0)).move([0], at)
     only_indexed_lead = all(axis in indices or same(x.shape[axis], 1) for axis in range(axes[-1]))
-    if only_indexed_lead or typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW:
-        return _scatter_rows(x, *_without_surplus(x, positions, values, at), at)
-    return _gather_through_map(x, positions, values, at)
+    # With repeats, the updates can outnumber the slices, which the scatter layer cannot take.
+    fits = highest(values.shape[at] - product(x.shape[axis] for axis in axes)) <= 0
+    if fits and (only_indexed_lead or _has_wide_rows(x, axes[-1])):
+        return _scatter_rows(x, positions, values, at)
+    return _select_through_map(x, positions, values, at)
 
 
 def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
@@ -70,21 +71,6 @@ def _position(index: Tensor, size: Size) -> Tensor:
     return where(index > -1, index.at_most(size), size).cast(torch.int32)
 
 
-def _without_surplus(
-    x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int
-) -> tuple[Mapping[int, Tensor], Tensor]:
-    """Where repeats make the updates outnumber the slices of `x`, keeps one for each slice."""
-    net, count, size = x.net, values.shape[at], product(x.shape[axis] for axis in positions)
-    if highest(count - size) <= 0:
-        return positions, values
-    writers = net.full((maximum(count, size),), 0, torch.int32)  # by default, the first once more
-    writers = writers.put(_flat(x, positions).unsqueeze(1), net.iota(count))
-    kept = minimum(count, size)
-    surplus = net.scalar(count - size, torch.int32) > 0
-    chosen = where(surplus, writers.window(0, 0, kept), net.iota(kept))
-    return {axis: p.take(0, chosen) for axis, p in positions.items()}, values.take(at, chosen)
-
-
 def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
     """One scatter into `x` as it lies: a reshape or transpose around it costs a second copy."""
     depth = max(positions) + 1
@@ -102,17 +88,32 @@ def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at
     return x.put(coordinates, values)
 
 
-def _gather_through_map(
+def _select_through_map(
     x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int
 ) -> Tensor:
     """Scatters only the number of each update, then reads each slice from `x` or the updates."""
     moved = x.move(list(positions), at)
-    merged = moved.flatten(at, at + len(positions))
-    size, count = merged.shape[at], values.shape[at]
-    updates, room = x.net.iota(count) + size, x.net.iota(maximum(size, count))
-    source = room.put(_flat(x, positions).unsqueeze(1), updates).window(0, 0, size)
-    result = concat([merged, values], at).take(at, source).reshape(moved.shape)
-    return _moved_back(result, list(positions), at)
+    old, keys = moved.flatten(at, at + len(positions)), _flat(x, positions)
+    outer = product(old.shape[:at])
+    if same(outer, 1) or not _has_wide_rows(old, at):
+        result = _select(old, at, keys, values)
+    else:  # with a map over all the rows, no element has to divide by a size to find its own
+        old = old.flatten(0, at)
+        keys = _flat(old, {0: x.net.iota(outer).unsqueeze(1), 1: keys}).flatten()
+        result = _select(old.flatten(0, 2), 0, keys, values.flatten(0, at + 1))
+    return _moved_back(result.reshape(moved.shape), list(positions), at)
+
+
+def _select(x: Tensor, dim: int, keys: Tensor, values: Tensor) -> Tensor:
+    size, count = x.shape[dim], values.shape[dim]
+    room = x.net.full((maximum(size, count),), 0, torch.int32)
+    writers = room.put(keys.unsqueeze(1), x.net.iota(count) + 1).window(0, 0, size)
+    new = _not_empty(values, dim).take(dim, writers - 1)
+    return where((writers > 0).along(dim, x.rank), new, x)
+
+
+def _has_wide_rows(x: Tensor, dim: int) -> bool:
+    return typical(product(x.shape[dim + 1 :])) >= _WIDE_ROW
 
 
 def _accumulated(x: Tensor, positions: Mapping[int, Tensor], values: Tensor) -> Tensor:
@@ -158,10 +159,11 @@ def spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
 
 def pick(values: Tensor, dim: int, index: Tensor) -> Tensor:
     """`take` with a clamped index, from an axis that may be empty."""
-    index = index.at_most(values.shape[dim] - 1).at_least(0)
-    if lowest(values.shape[dim]) < 1:
-        values = values.pad(dim, values.shape[dim] + 1)
-    return values.take(dim, index)
+    return _not_empty(values, dim).take(dim, index.at_most(values.shape[dim] - 1).at_least(0))
+
+
+def _not_empty(x: Tensor, dim: int) -> Tensor:
+    return x.pad(dim, x.shape[dim] + 1) if lowest(x.shape[dim]) < 1 else x
 
 
 def _moved_back(x: Tensor, axes: Sequence[int], at: int) -> Tensor:

@@ -143,8 +143,9 @@ class Tensor:
                 layer.set_input(number, self.net.vector(part))
         return self._result(layer, shape)
 
-    # Indexing. Indices are not negative. With dynamic shapes, the scatter layer silently drops the
-    # updates beyond the number of elements that it writes into, so it must never get more.
+    # Indexing. Only `take` counts a negative index from the end. With dynamic shapes, the scatter
+    # layer silently drops the updates beyond the number of elements that it writes into, so it
+    # must never get more.
 
     def take(self, dim: int, index: Tensor) -> Tensor:
         """Replaces an axis by the axes of `index`, picking whole slices."""
