@@ -17,6 +17,7 @@ from torch.export import Dim
 
 from trt_patches.errors import one_line
 from trt_patches.graph import bounds, brief
+from trt_patches.lowering import size_ranges
 
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
 SMALL = st.integers(-7, 7)
@@ -196,8 +197,8 @@ def hold(steps, inputs, dynamic):
     try:
         exported = export(as_module(model), on_device(inputs[:1]), dynamic)
         program = exported.module()
-        if "assigned" in str(steps):  # making the write functional can narrow the ranges
-            exported.run_decompositions()
+        if "assigned" in str(steps):  # PyTorch takes a written slice that is empty to stay so
+            size_ranges._compile(exported.run_decompositions)
     except Exception:
         assume(False)  # PyTorch's own limit
     spans = list(map(bounds, exported.graph.find_nodes(op="placeholder")[-1].meta["val"].shape))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import DEVICE, check, compile_model, dim, on_device, rand, seen, upstream
+from harness import DEVICE, assigned, check, compile_model, dim, on_device, rand, seen, upstream
 
 ALL = slice(None)
 
@@ -231,6 +231,23 @@ def test_far_more_indices_than_places(count):
     check(model, samples, [{0: dim("size", 4, 64)}, n, n], ours="index_put scatter")
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.int64, torch.bool], ids=str)
+def test_more_indices_than_rows_behind_free_axes(dtype):
+    def sample(batch, size, n):
+        index = torch.randint(-size, size, (n,))
+        rows = rand(batch, 2, size, 16, dtype=dtype)
+        return rand(batch, 2, size, 16, dtype=dtype), index, rows[:, :, index]
+
+    samples = [sample(*sizes) for sizes in ((3, 20, 6), (2, 4, 64), (5, 9, 9), (2, 40, 2))]
+    batch, n = dim("batch", 2, 8), dim("n")
+    check(
+        lambda x, index, values: assigned(x, (ALL, ALL, index), values),
+        samples,
+        [{0: batch, 2: dim("size")}, {0: n}, {0: batch, 2: n}],
+        ours="index_put",
+    )
+
+
 def test_index_fill_of_a_strided_tensor():
     def model(x, index):
         return x.t().index_fill(-1, index, 7), x[:, 0].index_fill(0, index[0], x[0, 1])
@@ -274,6 +291,20 @@ def test_slice_and_select_assignment(key):
 
     check(model, [(rand(n, 6),) for n in (9, 7, 20)], [{0: dim("n", 7, 20)}])
     assert seen.converted & {"slice_scatter", "select_scatter", "copy"}
+
+
+@pytest.mark.parametrize("step", [1, 3])
+@pytest.mark.parametrize("example", [4, 9])
+def test_slice_assignment_takes_every_exported_size(step, example):
+    def model(x):
+        y = x * 2
+        y[:, 1::step] = 7
+        y[1:].mul_(x[:-1])
+        x[:, :-1:step].zero_()
+        return y
+
+    samples = [(rand(*size),) for size in ((3, example), (2, 2), (5, 3), (2, 16))]
+    check(model, samples, [dict.fromkeys((0, 1), torch.export.Dim.AUTO(max=16))])
 
 
 def test_filling_an_empty_tensor():

@@ -11,6 +11,7 @@ from harness import (
     compile_model,
     dim,
     is_applied,
+    on_device,
     rand,
     seen,
     upstream,
@@ -83,4 +84,9 @@ def test_zero_over_a_tiny_half():
 
     samples = [(torch.arange(w).expand(2, h, w) < 3,) for h, w in ((13, 17), (7, 5))]
     patched = is_applied("half_division") and not upstream.tensorrt_at_least("1.6")
-    check(model, samples, [{1: dim("h"), 2: dim("w")}], ours="div" * patched, atol=0.01)
+    dynamic = [{1: dim("h"), 2: dim("w")}]
+    check(model, samples, dynamic, ours="div" * patched, atol=0.01)
+    if GPU:  # the fault is in a kernel
+        trt_patches.apply(skip="half_division")
+        result = compile_model(model, samples[0], dynamic)(*on_device(samples[0]))
+        assert bool(result.isnan().any()) == patched

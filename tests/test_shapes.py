@@ -6,6 +6,8 @@ from harness import DEVICE, check, dim, if_patched, rand, seen, upstream
 from torch.export import Dim
 
 import trt_patches
+from benchmarks.contenders import measure
+from benchmarks.operators import workloads
 from trt_patches.edits import Edits
 
 GRIDS = [(rand(b, n, 4),) for b, n in ((3, 12), (2, 9), (8, 33))]
@@ -192,6 +194,14 @@ def test_tables_expanded_over_a_large_grid_are_selected_from(patched):
     trt_patches.apply(skip=() if patched else "grid_tables")
     check(model, samples, [{0: dim("m", 2, 256)}, {0: dim("n", 2, 256)}])
     assert len(seen.of_kind("SCATTER")) == 2 * patched
+
+
+@pytest.mark.gpu
+def test_stock_is_slow_on_tables_expanded_over_a_grid():
+    [rotary] = [w for w in workloads() if w.group == "ops" and "rotary" in w.name]
+    stock, patched = (measure(rotary.make(), name) for name in ("stock", "patched"))
+    assert patched["correct"]
+    assert not stock["correct"] or stock["kernel_us"] > 1.3 * patched["kernel_us"]
 
 
 def test_flip_and_broadcast_of_empty_tensors():

@@ -224,6 +224,21 @@ PATCHES = (
         "Half precision for matrix products, convolutions and attention, found by data flow.",
     ),
     Patch(
+        "alias",
+        "lowering.alias",
+        "Returning a view of a whole tensor, such as `y[:, :]`, fails in tracing if the model "
+        "wrote to that tensor.",
+        "Drops the view after tracing instead of during it.",
+        _through("2.14"),
+    ),
+    Patch(
+        "size_ranges",
+        "lowering.size_ranges",
+        "Writing to a slice, as in `y[:, 1:] = 0`, narrows the exported range of a size, so the "
+        "engine refuses inputs for which the slice is short.",
+        "Forgets what tracing assumes only to lay tensors out.",
+    ),
+    Patch(
         "attention_mask",
         "options.attention",
         "`attn_bias_is_causal` defaults to True, which turns a padding mask into a causal one.",

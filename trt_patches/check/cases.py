@@ -68,6 +68,18 @@ def _write_input(cache: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return cache.sum(0)
 
 
+def _view_after_write(x: Tensor) -> Tensor:
+    y = x * 2
+    y[0] += 1
+    return y[:, :]
+
+
+def _fill_tail(x: Tensor) -> Tensor:
+    y = x * 2
+    y[1:] = 1
+    return y
+
+
 def _rotary(x: Tensor) -> Tensor:
     rates = 100.0 ** -(torch.arange(4, device=x.device) / 4)
     return x * torch.outer(torch.arange(x.shape[0], device=x.device).float(), rates).cos()
@@ -237,6 +249,14 @@ def cases() -> list[Case]:
         ),
         Case(
             "write to a buffer", "write_back", _Cache(), [(tensor([i]), rand(1, 4)) for i in (0, 3)]
+        ),
+        Case("y[:, :] after a write", "alias", _view_after_write, rows[:1]),
+        Case(
+            "y[1:] = 1, at the least size",
+            "size_ranges",
+            _fill_tail,
+            [rows[0], (rand(2, 4),)],
+            length,
         ),
         Case(
             "rotary angles under autocast",
