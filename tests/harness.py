@@ -3,6 +3,7 @@
 import copy
 import importlib
 import os
+import pickle
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -70,6 +71,7 @@ def _converted(inner, function, node, *args):
 def _defined(inner, owner):
     inner(owner)
     seen.settings.append(owner.compilation_settings)
+    pickle.dumps(owner.compilation_settings)  # as loading an engine does
     for layer in evaluator.layers_of(owner.ctx.net):
         tensors = [*map(layer.get_input, range(layer.num_inputs)), layer.get_output(0)]
         *inputs, output = [evaluator.FROM_TRT.get(t.dtype) for t in tensors if t is not None]

@@ -185,6 +185,7 @@ def test_a_disabled_torch_autocast_region_stays_float32():
         ({"autocast_excluded_nodes": {r"layers\.1"}}, [F16, F32]),
         ({"autocast_excluded_ops": {"torch.ops.aten.linear.default"}}, [F32, F32]),
         ({"autocast_excluded_ops": {torch.ops.aten.linear}}, [F32, F32]),
+        ({"autocast_excluded_ops": [torch.ops.aten.linear.default]}, [F32, F32]),
     ],
 )
 def test_the_users_exclusions(exclusion, expected):

@@ -84,8 +84,12 @@ def _retyped(node: Node, dtype: torch.dtype) -> Any:
     return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), value)
 
 
+def _excluded_names(settings: Any) -> set[Any]:
+    return {name for op in several(settings.autocast_excluded_ops) for name in operator_names(op)}
+
+
 def _user_exclusions(settings: Any) -> Callable[[Node], bool]:
-    names = {name for op in several(settings.autocast_excluded_ops) for name in operator_names(op)}
+    names = _excluded_names(settings)
     patterns = [re.compile(pattern) for pattern in _patterns(settings.autocast_excluded_nodes)]
     qualified = upstream.hook("qualified_name")
 
@@ -158,6 +162,8 @@ def _calibrate(inner: Inner, gm: GraphModule, settings: Any) -> GraphModule:
 def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) -> Any:
     settings = settings or upstream.hook("settings")()
     marked = vars(settings).pop(_MARKED, None)
+    if not upstream.at_least("2.15"):  # settings are pickled with each engine; operators cannot be
+        settings.autocast_excluded_ops = _excluded_names(settings)
     dtype = half_type(settings)
     has_paths = any(node.meta.get("nn_module_stack") for node in gm.graph.nodes)
     if dtype is not None and settings.autocast_excluded_nodes and marked is None and not has_paths:
