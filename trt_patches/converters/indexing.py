@@ -43,9 +43,10 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     if accumulate:
         values = _accumulated(x, positions, values.move([at], 0)).move([0], at)
     only_indexed_lead = all(axis in indices or same(x.shape[axis], 1) for axis in range(axes[-1]))
+    has_wide_rows = typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW
     # With repeats, the updates can outnumber the slices, which the scatter layer cannot take.
     fits = highest(values.shape[at] - product(x.shape[axis] for axis in axes)) <= 0
-    if fits and (only_indexed_lead or _has_wide_rows(x, axes[-1])):
+    if fits and (only_indexed_lead or has_wide_rows):
         return _scatter_rows(x, positions, values, at)
     return _select_through_map(x, positions, values, at)
 
@@ -94,26 +95,12 @@ def _select_through_map(
     """Scatters only the number of each update, then reads each slice from `x` or the updates."""
     moved = x.move(list(positions), at)
     old, keys = moved.flatten(at, at + len(positions)), _flat(x, positions)
-    outer = product(old.shape[:at])
-    if same(outer, 1) or not _has_wide_rows(old, at):
-        result = _select(old, at, keys, values)
-    else:  # with a map over all the rows, no element has to divide by a size to find its own
-        old = old.flatten(0, at)
-        keys = _flat(old, {0: x.net.iota(outer).unsqueeze(1), 1: keys}).flatten()
-        result = _select(old.flatten(0, 2), 0, keys, values.flatten(0, at + 1))
-    return _moved_back(result.reshape(moved.shape), list(positions), at)
-
-
-def _select(x: Tensor, dim: int, keys: Tensor, values: Tensor) -> Tensor:
-    size, count = x.shape[dim], values.shape[dim]
+    size, count = old.shape[at], values.shape[at]
     room = x.net.full((maximum(size, count),), 0, torch.int32)
     writers = room.put(keys.unsqueeze(1), x.net.iota(count) + 1).window(0, 0, size)
-    new = _not_empty(values, dim).take(dim, writers - 1)
-    return where((writers > 0).along(dim, x.rank), new, x)
-
-
-def _has_wide_rows(x: Tensor, dim: int) -> bool:
-    return typical(product(x.shape[dim + 1 :])) >= _WIDE_ROW
+    new = _not_empty(values, at).take(at, writers - 1)
+    result = where((writers > 0).along(at, old.rank), new, old)
+    return _moved_back(result.reshape(moved.shape), list(positions), at)
 
 
 def _accumulated(x: Tensor, positions: Mapping[int, Tensor], values: Tensor) -> Tensor:
