@@ -58,7 +58,7 @@ def check_sample(op, sample, dynamic):
         if op.name == "arange":  # a constant one never reaches a converter
             zero = tensors[0].shape[0] - 5
             first, args = (first, (args[0] + zero, *args[1:])) if args else (first + zero, args)
-            return op(first, *args, **kwargs), tensors[0] + 1
+            return op(first, *args, **kwargs | {"device": DEVICE}), tensors[0] + 1
         return op(first, *args, **kwargs)
 
     inputs = tuple(leaves[i].contiguous() for i in places) or (torch.zeros(5),)
