@@ -9,9 +9,7 @@ ALL = slice(None)
 
 def assign(key):
     def model(x, values, *indices):
-        y = x.clone()
-        y[key(*indices)] = values
-        return y
+        return assigned(x, key(*indices), values)
 
     return model
 

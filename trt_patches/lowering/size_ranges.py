@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from .. import upstream
 from ..edits import Edits
+from ..upstream import entries
 
 Inner = Callable[..., Any]
 aten = torch.ops.aten
@@ -57,5 +58,5 @@ def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
 
 
 def install(edits: Edits) -> None:
-    for name in ("dynamo.compile", "dynamo.convert", "dynamo.cross_compile"):
+    for name in entries.DYNAMO:
         edits.intercept(upstream.hook(name), _compile)

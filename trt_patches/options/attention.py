@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from .. import upstream
 from ..edits import Edits
+from ..upstream import entries
 
 Inner = Callable[..., Any]
 _OPTION = "attn_bias_is_causal"
@@ -47,7 +48,7 @@ def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any
 
 
 def install(edits: Edits) -> None:
-    for point in ("dynamo.compile", "dynamo.convert", "dynamo.cross_compile"):
+    for point in entries.DYNAMO:
         edits.intercept(upstream.hook(point), _function)
     edits.intercept(upstream.hook("backend_options"), _backend)
     edits.intercept(upstream.hook("force_causal"), _drop_unused_statistics)

@@ -43,7 +43,8 @@ MOVED = {
     "runtime_cache_path": "the compiled module's runtime_settings (runtime_cache)",
     "dynamic_shapes_kernel_specialization_strategy": "the compiled module's runtime_settings",
 }
-FUNCTIONS = (*_FORWARDS, "dynamo.compile", "dynamo.convert", "dynamo.cross_compile")
+DYNAMO = ("dynamo.compile", "dynamo.convert", "dynamo.cross_compile")
+FUNCTIONS = (*_FORWARDS, *DYNAMO)
 
 
 @dataclass(frozen=True)
