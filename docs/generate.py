@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from trt_patches.catalog import PATCHES, RELEASES
-from trt_patches.options.table import TABLE
+from trt_patches.patches.entry.options.table import TABLE
+from trt_patches.patching.catalog import PATCHES, RELEASES
 
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
 

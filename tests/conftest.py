@@ -1,6 +1,6 @@
-import harness
 import pytest
 import torch
+from support import harness
 
 import trt_patches
 

@@ -12,9 +12,9 @@ from dataclasses import asdict
 from . import state
 from .check.command import check
 from .check.worker import CannotStart
-from .edits import Edits
 from .environment import environment, summary
 from .errors import PatchError, one_line
+from .patching.edits import Edits
 
 _INSTALL = "Install this package with its extra `rtx` or `tensorrt`."
 

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .catalog import NAMES, PATCHES, RELEASES, Patch
-from .edits import Edits
 from .errors import PatchError, strict, warn
-from .on_import import when_imported
+from .patching.catalog import NAMES, PATCHES, RELEASES, Patch
+from .patching.edits import Edits
+from .patching.on_import import when_imported
 
 Names = str | Iterable[str]
 

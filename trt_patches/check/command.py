@@ -7,7 +7,8 @@ import sys
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
-from ..environment import summary
+from trt_patches.environment import summary
+
 from .verdict import Verdict
 from .worker import Worker
 

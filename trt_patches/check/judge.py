@@ -12,11 +12,12 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_map_only
 
-from ..diagnose import verify
-from ..edits import Edits
-from ..errors import one_line
-from ..upstream import at_least, offline
-from ..upstream.registry import change_decompositions
+from trt_patches.diagnose import verify
+from trt_patches.errors import one_line
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import at_least, offline
+from trt_patches.upstream.registry import change_decompositions
+
 from .cases import Case, Function
 from .verdict import Verdict
 

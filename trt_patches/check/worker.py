@@ -9,9 +9,10 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from .. import state
-from ..edits import Edits
-from ..errors import one_line
+from trt_patches import state
+from trt_patches.errors import one_line
+from trt_patches.patching.edits import Edits
+
 from .verdict import Verdict
 
 _START_SECONDS = 300
@@ -84,7 +85,8 @@ def _serve(pipe: Connection, patched: bool) -> None:
     try:
         import torch
 
-        from ..environment import environment
+        from trt_patches.environment import environment
+
         from .cases import cases
         from .judge import judge, prepare
 

@@ -15,12 +15,13 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.utils._pytree import tree_map
 
-from .. import upstream
-from ..edits import Edits
-from ..errors import one_line
-from ..graph import describe
-from ..options.operators import operator_names
-from ..options.values import several
+from trt_patches import upstream
+from trt_patches.errors import one_line
+from trt_patches.fx.nodes import describe
+from trt_patches.fx.spelling import operator_names
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.values import several
+
 from .prefix import LAST, operators, prefix, whole
 from .samples import Sample
 from .verification import verify

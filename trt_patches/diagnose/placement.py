@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node, graph_module
 
-from ..edits import Edits
-from ..graph import value_of
-from ..lowering.epilogue import IN_EPILOGUE
-from ..upstream import compiled as stock
+from trt_patches.fx.nodes import value_of
+from trt_patches.patches.lowering.write_back.mutations import IN_EPILOGUE
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import compiled as stock
 
 _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
 

@@ -18,7 +18,7 @@ from torch.export.graph_signature import (
 from torch.fx import Graph, Node
 from torch.utils._pytree import tree_structure
 
-from ..graph import tensors_of, value_of
+from trt_patches.fx.nodes import tensors_of, value_of
 
 aten = torch.ops.aten
 LAST = "trt_patches_last"  # in meta["custom"], which decomposition hands on

@@ -8,7 +8,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ..lowering.precision_rules import PRODUCTS
+from trt_patches.patches.lowering.mixed_precision.rules import PRODUCTS
 
 aten = torch.ops.aten
 _ALONG_AN_AXIS = (

@@ -7,7 +7,8 @@ import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..errors import VerificationError
+from trt_patches.errors import VerificationError
+
 from .compare import Comparison
 
 

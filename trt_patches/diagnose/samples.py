@@ -12,7 +12,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from ..graph import brief
+from trt_patches.fx.nodes import brief
 
 _CONTAINERS = (tuple, list, Mapping)
 

@@ -12,8 +12,9 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils._pytree import tree_map_only
 
-from .. import state
-from ..errors import one_line
+from trt_patches import state
+from trt_patches.errors import one_line
+
 from .compare import Tolerance, compare
 from .placement import Placement, placement
 from .probe import Probe

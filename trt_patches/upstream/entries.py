@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..edits import Edits
+from trt_patches.patching.edits import Edits
+
 from .names import hook, signature
 
 _CACHE = {"custom_engine_cache", "engine_cache_dir", "engine_cache_size"}

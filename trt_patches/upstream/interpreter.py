@@ -11,8 +11,9 @@ import tensorrt as trt
 import torch
 from torch.fx import Node
 
-from ..edits import Edits
-from ..network import Net
+from trt_patches.network import Net
+from trt_patches.patching.edits import Edits
+
 from .names import hook
 
 _current: ContextVar[Any] = ContextVar("interpreter")

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from ..edits import Edits
+from trt_patches.patching.edits import Edits
+
 from .names import hook, signature
 
 _CAPABILITY = (8, 9)
@@ -42,7 +43,10 @@ def instead_of_running(edits: Edits, use: Callable[[Any, bytes], torch.nn.Module
 
 def _build(module: Any, inputs: Any, settings: Any) -> tuple[Any, bytes]:
     """Also returns the interpreter, which owns the network and the memory of its weights."""
-    from ..build_errors import explained  # these import TensorRT, so not before the queries work
+    from trt_patches.patches.engines.build_errors import (
+        explained,  # these import TensorRT, so not before the queries work
+    )
+
     from .interpreter import observe
 
     dtypes = hook("output_dtypes")(module, truncate_double=settings.truncate_double)

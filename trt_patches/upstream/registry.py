@@ -8,7 +8,8 @@ from typing import Any
 
 from torch.fx import Node
 
-from ..edits import Edits
+from trt_patches.patching.edits import Edits
+
 from .names import hook
 
 Validator = Callable[[Node, Any], bool]

@@ -1,0 +1,252 @@
+"""Each row of the table on each entry point, as far as the settings that lowering gets."""
+
+import copy
+import logging
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from support.harness import (
+    DEVICE,
+    GPU,
+    OPTIONS,
+    check,
+    export,
+    rand,
+    seen,
+    torch_tensorrt,
+    upstream,
+)
+
+import trt_patches
+from trt_patches import PatchWarning
+from trt_patches.patches.entry.options.table import TABLE
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream.compiled import half_type
+
+aten = torch.ops.aten
+X = rand(4, 4).to(DEVICE)
+
+
+class Model(torch.nn.Module):
+    def forward(self, x):
+        return x @ x
+
+
+PROGRAM = export(Model(), (X,))
+
+
+def _inputs(options):
+    return options if "input_signature" in options else {"inputs": [X], **options}
+
+
+def _torch_compile(options):
+    torch._dynamo.reset()
+    torch.compile(Model(), backend="torch_tensorrt", options=options)(X)
+
+
+dynamo = torch_tensorrt.dynamo
+ENTRIES = {
+    "compile": lambda o: torch_tensorrt.compile(Model(), **_inputs(o)),
+    "dynamo.compile": lambda o: dynamo.compile(PROGRAM, **_inputs(o)),
+    "serialized": lambda o: dynamo.convert_exported_program_to_serialized_trt_engine(
+        PROGRAM, **_inputs(o)
+    ),
+    "convert_method": lambda o: torch_tensorrt.convert_method_to_trt_engine(Model(), **_inputs(o)),
+    "dynamo.cross": lambda o: dynamo.cross_compile_for_windows(PROGRAM, **_inputs(o)),
+    "cross": lambda o: torch_tensorrt.cross_compile_for_windows(Model(), "unused", **_inputs(o)),
+    "mutable": lambda o: torch_tensorrt.MutableTorchTensorRTModule(Model(), **o)(X),
+    "torch.compile": _torch_compile,
+    "ir=torch_compile": lambda o: (
+        torch._dynamo.reset(),
+        torch_tensorrt.compile(Model(), ir="torch_compile", **o)(X),
+    ),
+}
+
+
+class Lowering(BaseException):
+    """Ends a compile once its settings are final."""
+
+
+def settings_of(entry, **options):
+    def stop(inner, gm, settings):
+        settings.logs_debug = logging.getLogger("torch_tensorrt").isEnabledFor(logging.DEBUG)
+        raise Lowering(settings)
+
+    before = copy.copy(options)
+    logger = logging.getLogger("torch_tensorrt")
+    with Edits(rank=1) as edits, pytest.raises(Lowering) as caught:  # noqa: PT012
+        edits.callback(logger.setLevel, logger.level)
+        edits.intercept(upstream.hook("post_lowering"), stop)
+        features = upstream.hook("features")
+        edits.set(
+            torch_tensorrt._features,
+            "ENABLED_FEATURES",
+            features._replace(windows_cross_compile=True),
+        )
+        ENTRIES[entry](options)
+    assert options == before
+    return caught.value.args[0]
+
+
+def executes_in_pytorch(settings, op):
+    return op in settings.torch_executed_ops or f"torch.ops.{op}" in settings.torch_executed_ops
+
+
+ROWS = {
+    "truncate_long_and_double": (True, lambda s: s.truncate_double is True),
+    "enabled_precisions": ({torch.float, torch.half}, lambda s: half_type(s) == torch.float16),
+    "precision": ("bf16", lambda s: half_type(s) == torch.bfloat16),
+    "use_explicit_typing": (False, lambda s: getattr(s, "use_explicit_typing", True)),
+    "make_refittable": (True, lambda s: s.immutable_weights is False),
+    "refit": (False, lambda s: s.immutable_weights is True),
+    "debug": (True, lambda s: s.logs_debug),
+    "use_python_runtime": (True, lambda s: not s.truncate_double),
+    "input_signature": ((X,), lambda s: not s.truncate_double),
+    "torch_executed_ops": (
+        ["aten::index_put_"],
+        lambda s: executes_in_pytorch(s, aten.index_put.default),
+    ),
+}
+
+
+def test_every_row_is_tested():
+    assert list(ROWS) == [row.name for row in TABLE]
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+@pytest.mark.parametrize("option", ROWS)
+def test_row_on_entry_point(option, entry):
+    value, holds = ROWS[option]
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert holds(settings_of(entry, **{option: value}))
+    ours = [w for w in caught if w.category is PatchWarning]
+    still_an_option = option == "use_python_runtime" and not upstream.at_least("2.13")
+    assert [(w.filename, option in str(w.message)) for w in ours] == [(__file__, True)] * (
+        not still_an_option
+    )
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        torch.half,
+        [torch.float16],
+        ("fp32", "FP16"),
+        "half",
+        "float32, float16",
+        {torch_tensorrt.dtype.f16},
+        np.float16,
+        "torch.float16",
+    ],
+    ids=str,
+)
+def test_precisions_as_people_write_them(value):
+    with pytest.warns(
+        PatchWarning, match="enable_autocast=True, autocast_low_precision_type=torch.float16"
+    ):
+        assert half_type(settings_of("dynamo.compile", enabled_precisions=value)) == torch.float16
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["aten::layer_norm", aten.native_layer_norm, {"aten.native_layer_norm.default"}],
+    ids=str,
+)
+def test_executed_ops_as_people_write_them(value):
+    with pytest.warns(PatchWarning, match="torch.ops.aten.native_layer_norm.default"):
+        check(
+            torch.nn.LayerNorm(4), [(X,)], pytorch=["native_layer_norm"], torch_executed_ops=value
+        )
+
+
+def test_modern_options_do_not_warn():
+    settings = settings_of(
+        "compile", truncate_double=True, torch_executed_ops={aten.mm.default}, strict=False
+    )
+    assert executes_in_pytorch(settings, aten.mm.default)
+
+
+def test_quantized_precisions_say_what_to_do():
+    with pytest.warns(PatchWarning, match="int8 .* ModelOpt"):
+        settings_of("dynamo.compile", enabled_precisions={torch.int8})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"truncate_long_and_double": True, "truncate_double": False},
+        {"make_refittable": True, "immutable_weights": True},
+        {"make_refittable": True, "refit": False},
+        {"enabled_precisions": {torch.half}, "enable_autocast": False},
+        {"enabled_precisions": {torch.half}, "autocast_low_precision_type": torch.bfloat16},
+        {"precision": "bf16", "enabled_precisions": {torch.half}},
+        {"input_signature": (X,), "inputs": [X]},
+    ],
+    ids="+".join,
+)
+def test_conflicts_name_both(options):
+    with pytest.raises(ValueError, match="conflicts") as caught:
+        settings_of("compile", **options)
+    assert all(name in str(caught.value) for name in options)
+
+
+@pytest.mark.parametrize("options", [{"enabled_precisions": {"fp17"}}, {"refit": "maybe"}], ids=str)
+def test_bad_values_are_named(options):
+    with pytest.raises(ValueError, match=r"fp17|maybe"):
+        settings_of("compile", **options)
+
+
+@pytest.mark.parametrize("entry", ENTRIES)
+def test_a_misspelt_option(entry, monkeypatch):
+    with pytest.warns(PatchWarning, match="min_blocksize .* nearest is min_block_size"):
+        settings_of(entry, min_blocksize=1)
+    monkeypatch.setenv("TRT_PATCHES_STRICT", "1")
+    with pytest.raises(Exception, match="nearest is min_block_size"):
+        settings_of(entry, min_blocksize=1)
+
+
+def test_an_option_that_the_entry_point_ignores():
+    with pytest.warns(PatchWarning, match="cpu_memory_budget is ignored by this entry point"):
+        settings_of("serialized", cpu_memory_budget=2**30)
+
+
+def test_a_reference_taken_before_patching_is_covered():
+    with trt_patches.disabled():
+        from torch_tensorrt import compile as early
+    with pytest.warns(PatchWarning):
+        early(Model(), inputs=[X], enabled_precisions={torch.half}, **OPTIONS)
+    assert seen.of_kind("MATRIX_MULTIPLY")[0].output == torch.float16
+
+
+def test_input_signature_keeps_its_nesting():
+    class Nested(torch.nn.Module):
+        def forward(self, pair, z):
+            return pair[0] - pair[1] * z
+
+    spec = torch_tensorrt.Input((4, 4)) if GPU else X
+    with pytest.warns(PatchWarning):
+        compiled = torch_tensorrt.compile(Nested(), input_signature=((spec, spec), spec), **OPTIONS)
+    torch.testing.assert_close(compiled((X, X + 1), X), X - (X + 1) * X)
+
+
+def test_a_traced_module_is_converted():
+    traced = torch.jit.trace(lambda x: x.long().cumsum(0), (X,))
+    compiled = torch_tensorrt.compile(traced, ir="dynamo", inputs=[X], **OPTIONS)
+    assert torch.equal(compiled(X), traced(X))
+    assert "cumsum" in seen.converted
+
+
+def test_the_torchscript_frontend_warns_once():
+    from trt_patches.patches.entry import torchscript
+
+    torchscript._warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught, Edits(rank=1) as edits:
+        warnings.simplefilter("always")
+        edits.intercept(upstream.hook("compile"), lambda inner, *args, **kwargs: None)
+        for _ in range(2):
+            torch_tensorrt.compile(torch.jit.script(Model()), inputs=[X])
+    [warning] = [w for w in caught if w.category is PatchWarning]
+    assert 'ir="dynamo"' in str(warning.message)

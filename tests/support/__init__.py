@@ -1,0 +1,1 @@
+"""The harness, and the evaluator that stands in for a GPU."""

@@ -1,0 +1,160 @@
+"""Reading and writing a tensor by integer indices or by a mask, with PyTorch's indexing rules."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from trt_patches.network import (
+    Size,
+    Tensor,
+    accumulator,
+    broadcast_shapes,
+    concat,
+    highest,
+    lowest,
+    maximum,
+    product,
+    same,
+    typical,
+    where,
+)
+from trt_patches.network.duplicates import totals_by_key
+from trt_patches.network.scan import running_sum
+
+_WIDE_ROW = 8  # narrower rows would cost about as much in coordinates as in data
+
+
+def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
+    """`x[indices] = values`, or `+=`. The keys of `indices` are the indexed axes, in order."""
+    axes = list(indices)
+    shape = broadcast_shapes(*(index.shape for index in indices.values()))
+    if any(highest(size) == 0 for size in (*shape, *x.shape)):
+        return x
+    at = _place_of_indices(axes)
+    free = [size for axis, size in enumerate(x.shape) if axis not in indices]
+    values = values.cast(x.dtype).broadcast_to((*free[:at], *shape, *free[at:]))
+    values = values.flatten(at, at + len(shape))
+    positions = {
+        axis: _position(index, x.shape[axis]).broadcast_to(shape).flatten()
+        for axis, index in indices.items()
+    }
+    if accumulate:
+        values = _accumulated(x, positions, values.move([at], 0)).move([0], at)
+    only_indexed_lead = all(axis in indices or same(x.shape[axis], 1) for axis in range(axes[-1]))
+    has_wide_rows = typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW
+    # With repeats, the updates can outnumber the slices, which the scatter layer cannot take.
+    fits = highest(values.shape[at] - product(x.shape[axis] for axis in axes)) <= 0
+    if fits and (only_indexed_lead or has_wide_rows):
+        return _scatter_rows(x, positions, values, at)
+    return _select_through_map(x, positions, values, at)
+
+
+def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
+    """`x[indices]`"""
+    axes = list(indices)
+    at = _place_of_indices(axes)
+    positions = {axis: _position(index, x.shape[axis]) for axis, index in indices.items()}
+    return x.move(axes, at).flatten(at, at + len(axes)).take(at, _flat(x, positions))
+
+
+def _place_of_indices(axes: Sequence[int]) -> int:
+    """PyTorch puts their axes where the indexed axes were, or first if those are apart."""
+    return axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
+
+
+def _position(index: Tensor, size: Size) -> Tensor:
+    """Counts from the front. An index that is out of range becomes `size`."""
+    if index.dtype != torch.int64:
+        index = index.cast(torch.int32)
+    index = where(index < 0, index + size, index)
+    return where(index > -1, index.at_most(size), size).cast(torch.int32)
+
+
+def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
+    """One scatter into `x` as it lies: a reshape or transpose around it costs a second copy."""
+    depth = max(positions) + 1
+    grid = values.shape[: depth - len(positions) + 1]  # the leading free axes, and the count
+    places = iter(axis for axis in range(len(grid)) if axis != at)
+    columns = [
+        positions[axis].along(at, len(grid))
+        if axis in positions
+        else x.net.iota(x.shape[axis]).along(next(places), len(grid))
+        for axis in range(depth)
+    ]
+    coordinates = concat([c.broadcast_to(grid).unsqueeze(len(grid)) for c in columns], len(grid))
+    if not isinstance(product(grid), int):  # else every element works out its own coordinates
+        coordinates, values = coordinates.flatten(0, len(grid)), values.flatten(0, len(grid))
+    return x.put(coordinates, values)
+
+
+def _select_through_map(
+    x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int
+) -> Tensor:
+    """Scatters only the number of each update, then reads each slice from `x` or the updates."""
+    moved = x.move(list(positions), at)
+    old, keys = moved.flatten(at, at + len(positions)), _flat(x, positions)
+    size, count = old.shape[at], values.shape[at]
+    room = x.net.full((maximum(size, count),), 0, torch.int32)
+    writers = room.put(keys.unsqueeze(1), x.net.iota(count) + 1).window(0, 0, size)
+    new = _not_empty(values, at).take(at, writers - 1)
+    result = where((writers > 0).along(at, old.rank), new, old)
+    return _moved_back(result.reshape(moved.shape), list(positions), at)
+
+
+def _accumulated(x: Tensor, positions: Mapping[int, Tensor], values: Tensor) -> Tensor:
+    """The final contents of each indexed slice, so that repeated indices all write the same."""
+    keys, dtype = _flat(x, positions), accumulator(x.dtype)
+    merged = x.move(list(positions), 0).flatten(0, len(positions))
+    old = merged.take(0, keys.at_most(merged.shape[0] - 1)).cast(dtype)
+    added = totals_by_key(keys, values.cast(dtype).flatten(1))
+    return (old + added.reshape(values.shape)).cast(x.dtype)
+
+
+def _flat(x: Tensor, positions: Mapping[int, Tensor]) -> Tensor:
+    """One position in the merged indexed axes; their total size if any is out of range."""
+    (first, flat), *rest = positions.items()
+    total = x.shape[first]
+    for axis, position in rest:
+        size = x.shape[axis]
+        flat = where((flat < total) & (position < size), flat * size + position, total * size)
+        total = total * size
+    return flat
+
+
+def put_masked(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bool) -> Tensor:
+    """`x[..., mask] = values`, or `+=`, with the mask's axes starting at `dim`. No nonzero."""
+    if any(highest(size) == 0 for size in x.shape):
+        return x
+    values = values.cast(x.dtype).with_rank(x.rank - mask.rank + 1)
+    if same(values.shape[dim], 1):
+        values = values.unflatten(dim, *[1] * mask.rank)
+    else:
+        values = spread(values, dim, mask)
+    if accumulate:
+        dtype = accumulator(x.dtype)
+        values = (x.cast(dtype) + values.cast(dtype)).cast(x.dtype)
+    return where(mask.along(dim, x.rank), values, x)
+
+
+def spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
+    """Replaces an axis by the mask's axes, with the k-th value at the k-th true position."""
+    number = running_sum(mask.cast(torch.int32).flatten(), 0).reshape(mask.shape) - 1
+    return pick(values, dim, number)
+
+
+def pick(values: Tensor, dim: int, index: Tensor) -> Tensor:
+    """`take` with a clamped index, from an axis that may be empty."""
+    return _not_empty(values, dim).take(dim, index.at_most(values.shape[dim] - 1).at_least(0))
+
+
+def _not_empty(x: Tensor, dim: int) -> Tensor:
+    return x.pad(dim, x.shape[dim] + 1) if lowest(x.shape[dim]) < 1 else x
+
+
+def _moved_back(x: Tensor, axes: Sequence[int], at: int) -> Tensor:
+    """Undoes `move(axes, at)`."""
+    rest = [axis for axis in range(x.rank) if axis not in axes]
+    order = [*rest[:at], *axes, *rest[at:]]
+    return x.permute([order.index(axis) for axis in range(x.rank)])

@@ -1,1 +1,0 @@
-"""One module an operator. Each `install(edits)` registers its converters."""

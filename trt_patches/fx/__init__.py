@@ -1,0 +1,1 @@
+"""Helpers for FX graphs. They know ATen, not TensorRT."""

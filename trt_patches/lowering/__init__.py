@@ -1,1 +1,0 @@
-"""Graph passes, and the hooks that put them into the stock pipeline."""

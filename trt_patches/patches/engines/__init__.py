@@ -1,0 +1,1 @@
+"""Partitioning, building and running engines."""

@@ -1,0 +1,99 @@
+"""Clones, casts, sizes and outputs at the edge of an engine."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import tensorrt as trt
+import torch
+from torch.fx import GraphModule, Node
+from torch.utils._pytree import tree_leaves
+
+from trt_patches import upstream
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.nodes import value_of
+from trt_patches.network import HELD, Tensor
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import interpreter
+from trt_patches.upstream.compiled import is_engine
+
+
+def same_values(call: Call, x: Tensor, **options: Any) -> Tensor:
+    """Every result is cast to PyTorch's type on its way out, so nothing is left to do."""
+    return x
+
+
+def _stays_on_device(node: Node, settings: Any) -> bool:
+    """A cast that also moves is let in, since the stock converter takes it inside an engine."""
+    return "dtype" in node.kwargs or value_of(node).device == value_of(node.args[0]).device
+
+
+def _distinct_outputs(
+    inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any
+) -> Any:
+    """An output needs a tensor of its own, of the promised type and rank."""
+    outputs = list(args[0]) if isinstance(args[0], (list, tuple)) else [args[0]]
+    net = interpreter.network(owner, "output")
+    dtypes = interpreter.output_dtypes(owner)
+    recorded = tree_leaves(value_of(owner.module.graph.output_node().args))
+    taken = interpreter.aliased_tensors(owner)
+    for number, raw in enumerate(outputs):
+        if not isinstance(raw, trt.ITensor):
+            continue
+        tensor = net.wrap(raw)
+        if dtypes and len(dtypes) == len(outputs) and dtypes[number] in HELD and tensor.is_held:
+            tensor = tensor.cast(dtypes[number])
+        if (
+            tensor.may_be_single
+            and len(recorded) == len(outputs)
+            and getattr(recorded[number], "ndim", 1) == 0
+        ):
+            tensor = tensor.reshape(())
+        if tensor.raw.is_network_input or any(tensor.raw is other for other in taken):
+            tensor = tensor.copy()
+        outputs[number] = tensor.raw
+        taken.append(tensor.raw)
+    return inner(owner, target, (tuple(outputs),), kwargs)
+
+
+def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """An engine hands a size over as a tensor, which PyTorch takes for a number only sometimes."""
+    gm = inner(*args, **kwargs)
+    for node in list(gm.graph.nodes) if isinstance(gm, GraphModule) else ():
+        if node.op == "call_module" and isinstance(
+            part := gm.get_submodule(node.target), GraphModule
+        ):
+            wanted = dict(zip(node.args, part.graph.find_nodes(op="placeholder"), strict=False))
+        elif node.op == "call_function" and node.target is not operator.getitem:
+            wanted = {source: source for source in node.all_input_nodes}
+        else:
+            continue
+        for source, record in wanted.items():
+            if (
+                isinstance(value_of(record), (torch.SymInt, torch.SymFloat))
+                and _from_engine(source)
+                and not _from_engine(node)
+            ):
+                with gm.graph.inserting_before(node):
+                    number = gm.graph.call_function(torch.ops.aten.item.default, (source,))
+                number.meta["val"] = value_of(record)
+                node.replace_input_with(source, number)
+                gm.recompile()
+    return gm
+
+
+def _from_engine(node: Any) -> bool:
+    node = node.args[0] if node.target is operator.getitem else node
+    return node.op == "call_module" and is_engine(node.target)
+
+
+def install(edits: Edits) -> None:
+    # The stock validators change their verdict once partitioning has put a node at an edge.
+    aten = torch.ops.aten
+    register(edits, aten.clone.default, same_values, stock=lambda node: True)
+    register(edits, aten._to_copy.default, same_values, _stays_on_device, stock=lambda node: True)
+    edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
+    if not upstream.at_least("2.15"):  # whose runtime does it
+        edits.intercept(upstream.hook("compile_module"), _sizes_as_numbers)

@@ -1,0 +1,1 @@
+"""What users call, and the options that they pass."""

@@ -1,0 +1,54 @@
+"""Stops an attention mask from being taken for a causal one unless the user says so."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from trt_patches import upstream
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import entries
+
+Inner = Callable[..., Any]
+_OPTION = "attn_bias_is_causal"
+
+
+def _safe() -> dict[str, Any]:
+    return {_OPTION: "proven" if upstream.has("prove_causal") else False}
+
+
+def _function(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
+    return inner(*args, **(_safe() | kwargs))
+
+
+def _backend(inner: Inner, kwargs: Mapping[str, Any] | None) -> Any:
+    options = dict(kwargs or {})
+    if list(options) == ["options"]:
+        options = dict(options["options"] or {})
+    return inner(_safe() | options)
+
+
+def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any:
+    """The converter declines attention that asks for log-sum-exp, even if nothing reads it.
+
+    The stock pass clears that request only where it also drops the mask.
+    """
+    target = torch.ops.aten._scaled_dot_product_efficient_attention.default
+    for node in gm.graph.find_nodes(op="call_function", target=target):
+        unread = all(
+            u.target is operator.getitem and (u.args[1] == 0 or not u.users) for u in node.users
+        )
+        if unread and len(node.args) > 4:
+            node.update_arg(4, False)
+    return inner(gm, settings)
+
+
+def install(edits: Edits) -> None:
+    for point in entries.DYNAMO:
+        edits.intercept(upstream.hook(point), _function)
+    edits.intercept(upstream.hook("backend_options"), _backend)
+    edits.intercept(upstream.hook("force_causal"), _drop_unused_statistics)

@@ -1,0 +1,139 @@
+"""Translates the options of every entry point."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map
+
+from trt_patches import state, upstream
+from trt_patches.errors import complain, warn
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import entries
+from trt_patches.upstream.calls import by_name, uses_old_frontend
+
+from .table import NO_REFIT, TABLE, Request
+
+Inner = Callable[..., Any]
+_BACKEND = "backend_options"
+
+
+def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """A new dict of options that this release acts on."""
+    if given.get("refit") == NO_REFIT:
+        given = {k: v for k, v in given.items() if k != "refit"} | {"immutable_weights": True}
+    request = Request(entries.entry(point, "mixed_precision" in state.active()), given)
+    translations = {
+        row.name: translation
+        for row in TABLE
+        if row.name in given and (translation := row.translate(row.name, given[row.name], request))
+    }
+    options = {name: value for name, value in given.items() if name not in translations}
+    origins: dict[str, str] = {}
+    for old, translation in translations.items():
+        for new, value in translation.options.items():
+            if options.get(new) is not None and options[new] != value:
+                other = origins.get(new, new)
+                raise ValueError(
+                    f"{old}={given[old]!r} conflicts with {other}={given[other]!r}: pass only {new}"
+                )
+            options[new], origins[new] = value, old
+    for name in sorted(set(options) - request.entry.options - set(origins)):
+        _ignored(name, options.pop(name), request.entry)
+    if options.get("enable_autocast") and options.get("autocast_low_precision_type") is None:
+        del options["enable_autocast"]
+        complain("enable_autocast is ignored without autocast_low_precision_type", ValueError)
+    for old, translation in translations.items():
+        warn(f"{old} is an old option or spelling: {translation.advice}")
+    return options
+
+
+def _ignored(name: str, value: Any, entry: entries.Entry) -> None:
+    if name in entries.MOVED:
+        complain(f"{name} is ignored: set it on {entries.MOVED[name]}", ValueError)
+    elif name not in entries.all_options():
+        valid = entry.options | {row.name for row in TABLE}
+        nearest = difflib.get_close_matches(name.lower().replace("-", "_"), valid, 1, cutoff=0)[0]
+        complain(f"{name} is not an option, so it is ignored; the nearest is {nearest}", ValueError)
+    elif value:
+        complain(
+            f"{name} is ignored by this entry point; torch_tensorrt.dynamo.compile acts on it",
+            ValueError,
+        )
+
+
+def _function(point: str, inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
+    given = by_name(point, args, kwargs)
+    if uses_old_frontend(given):
+        return inner(*args, **kwargs)
+    deferred = point == "mutable_module"
+    if point == "compile" and given.get("ir") == "torch_compile":
+        own = {
+            k: given.pop(k)
+            for k in ("module", "ir", "inputs", "arg_inputs", "kwarg_inputs")
+            if k in given
+        }
+        options, deferred = own | translate(_BACKEND, given), True
+    else:
+        options = translate(point, given)
+    if deferred or not options.pop("debug", False):
+        return inner(**options)
+    with _debug_logging():
+        return inner(**options)
+
+
+def _backend(inner: Inner, kwargs: Mapping[str, Any] | None) -> Any:
+    """The stock backend has acted on `debug` by now."""
+    flat = dict(kwargs or {})
+    nested = flat.pop("options", None) or {}
+    flat.pop("mode", None)  # torch.compile's own
+    return inner(translate(_BACKEND, {**flat, **nested}))
+
+
+@contextmanager
+def _debug_logging() -> Iterator[None]:
+    """Unlike the Debugger, this leaves the application's logging set-up alone."""
+    logger, handler = logging.getLogger("torch_tensorrt"), logging.StreamHandler()
+    level = logger.level
+    logger.setLevel(logging.DEBUG)
+    if not logger.hasHandlers():
+        logger.addHandler(handler)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.setLevel(level)
+
+
+def _nested_examples(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The stock tracer takes only flat arguments, but `input_signature` is there to nest them."""
+    if isinstance(inputs, Mapping):
+        return inner(inputs, *args, **kwargs)
+    examples: list[Any] = []
+
+    def example(spec: Any) -> Any:
+        [value] = inner([spec], *args, **kwargs)
+        repeated = isinstance(value, Tensor) and any(value is other for other in examples)
+        examples.append(value.clone() if repeated else value)  # export would merge the two inputs
+        return examples[-1]
+
+    return [tree_map(example, item) for item in inputs]
+
+
+def _nested_dims(inner: Inner, item: Any, *args: Any, **kwargs: Any) -> Any:
+    return tree_map(lambda spec: inner(spec, *args, **kwargs), item)
+
+
+def install(edits: Edits) -> None:
+    entries.supply_missing_import(edits)
+    edits.intercept(upstream.hook("example_inputs"), _nested_examples)
+    edits.intercept(upstream.hook("input_dims"), _nested_dims)
+    for point in entries.FUNCTIONS:
+        edits.intercept(upstream.hook(point), functools.partial(_function, point))
+    edits.intercept(upstream.hook(_BACKEND), _backend)

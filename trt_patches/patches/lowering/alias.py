@@ -1,0 +1,47 @@
+"""Drops aten.alias after tracing instead of during it.
+
+The stock decomposition returns its argument. That is no view, and PyTorch refuses it when it takes
+the view again after a write.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from trt_patches import upstream
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream.registry import change_decompositions
+
+_ALIAS = torch.ops.aten.alias.default
+# Some passes trace again. Nothing would drop what they keep, and their graphs have no writes.
+_lowering: ContextVar[bool] = ContextVar("lowering", default=False)
+
+
+def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    for part in gm.modules():
+        if isinstance(part, GraphModule):
+            _drop_aliases(part)
+    token = _lowering.set(True)
+    try:
+        return inner(gm, *args, **kwargs)
+    finally:
+        _lowering.reset(token)
+
+
+def _drop_aliases(gm: GraphModule) -> None:
+    aliases = gm.graph.find_nodes(op="call_function", target=_ALIAS)
+    for node in aliases:
+        node.replace_all_uses_with(node.args[0])
+        gm.graph.erase_node(node)
+    if aliases:
+        gm.recompile()
+
+
+def install(edits: Edits) -> None:
+    change_decompositions(edits, {_ALIAS: lambda stock: stock if _lowering.get() else None})
+    edits.intercept(upstream.hook("post_lowering"), _lower)

@@ -1,0 +1,101 @@
+"""Joins tables that are each broadcast over a grid, as rotary angles for video and images are.
+
+TensorRT fuses the making of the tables into their concatenation, so every point of the grid works
+out every table afresh. Storing each table once, padded to the full width, and then selecting among
+them gives the same values in half the time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from trt_patches import upstream
+from trt_patches.fx.nodes import arguments, example_size, known_equal, value_of
+from trt_patches.patching.edits import Edits
+
+aten = torch.ops.aten
+_LEAST_ELEMENTS = 2**21  # storing a table costs about 2 microseconds
+_LEAST_STRETCH = 8
+_MOST_TABLES = 4
+
+
+def _typical_size(node: Node) -> int:
+    return example_size(value_of(node))
+
+
+def _table(part: Node) -> Node | None:
+    """What the part is expanded from, along axes other than the last."""
+    table: Any = part.args[0] if part.target is aten.expand.default else None
+    if table is None or not 0 < _typical_size(table) * _LEAST_STRETCH <= _typical_size(part):
+        return None
+    small, large = value_of(table).shape, value_of(part).shape
+    fixed_width = isinstance(small[-1], int) and known_equal(small[-1], large[-1])
+    return table if len(small) == len(large) and fixed_width else None
+
+
+def _rewrite(cat: Node) -> None:
+    parts, dim = arguments(cat).values()
+    result = value_of(cat)
+    if result is None or not result.is_floating_point() or dim not in (-1, result.dim() - 1):
+        return
+    tables: list[Any] = [_table(part) for part in parts]
+    distinct = list(dict.fromkeys(tables))
+    if None in tables or not 1 < len(distinct) <= _MOST_TABLES:
+        return
+    if _typical_size(cat) < _LEAST_ELEMENTS or {value_of(t).dtype for t in tables} != {
+        result.dtype
+    }:
+        return
+
+    def emit(op: Any, *args: Any, **kwargs: Any) -> Node:
+        node = cat.graph.call_function(op, args, kwargs)
+        with result.fake_mode:
+            node.meta = {**cat.meta, "val": op(*value_of(args), **kwargs)}
+        node.meta.pop("tensor_meta", None)
+        return node
+
+    def full(shape: list[int], value: float, dtype: torch.dtype) -> Node:
+        return emit(aten.full.default, shape, value, dtype=dtype, device=result.device)
+
+    def row(table: Node, value: float, dtype: torch.dtype) -> Node:
+        return full([1] * (result.dim() - 1) + [value_of(table).shape[-1]], value, dtype)
+
+    def stored(table: Node) -> Node:
+        *sizes, _ = value_of(table).shape
+        lead = [
+            n if isinstance(n, int) else emit(aten.sym_size.int, table, axis)
+            for axis, n in enumerate(sizes)
+        ]
+        zeros = [emit(aten.expand.default, row(t, 0, result.dtype), [*lead, -1]) for t in tables]
+        pieces = [t if t is table else gap for t, gap in zip(tables, zeros, strict=True)]
+        # Nothing is fused through a scatter.
+        room = emit(aten.expand.default, full([1], 0, result.dtype), [1, *lead, result.shape[-1]])
+        padded = emit(aten.unsqueeze.default, emit(aten.cat.default, pieces, -1), 0)
+        written = emit(aten.index_put.default, room, [full([1], 0, torch.int32)], padded)
+        return emit(aten.squeeze.dims, written, [0])
+
+    with cat.graph.inserting_before(cat):
+        joined = stored(distinct[-1])
+        for table in reversed(distinct[:-1]):
+            columns = emit(aten.cat.default, [row(t, t is table, torch.bool) for t in tables], -1)
+            joined = emit(aten.where.self, columns, stored(table), joined)
+    if known_equal(value_of(joined).shape, result.shape):  # else an axis is broadcast in them all
+        cat.replace_all_uses_with(joined)
+
+
+def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    before = len(gm.graph.nodes)
+    for cat in gm.graph.find_nodes(op="call_function", target=aten.cat.default):
+        _rewrite(cat)
+    if len(gm.graph.nodes) > before:
+        gm.graph.eliminate_dead_code()
+        gm.recompile()
+    return inner(gm, *args, **kwargs)
+
+
+def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("post_lowering"), _lower)

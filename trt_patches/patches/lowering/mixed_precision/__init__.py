@@ -1,0 +1,201 @@
+"""Mixed precision on strong typing, in place of the stock autocast.
+
+The casts go in after decomposition, so every entry point shares them, and before constant
+folding, so weights are stored in half precision. Inputs and outputs keep their types.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_map_only
+
+from trt_patches import upstream
+from trt_patches.errors import warn
+from trt_patches.fx.nodes import ATTENTION, packet_of, value_of
+from trt_patches.fx.spelling import operator_names
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.values import several
+from trt_patches.upstream.autocast import calibrated_exclusions
+from trt_patches.upstream.compiled import half_type
+
+from .rules import declared_float32, float_inputs, half_nodes
+
+aten = torch.ops.aten
+Inner = Callable[..., Any]
+_MARK = "trt_patches_float32"  # in meta["custom"], which decomposition hands on
+_MARKED = "_trt_patches_marked"  # on the settings, from before decomposition until after
+
+_dropped_options: ContextVar[dict[str, Any] | None] = ContextVar("dropped_options", default=None)
+
+
+def insert_casts(gm: GraphModule, half: set[Node], dtype: torch.dtype) -> None:
+    graph = gm.graph
+    casts: dict[tuple[Node, torch.dtype], Node] = {}
+
+    def emit(op: Any, source: Node, to: torch.dtype, *args: Any, **kwargs: Any) -> Node:
+        node = graph.call_function(op, (source, *args), kwargs)
+        node.meta["val"] = value_of(source).to(to)
+        return node
+
+    def cast(source: Node, to: torch.dtype) -> Node:
+        if (source, to) not in casts:
+            casts[source, to] = emit(aten._to_copy.default, source, to, dtype=to)
+        return casts[source, to]
+
+    for node in list(graph.nodes):
+        with graph.inserting_before(node):
+            if node in half:
+                sources = {source: source for source in float_inputs(node) if source not in half}
+                mask = _attention_mask(node)
+                if mask in sources:  # float32's lowest would become -inf, and a full row of it NaN
+                    floor = torch.finfo(dtype).min / 2
+                    sources[mask] = emit(aten.clamp.default, mask, torch.float32, floor)
+                changed = {old: cast(new, dtype) for old, new in sources.items()}
+                node.meta["val"] = _retyped(node, dtype)
+                node.meta.pop("tensor_meta", None)
+            elif isinstance(value_of(node), torch.SymInt):
+                continue
+            else:
+                sources = {
+                    s: s for s in node.all_input_nodes if s in half and torch.is_tensor(value_of(s))
+                }
+                changed = {source: cast(source, torch.float32) for source in sources}
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: changed.get(n, n))  # noqa: B023
+    graph.lint()
+    gm.recompile()
+
+
+def _attention_mask(node: Node) -> Any:
+    if packet_of(node) not in ATTENTION:
+        return None
+    return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
+
+
+def _retyped(node: Node, dtype: torch.dtype) -> Any:
+    value = value_of(node)
+    if packet_of(node) in ATTENTION and isinstance(value, (tuple, list)):
+        return (value[0].to(dtype), *value[1:])
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), value)
+
+
+def _excluded_names(settings: Any) -> set[Any]:
+    return {name for op in several(settings.autocast_excluded_ops) for name in operator_names(op)}
+
+
+def _user_exclusions(settings: Any) -> Callable[[Node], bool]:
+    names = _excluded_names(settings)
+    patterns = [re.compile(pattern) for pattern in _patterns(settings.autocast_excluded_nodes)]
+    qualified = upstream.hook("qualified_name")
+
+    def excluded(node: Node) -> bool:
+        targets = {node.target, node.meta.get("original_aten", node.target)}
+        if names and any(qualified(target) in names for target in targets):
+            return True
+        paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()][-1:]
+        paths += [
+            re.sub(r"^(L\['\w+'\]|fn)\.?", "", path) for path in paths
+        ]  # torch.compile's root
+        return any(pattern.match(path) for pattern in patterns for path in paths)
+
+    return excluded
+
+
+def _patterns(value: Any) -> list[Any]:
+    return [value] if isinstance(value, str) else list(value or ())
+
+
+def _mark(node: Node) -> None:
+    node.meta["custom"] = {**node.meta.get("custom", {}), _MARK: True}
+
+
+def _unmark(node: Node) -> None:
+    if _MARK in node.meta.get("custom", {}):
+        node.meta["custom"] = {k: v for k, v in node.meta["custom"].items() if k != _MARK}
+        if not node.meta["custom"]:
+            del node.meta["custom"]
+
+
+def _before_decomposition(inner: Inner, ep: Any, settings: Any = None) -> Any:
+    """Marks what only the undecomposed graph shows."""
+    settings = settings or upstream.hook("settings")()
+    for name, value in (_dropped_options.get() or {}).items():
+        if hasattr(settings, name):
+            setattr(settings, name, value)
+    if half_type(settings) is None:
+        return inner(ep, settings)
+    nodes = vars(settings)[_MARKED] = list(ep.graph.nodes)
+    for node in nodes:
+        _unmark(node)  # a compile that failed halfway can leave marks
+    excluded = _user_exclusions(settings)
+    declared = declared_float32(ep.graph, ep.graph_signature.user_inputs)
+    names = _patterns(getattr(settings, "autocast_excluded_node_names", ()))
+    own_regions = getattr(settings, "autocast_model_regions", None) != "reclassify"
+    for node in nodes:
+        if node.op == "call_function" and (
+            node in declared
+            or excluded(node)
+            or any(re.match(pattern, node.name) for pattern in names)
+            or (own_regions and node.target is torch.ops.higher_order.wrap_with_autocast)
+        ):
+            _mark(node)
+    stock = object.__new__(type(settings))  # copy.copy would leave the calibration data out
+    vars(stock).update(vars(settings))
+    stock.enable_autocast = settings.autocast_calibration_dataloader is not None
+    return inner(ep, stock)
+
+
+def _calibrate(inner: Inner, gm: GraphModule, settings: Any) -> GraphModule:
+    if settings.enable_autocast:
+        too_large = calibrated_exclusions(gm, settings)
+        for node in gm.graph.nodes:
+            if node.name in too_large:
+                _mark(node)
+    return gm
+
+
+def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) -> Any:
+    settings = settings or upstream.hook("settings")()
+    marked = vars(settings).pop(_MARKED, None)
+    if not upstream.at_least("2.15"):  # settings are pickled with each engine; operators cannot be
+        settings.autocast_excluded_ops = _excluded_names(settings)
+    dtype = half_type(settings)
+    has_paths = any(node.meta.get("nn_module_stack") for node in gm.graph.nodes)
+    if dtype is not None and settings.autocast_excluded_nodes and marked is None and not has_paths:
+        warn(
+            "this graph has no module paths for autocast_excluded_nodes to match, so it stays "
+            "float32"
+        )
+    elif dtype is not None:
+        excluded = _user_exclusions(settings)
+        half = half_nodes(
+            gm.graph, lambda node: _MARK in node.meta.get("custom", {}) or excluded(node)
+        )
+        insert_casts(gm, half, dtype)
+        for node in (*gm.graph.nodes, *(marked or ())):
+            _unmark(node)
+    return inner(gm, settings)
+
+
+def _forward_options(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    """These entry points take the autocast options, but leave them out of their settings."""
+    token = _dropped_options.set({k: v for k, v in kwargs.items() if "autocast" in k})
+    try:
+        return inner(*args, **kwargs)
+    finally:
+        _dropped_options.reset(token)
+
+
+def install(edits: Edits) -> None:
+    upstream.hook("autocast_classifier")
+    edits.intercept(upstream.hook("pre_lowering"), _before_decomposition)
+    edits.intercept(upstream.hook("autocast"), _calibrate)
+    edits.intercept(upstream.hook("post_lowering"), _after_decomposition)
+    edits.intercept(upstream.hook("dynamo.convert"), _forward_options)
+    edits.intercept(upstream.hook("dynamo.cross_compile"), _forward_options)

@@ -1,0 +1,150 @@
+"""Which nodes of a float32 graph may run in half precision, by data flow."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from trt_patches.fx.nodes import ATTENTION, packet_of, tensors_of
+
+aten = torch.ops.aten
+
+
+def _ops(names: str) -> frozenset[Any]:
+    return frozenset(getattr(aten, name) for name in names.split())
+
+
+_CONVOLUTIONS = _ops("convolution conv1d conv2d conv3d")
+PRODUCTS = ATTENTION | _CONVOLUTIONS | _ops("mm bmm addmm baddbmm linear matmul mv dot einsum")
+_ACTIVATIONS = _ops("relu gelu silu sigmoid tanh leaky_relu elu hardtanh hardsigmoid")
+_NORMS = _ops(
+    "native_layer_norm native_group_norm native_batch_norm batch_norm _native_batch_norm_legit "
+    "_native_batch_norm_legit_no_training _fused_rms_norm _softmax"
+)
+# These stay in half precision between two products. Everything else is float32.
+_LINKS = (
+    _ACTIVATIONS
+    | _ops(
+        "view reshape _reshape_copy permute transpose t expand slice select squeeze unsqueeze "
+        "clone alias split split_with_sizes cat add sub mul neg max_pool2d avg_pool2d"
+    )
+    | {operator.getitem}
+)
+_ANGLES = _ops("sin cos tan polar")
+_CASTS = _ops("to type_as _to_copy")
+_NOT_POSITIONS = ATTENTION | _CONVOLUTIONS | _ACTIVATIONS | _NORMS | _ops("embedding")
+
+
+def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:
+    calls = [node for node in graph.nodes if node.op == "call_function"]
+    exact = _position_arithmetic(calls) | _upcast_regions(calls)
+    candidates = [n for n in calls if _is_float32(n) and n not in exact and not excluded(n)]
+    products = {
+        n for n in candidates if packet_of(n) in PRODUCTS and all(map(_is_float32, float_inputs(n)))
+    }
+    links = {n for n in candidates if packet_of(n) in _LINKS and float_inputs(n)}
+    # A link is half only if all its inputs and readers are, so that none feeds a norm, a sum or a
+    # cumsum. The parts of a tuple have the type of the tuple in any case.
+    pending = list(links)
+    while pending:
+        node = pending.pop()
+        neighbours = [*float_inputs(node), *(user for user in node.users if not _reads_size(user))]
+        if node in links and not all(
+            n in links or n in products or _is_part(n, products) for n in neighbours
+        ):
+            links.remove(node)
+            pending += neighbours
+    half = products | links
+    return half | {node for node in calls if _is_part(node, half)}
+
+
+def declared_float32(graph: Graph, inputs: Iterable[str]) -> set[Node]:
+    """Products after a `.float()` that changes nothing, up to the next cast.
+
+    Such a call vanishes in decomposition, so this looks at the graph before that. On a value that
+    the model computed it opens a region. On an input or a weight it may be mere tidying, so it
+    counts only for a product of which both sides have it.
+    """
+    plain, tidied, upcast, weight = 0, 1, 2, 3
+    names, found = set(inputs), set()
+    level: dict[Node, int] = {}
+    for node in graph.nodes:
+        sources = [level[source] for source in float_inputs(node)]
+        if node.op in ("placeholder", "get_attr"):
+            level[node] = plain if node.name in names else weight
+        elif (
+            sources
+            and packet_of(node) in _CASTS
+            and sources[0] != weight
+            and not _is_float_call(node)
+        ):
+            level[node] = plain
+        elif sources and packet_of(node) in _CASTS and _is_float_call(node):
+            computed = node.args[0].op == "call_function" and sources[0] != weight
+            level[node] = upcast if computed else tidied
+        elif packet_of(node) == aten.embedding:
+            level[node] = plain
+        else:
+            level[node] = min(sources, default=weight)
+            if packet_of(node) in PRODUCTS and level[node] == tidied and weight in sources[:2]:
+                level[node] = plain
+            if packet_of(node) in PRODUCTS and level[node] in (tidied, upcast):
+                found.add(node)
+    return found
+
+
+def float_inputs(node: Node) -> list[Node]:
+    return [
+        n for n in node.all_input_nodes if any(t.is_floating_point() for t in tensors_of(n)[:1])
+    ]
+
+
+def _position_arithmetic(calls: list[Node]) -> set[Node]:
+    """Whatever feeds an angle or becomes an integer, back to the nearest layer of the network."""
+    pending = [node for node in calls if packet_of(node) in _ANGLES or _casts_to_integer(node)]
+    found: set[Node] = set()
+    while pending:
+        node = pending.pop()
+        if node not in found and packet_of(node) not in _NOT_POSITIONS:
+            found.add(node)
+            pending += float_inputs(node)
+    return found
+
+
+def _upcast_regions(calls: list[Node]) -> set[Node]:
+    """Float32 values that derive from half ones: the model chose their type."""
+    found: set[Node] = set()
+    for node in calls:
+        sources = float_inputs(node)
+        if _is_float32(node) and any(
+            n in found or tensors_of(n)[0].element_size() == 2 for n in sources
+        ):
+            found.add(node)
+    return found
+
+
+def _is_float32(node: Node) -> bool:
+    return [tensor.dtype for tensor in tensors_of(node)[:1]] == [torch.float32]
+
+
+def _is_part(node: Node, wholes: set[Node]) -> bool:
+    """Whether the node takes a half tensor out of a tuple. Attention's other results are not."""
+    if node.target is not operator.getitem or node.args[0] not in wholes:
+        return False
+    return bool(node.args[1] == 0) or packet_of(node.all_input_nodes[0]) not in ATTENTION
+
+
+def _reads_size(node: Node) -> bool:
+    return packet_of(node) in (aten.sym_size, aten.sym_numel)
+
+
+def _casts_to_integer(node: Node) -> bool:
+    return packet_of(node) in _CASTS and tensors_of(node)[0].dtype in (torch.int32, torch.int64)
+
+
+def _is_float_call(node: Node) -> bool:
+    return str(node.meta.get("torch_fn", ("", ""))[1]).endswith(".float")

@@ -1,0 +1,62 @@
+"""Keeps the exported ranges of sizes while Torch-TensorRT traces the program again.
+
+To lay out an example tensor, PyTorch asks whether a slice's length is 0, or above 1, and narrows
+the ranges to the answer. The engine's profile is then read from them. Those answers decide only
+strides and storage, never which operators are traced, so they need not be kept.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from trt_patches import upstream
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import entries
+
+Inner = Callable[..., Any]
+aten = torch.ops.aten
+_SHAPED_AS_THEIR_TARGET = (aten.copy, aten.copy_, aten.fill, aten.slice_scatter)
+_LAYING_OUT = (FunctionalTensor.__new__, compute_elementwise_output_logical_to_physical_perm)
+
+
+class _Trace:
+    """Acts only on the thread that compiles."""
+
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._sizes: ShapeEnv | None = None
+
+    def dispatch(self, inner: Inner, mode: FakeTensorMode, op: Any, *args: Any, **kw: Any) -> Any:
+        if threading.get_ident() == self._thread:
+            self._sizes = mode.shape_env
+        if getattr(op, "overloadpacket", None) in _SHAPED_AS_THEIR_TARGET:
+            return self.without_guards(inner, mode, op, *args, **kw)
+        return inner(mode, op, *args, **kw)
+
+    def without_guards(self, inner: Inner, *args: Any, **kwargs: Any) -> Any:
+        if self._sizes is None or threading.get_ident() != self._thread:
+            return inner(*args, **kwargs)
+        with self._sizes.suppress_guards():
+            return inner(*args, **kwargs)
+
+
+def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    trace = _Trace()
+    with Edits() as edits:
+        edits.intercept(FakeTensorMode.dispatch, trace.dispatch)
+        for function in _LAYING_OUT:
+            edits.intercept(function, trace.without_guards)
+        return inner(*args, **kwargs)
+
+
+def install(edits: Edits) -> None:
+    for name in entries.DYNAMO:
+        edits.intercept(upstream.hook(name), _compile)

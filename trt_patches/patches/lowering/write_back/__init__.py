@@ -1,0 +1,156 @@
+"""Gives compiled modules eager's side effects, on every entry point."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch._export.verifier import TrainingIRVerifier
+from torch.export.graph_signature import InputKind, InputSpec
+from torch.fx import GraphModule
+
+from trt_patches import upstream
+from trt_patches.errors import complain, warn
+from trt_patches.patches.engines import full_compilation
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import aliasing
+
+from .backend import AliasedInputs, TracedWrites, expose_items
+from .mutations import Epilogue, may_write_in_place, spell_views_in_aten, written_tensors
+
+Inner = Callable[..., Any]
+_EPILOGUE = "trt_patches_epilogue"
+_IN_PLACE = (torch.ops.aten.copy_.default, torch.ops.aten.index_put_.default)
+
+_bare_engine: ContextVar[bool] = ContextVar("bare_engine", default=False)
+_traced: ContextVar[TracedWrites | None] = ContextVar("traced", default=None)
+
+
+@contextmanager
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if traced := _traced.get():
+        traced.as_copies(gm)
+    copies = written_tensors(gm)
+    epilogue = None
+    if _bare_engine.get():
+        _report_lost(copies)
+    elif copies:
+        epilogue = Epilogue(gm, copies)
+    with _setting(_traced, None):  # branches are lowered by nested calls
+        gm = inner(gm, *args, **kwargs)
+    if epilogue:
+        epilogue.settle(gm)
+        gm.meta[_EPILOGUE] = epilogue
+    return gm
+
+
+def _report_lost(copies: dict[Any, Any]) -> None:
+    lost = []
+    for target, copy in copies.items():
+        read_afterwards = len(copy.args[1].users) > 1
+        if target.op == "placeholder" and read_afterwards and may_write_in_place(target, copy):
+            aliasing.allow(copy.args[1])
+        else:
+            copy.replace_all_uses_with(copy.args[1])
+            lost.append(f"{'input' if target.op == 'placeholder' else 'buffer'} {target.target!r}")
+    if lost:
+        complain(
+            f"a bare engine cannot write to {', '.join(lost)}, so the write is lost. Use "
+            "torch_tensorrt.dynamo.compile, or pass the tensor in, return it and store it yourself"
+        )
+
+
+def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    epilogue = gm.meta.pop(_EPILOGUE, None)
+    if epilogue is None:
+        compiled = inner(gm, *args, **kwargs)
+    else:
+        with Edits() as edits:
+            if upstream.has("may_skip_partitioning"):  # the writes need a graph to go in
+                full_compilation.install(edits)
+            compiled = inner(gm, *args, **kwargs) if gm.graph.output_node().all_input_nodes else gm
+        epilogue.attach(compiled)
+    if traced := _traced.get():
+        traced.compiled = True
+    return compiled
+
+
+def _backend(inner: Inner, gm: GraphModule, samples: Any, *args: Any, **kwargs: Any) -> Any:
+    traced = TracedWrites(gm, samples)
+    try:
+        with _setting(_traced, traced):
+            compiled = inner(gm, samples, *args, **kwargs)
+    except AliasedInputs as reason:
+        warn(f"{reason}, so this graph runs in PyTorch")
+    # After a failed build, the stock fallback is a graph that writes to clones.
+    return compiled if traced.compiled else traced.original()
+
+
+def _convert(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    with _setting(_bare_engine, True):
+        return inner(*args, **kwargs)
+
+
+def _lift_buffers(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """The stock lifting never writes back to the live module. Bare engines may still ask for it."""
+    return inner(gm, *args, **kwargs) if _bare_engine.get() else (gm, [])
+
+
+def _writes(module: Any) -> bool:
+    return isinstance(module, GraphModule) and any(
+        n.target in _IN_PLACE for n in module.graph.nodes
+    )
+
+
+def _input_spec(kind: InputKind, arg: Any, target: Any, persistent: Any = None) -> InputSpec:
+    """Before 2.14 the exporter leaves out what a buffer must say."""
+    return InputSpec(kind, arg, target, True if kind == InputKind.BUFFER else persistent)
+
+
+def _export(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Saving with `retrace=False` checks the graph against a dialect that has no writes."""
+    if not _writes(gm):
+        return inner(gm, *args, **kwargs)
+    spell_views_in_aten(gm.graph)
+    with Edits() as edits:
+        program = functools.partial(torch.export.ExportedProgram, verifiers=[TrainingIRVerifier])
+        edits.set(upstream.hook("exporter"), "ExportedProgram", program)
+        edits.set(upstream.hook("exporter"), "InputSpec", _input_spec)
+        return inner(gm, *args, **kwargs)
+
+
+def _cuda_graphs(inner: Inner, compiled_module: Any) -> Any:
+    """Capturing the whole module would write to copies of the inputs, and warm up on the state."""
+    if not _writes(compiled_module):
+        return inner(compiled_module)
+    engines = {name: m for name, m in compiled_module.named_children() if "_run_on_acc" in name}
+    inner(torch.nn.ModuleDict(engines))  # switches to a CUDA graph for each engine
+    return compiled_module
+
+
+def install(edits: Edits) -> None:
+    for name, wrapper in (
+        ("post_lowering", _lower),
+        ("compile_module", _compile),
+        ("backend", _backend),
+        ("dynamo.convert", _convert),
+        ("export_without_tracing", _export),
+        ("cuda_graph_module", _cuda_graphs),
+    ):
+        edits.intercept(upstream.hook(name), wrapper)  # type: ignore[arg-type]
+    if upstream.at_least("2.12"):
+        edits.intercept(upstream.hook("strip_clones"), lambda inner, gm: expose_items(gm))
+    if upstream.at_least("2.14"):
+        edits.intercept(upstream.hook("lift_buffers"), _lift_buffers)

@@ -1,0 +1,1 @@
+"""Converters, and what decides which operators reach one."""

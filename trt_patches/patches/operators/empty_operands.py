@@ -1,0 +1,54 @@
+"""Arithmetic on an empty tensor, such as a slice that selects nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.nodes import known_equal, tensors_of
+from trt_patches.network import Tensor
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream import interpreter
+
+
+def _broadcast(
+    inner: Callable[..., Any], ctx: Any, target: Any, ir: Any, name: str, *pair: Any
+) -> Any:
+    """The stock code takes the greater size, which is wrong for 0 and 1. The layer manages."""
+    if not any(0 in tuple(raw.shape) for raw in pair):
+        return inner(ctx, target, ir, name, *pair)
+    net = interpreter.network(interpreter.current(), name)
+    rank = max(len(raw.shape) for raw in pair)
+    return tuple(net.wrap(raw).with_rank(rank).raw for raw in pair)
+
+
+def _prepend_ones(
+    inner: Callable[..., Any], ctx: Any, tensor: Any, name: str, num_prepend_ones: int
+) -> Any:
+    """In the stock reshape, a size of 0 stands for the input's size at that place."""
+    if 0 not in tuple(tensor.shape):
+        return inner(ctx, tensor, name, num_prepend_ones)
+    empty = interpreter.network(interpreter.current(), name).wrap(tensor)
+    return empty.with_rank(empty.rank + num_prepend_ones).raw
+
+
+def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    """Only of an empty tensor."""
+    return x
+
+
+def _has_elements(node: Node) -> bool:
+    return not any(known_equal(size, 0) for t in tensors_of(node) for size in t.shape)
+
+
+def install(edits: Edits) -> None:
+    register(
+        edits, torch.ops.aten.flip.default, flip, lambda n, _: not _has_elements(n), _has_elements
+    )
+    edits.intercept(upstream.hook("prepend_ones"), _prepend_ones)
+    edits.intercept(upstream.hook("broadcast"), _broadcast)

@@ -1,0 +1,62 @@
+"""aten.native_group_norm"""
+
+from __future__ import annotations
+
+import torch
+
+from trt_patches import upstream
+from trt_patches.conversion.register import Call, register
+from trt_patches.network import Size, Tensor, highest, product
+from trt_patches.patching.edits import Edits
+
+from .layer_norm import needs_casts, normalized, statistics
+
+
+def group_norm(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    batch: Size,
+    channels: Size,
+    area: Size,
+    groups: int,
+    eps: float,
+) -> tuple[Tensor | None, ...]:
+    layout = (x.shape[0], groups, x.shape[1] // groups, product(x.shape[2:]))
+    if any(highest(size) == 0 for size in x.shape):
+        nothing = call.net.full(layout[:2], 0, torch.float32)
+        return x, nothing, nothing
+    grouped, mean, rstd = x.reshape(layout), None, None
+    if call.uses(1) or call.uses(2):
+        both = statistics(grouped.cast(torch.float32), (2, 3), eps)
+        mean, rstd = (part.reshape(layout[:2]) for part in both)
+    if _suits_group_kernel(x, groups) and not needs_casts(x, [p for p in (weight, bias) if p]):
+        scale, shift = (
+            (part or call.net.full(x.shape[1:2], neutral, x.dtype)).along(1, x.rank)
+            for part, neutral in ((weight, 1), (bias, 0))
+        )
+        return x.normalize_groups(groups, scale, shift, eps), mean, rstd
+    per_channel = (1, *layout[1:3], 1)
+    weight, bias = (part and part.reshape(per_channel) for part in (weight, bias))
+    if _layer_scales_channels():
+        y = normalized(grouped, (2, 3), weight, bias, per_channel, eps)
+    else:
+        y = normalized(grouped.cast(torch.float32), (2, 3), None, None, (1, groups, 1, 1), eps)
+        y = y * (weight.cast(y.dtype) if weight else 1) + (bias.cast(y.dtype) if bias else 0)
+    return y.cast(x.dtype).reshape(x.shape), mean, rstd
+
+
+def _suits_group_kernel(x: Tensor, groups: int) -> bool:
+    """It beats the general normalization, but is precompiled, and wrong for dynamic halves."""
+    grouped = x.rank > 2 and isinstance(product(x.shape), int) and 1 < groups < highest(x.shape[1])
+    return grouped and hasattr(x.net.raw, "add_normalization_v2") and upstream.builds_for_this_gpu()
+
+
+def _layer_scales_channels() -> bool:
+    """Seen on TensorRT-RTX. Standard TensorRT documents only one weight for each group."""
+    return upstream.is_rtx()
+
+
+def install(edits: Edits) -> None:
+    register(edits, torch.ops.aten.native_group_norm.default, group_norm)

@@ -1,0 +1,34 @@
+"""aten.index with several integer indices, which `x[i, j] += v` reads before it writes"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trt_patches.conversion.indexing import get
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.network import Tensor
+from trt_patches.patching.edits import Edits
+
+
+def index(call: Call, x: Tensor, indices: Sequence[Tensor | None]) -> Tensor:
+    return get(x, {axis: index for axis, index in enumerate(indices) if index is not None})
+
+
+def _several_integers(node: Node, settings: Any = None) -> bool:
+    given = tensors_of(node.args[1])
+    return len(given) > 1 and all(index.dtype in (torch.int32, torch.int64) for index in given)
+
+
+def install(edits: Edits) -> None:
+    register(
+        edits,
+        torch.ops.aten.index.Tensor,
+        index,
+        _several_integers,
+        lambda n: not _several_integers(n),
+    )

@@ -1,0 +1,24 @@
+"""aten.sort, whose stock validator takes it for granted that an axis is named"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.patching.edits import Edits
+
+
+def _validate(inner: Callable[..., bool], node: Node, settings: Any = None) -> bool:
+    if any(tensor.dim() == 0 for tensor in tensors_of(node.args[0])):
+        return False
+    if len(node.args) == 1:
+        node.args = (*node.args, -1)
+    return inner(node, settings)
+
+
+def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("sort_validator"), _validate)

@@ -1,0 +1,29 @@
+"""Reading a call to an entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trt_patches import upstream
+
+
+def by_name(point: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All the arguments that were passed, as keywords."""
+    signature = upstream.signature(point)
+    signature.bind(*args, **kwargs)  # raises the TypeError that the call would
+    return {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
+
+
+def is_torchscript(module: Any) -> bool:
+    return isinstance(module, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
+
+
+def uses_old_frontend(call: Mapping[str, Any]) -> bool:
+    """The TorchScript and FX frontends have options of their own, and none of our patches."""
+    ir = call.get("ir", "default")
+    return ir in ("ts", "torchscript", "fx") or (
+        ir == "default" and is_torchscript(call.get("module"))
+    )
