@@ -12,8 +12,8 @@ import torch
 import torch_tensorrt
 
 import trt_patches
-from trt_patches.check.cases import Function
 from trt_patches.errors import one_line
+from trt_patches.patching.case import Function
 
 from . import timing
 from .workload import DEVICE, Problem

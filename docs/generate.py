@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from trt_patches.patches.entry.options.table import TABLE
-from trt_patches.patching.catalog import PATCHES, RELEASES
+from trt_patches.patching.catalog import NAMES, record
+from trt_patches.patching.patch import RELEASES
 
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
@@ -25,7 +26,7 @@ def pages() -> dict[Path, str]:
     tables = {
         "patches.md": _table(
             ("name", "releases", "fault", "fix"),
-            ((f"`{p.name}`", _span(p.releases), p.fault, p.fix) for p in PATCHES),
+            ((f"`{n}`", _span(p.releases), p.fault, p.fix) for n in NAMES for p in [record(n)]),
         ),
         "options.md": _table(("option", "becomes"), ((f"`{r.name}`", r.meaning) for r in TABLE)),
     }

@@ -42,7 +42,7 @@ def _status(as_json: bool) -> bool:
         )
     else:
         print(summary(environment()), *filter(None, [problem]), "", sep="\n")
-        print(*(f"{p.name:18}{p.state:9}{p.reason}" for p in patches), sep="\n")
+        print(*(f"{p.name:20}{p.state:9}{p.reason}" for p in patches), sep="\n")
     return all(patch.state != "failed" for patch in patches)
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import sys
 import warnings
 from types import FrameType
 
+LOG = logging.getLogger("trt_patches")
 _OFF = ("", "0", "false", "no", "off")
 _NOT_THE_CALLER = ("trt_patches", "torch_tensorrt", "torch", "wrapt", "contextlib", "importlib")
 

@@ -1,24 +1,19 @@
-"""Which patches are wanted, and bringing Torch-TensorRT into line with that."""
+"""Which patches are wanted: `apply`, `revert`, `disabled` and `status`."""
 
 from __future__ import annotations
 
-import difflib
-import importlib
 import os
-import re
-import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .errors import PatchError, strict, warn
-from .patching.catalog import NAMES, PATCHES, RELEASES, Patch
-from .patching.edits import Edits
+from .errors import LOG, PatchError
+from .patching import installed
+from .patching.catalog import NAMES, Names, parse, record
 from .patching.on_import import when_imported
-
-Names = str | Iterable[str]
+from .patching.patch import RELEASES
 
 
 @dataclass(frozen=True)
@@ -32,9 +27,6 @@ class PatchStatus:
 
 _lock = threading.RLock()
 _unwanted: dict[str, str] = {}  # name: why
-_applied: dict[str, Edits] = {}
-_failed: dict[str, str] = {}
-_warned: set[str] = set()
 _suspensions = 0
 _watching = False
 _release: str | None = None  # set once torch_tensorrt is imported
@@ -47,10 +39,10 @@ def apply(only: Names | None = None, skip: Names | None = None) -> None:
     waits for that import.
     """
     global _watching
-    chosen = NAMES if only is None else _parse(only, "only")
+    chosen = NAMES if only is None else parse(only, "only")
     unwanted = {name: "not named in apply(only=)" for name in NAMES if name not in chosen}
-    unwanted |= dict.fromkeys(_parse(skip or (), "skip"), "named in apply(skip=)")
-    variable = _parse(os.environ.get("TRT_PATCHES_DISABLE", ""), "TRT_PATCHES_DISABLE")
+    unwanted |= dict.fromkeys(parse(skip or (), "skip"), "named in apply(skip=)")
+    variable = parse(os.environ.get("TRT_PATCHES_DISABLE", ""), "TRT_PATCHES_DISABLE")
     unwanted |= dict.fromkeys(variable, "named in TRT_PATCHES_DISABLE")
     with _lock:
         _choose(unwanted)
@@ -78,31 +70,27 @@ def disabled() -> Iterator[None]:
 def status() -> list[PatchStatus]:
     """Says of each patch whether it is applied, waiting, skipped or failed, and why."""
     with _lock:
-        return [_status(patch) for patch in PATCHES]
+        return [_status(name) for name in NAMES]
 
 
-def active() -> list[str]:
-    return [name for name in NAMES if name in _applied]
-
-
-def _status(patch: Patch) -> PatchStatus:
-    facts = patch.fault, patch.releases
-    if reason := _reason_to_skip(patch):
-        return PatchStatus(patch.name, "skipped", reason, *facts)
+def _status(name: str) -> PatchStatus:
+    facts = record(name).fault, record(name).releases
+    if reason := _reason_to_skip(name) or installed.not_needed.get(name):
+        return PatchStatus(name, "skipped", reason, *facts)
     if _release is None:
-        return PatchStatus(patch.name, "waiting", "torch_tensorrt is not imported yet", *facts)
-    if patch.name not in _applied:
-        return PatchStatus(patch.name, "failed", _failed.get(patch.name, "rolled back"), *facts)
+        return PatchStatus(name, "waiting", "torch_tensorrt is not imported yet", *facts)
+    if name not in installed.applied:
+        return PatchStatus(name, "failed", installed.failed.get(name, "rolled back"), *facts)
     reason = "has the fault" if _release in RELEASES else "is untested, but has its hooks"
-    return PatchStatus(patch.name, "applied", f"Torch-TensorRT {_release} {reason}", *facts)
+    return PatchStatus(name, "applied", f"Torch-TensorRT {_release} {reason}", *facts)
 
 
-def _reason_to_skip(patch: Patch) -> str | None:
-    if patch.name in _unwanted:
-        return _unwanted[patch.name]
+def _reason_to_skip(name: str) -> str | None:
+    if name in _unwanted:
+        return _unwanted[name]
     if _suspensions:
         return "inside disabled()"
-    if _release is not None and _nearest_known(_release) not in patch.releases:
+    if _release is not None and _nearest_known(_release) not in record(name).releases:
         return f"not needed on Torch-TensorRT {_release}"
     return None
 
@@ -118,18 +106,6 @@ def _nearest_known(release: str) -> str:
         return RELEASES[-1]
 
 
-def _parse(names: Names, source: str) -> list[str]:
-    words = re.split(r"[,\s]+", names) if isinstance(names, str) else map(str, names)
-    parsed = [word.strip().lower().replace("-", "_") for word in words if word.strip()]
-    for name in parsed:
-        if name not in NAMES:
-            hint = "".join(
-                f" (did you mean {n!r}?)" for n in difflib.get_close_matches(name, NAMES, 1)
-            )
-            raise ValueError(f"{source}: unknown patch {name!r}{hint}. Known: {', '.join(NAMES)}")
-    return parsed
-
-
 def _choose(unwanted: dict[str, str]) -> None:
     global _unwanted
     previous, _unwanted = _unwanted, unwanted
@@ -138,6 +114,7 @@ def _choose(unwanted: dict[str, str]) -> None:
     except PatchError:
         _unwanted = previous
         raise
+    _announce()
 
 
 def _suspend(step: int) -> None:
@@ -154,52 +131,17 @@ def _on_import(module: Any) -> None:
     with _lock:
         _release = release_of(module)
         _reconcile()
+        _announce()
 
 
 def _reconcile() -> None:
-    if _release is None:
-        return
-    wanted = [patch for patch in PATCHES if not _reason_to_skip(patch)]
-    added = [patch.name for patch in wanted if patch.name not in _applied and _install(patch)]
-    problems = [f"{p.name} is not applied: {_failed[p.name]}" for p in wanted if p.name in _failed]
-    if wanted and _release not in RELEASES:
+    if _release is not None:
+        wanted = [name for name in NAMES if not _reason_to_skip(name)]
         known = f"{RELEASES[0]} to {RELEASES[-1]}"
-        problems.insert(0, f"Torch-TensorRT {_release} is not a tested release ({known})")
-    if problems and strict():
-        _remove(added)
-        raise PatchError(f"trt_patches: {'; '.join(problems)}")
-    removed = [name for name in _applied if name not in {patch.name for patch in wanted}]
-    _remove(removed)
-    if added or removed:
-        _forget_compiled_graphs()
-    if news := [problem for problem in problems if problem not in _warned]:
-        _warned.update(news)
-        warn(f"{'; '.join(news)}. See trt_patches.status().")
+        untested = f"Torch-TensorRT {_release} is not a tested release ({known})"
+        installed.reconcile(wanted, [untested] if wanted and _release not in RELEASES else [])
 
 
-def _install(patch: Patch) -> bool:
-    edits = Edits(rank=-PATCHES.index(patch))
-    try:
-        importlib.import_module(f".{patch.module}", __package__).install(edits)
-    except BaseException as error:
-        edits.close()
-        if not isinstance(error, Exception):
-            raise
-        _failed[patch.name] = f"{type(error).__name__}: {error}"
-        return False
-    _failed.pop(patch.name, None)
-    _applied[patch.name] = edits
-    return True
-
-
-def _remove(names: list[str]) -> None:
-    for name in reversed(names):
-        _applied.pop(name).close()
-
-
-def _forget_compiled_graphs() -> None:
-    """torch.compile must not hand back a graph that was built under other patches."""
-    dynamo = sys.modules.get("torch._dynamo")
-    # Naming the backend to torch.compile can be what imports torch_tensorrt: nothing is stale yet.
-    if dynamo is not None and not sys.modules["torch"]._guards.TracingContext.try_get():
-        dynamo.reset_code_caches()
+def _announce() -> None:
+    if _release is not None and (names := installed.active()):
+        LOG.info("applied to Torch-TensorRT %s: %s", _release, ", ".join(names))

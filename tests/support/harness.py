@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trt_patches
 from trt_patches import upstream
-from trt_patches.check.cases import Function
 from trt_patches.diagnose.placement import placement
+from trt_patches.patching.case import Function
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import offline
 
@@ -125,7 +125,6 @@ def compile_model(model, sample, dynamic=None, frontend="dynamo", **options):
     model, inputs, options = as_module(model), on_device(sample), OPTIONS | options
     if frontend == "torch.compile":
         torch._dynamo.reset()
-        model = model.function if isinstance(model, Function) else model  # 2.11 trips on *inputs
         options = {"pass_through_build_failures": True} | options
         return torch.compile(
             model, backend="torch_tensorrt", options=options, dynamic=bool(dynamic)
@@ -166,7 +165,7 @@ def check(
     """Compiles with the first sample, and compares outputs and inputs after each call.
 
     `ours` names operators that our converters must have converted. `pytorch` names those that
-    must run in PyTorch, and nothing else may, unless it is None.
+    run in PyTorch: all of them and no other. Only generated programs may pass None instead.
     """
     seen.clear()
     eager, reference = as_module(model), as_module(model).double()
@@ -187,7 +186,7 @@ def check(
     if pytorch is not None:
         where = placement(compiled, lambda: compiled(*on_device(samples[0])))
         left = {op.removeprefix("aten.").partition(".")[0] for op in where.pytorch_ops}
-        assert left >= set(pytorch) if pytorch else not left, left
+        assert left == set(pytorch), left
     return compiled
 
 

@@ -4,27 +4,16 @@ import json
 
 import pytest
 import torch
-from support.harness import GPU, RELEASE, compile_model, python, rand
+from support.harness import GPU, RELEASE, is_applied, python
 
 import trt_patches
-from trt_patches.check.cases import cases
-from trt_patches.check.judge import judge
-from trt_patches.patching.catalog import PATCHES
+from trt_patches.check.judge import all_cases, cases_of, judge
+from trt_patches.patching.catalog import NAMES
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.registry import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
-CASES = cases()
-SHOWN_ELSEWHERE = {
-    "build_errors",
-    "engine_cache",
-    "full_compilation",
-    "grid_tables",
-    "half_division",
-    "item",
-    "launches",
-    "whole_attention",
-}
+CASES = all_cases()
 
 
 @pytest.fixture
@@ -40,39 +29,30 @@ def _graphs_as_on_a_gpu(gpu_attention, monkeypatch):
 
 
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [case for _, case in CASES], ids=lambda case: case.name)
 def test_patched(case):
     verdict = judge(case, engines_run=True)
     assert verdict.verdict == "ok", verdict.detail
 
 
+def failures(name):
+    cases = [case for case in cases_of(name) if GPU or not case.needs_gpu]
+    if not cases:
+        pytest.skip("needs a GPU")
+    verdicts = [judge(case, engines_run=True) for case in cases]
+    return [v for v in verdicts if not v.passed and "the evaluator has no" not in v.detail]
+
+
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
-@pytest.mark.parametrize(
-    "patch", [p for p in PATCHES if p.name not in SHOWN_ELSEWHERE], ids=lambda p: p.name
-)
-def test_stock_fails_on_just_the_releases_that_the_patch_names(patch):
-    """When this fails on a new release, the patch can retire there."""
-    with trt_patches.disabled():
-        verdicts = [judge(case, engines_run=True) for case in CASES if case.patch == patch.name]
-    failures = [v for v in verdicts if not v.passed and "the evaluator has no" not in v.detail]
-    assert verdicts
-    assert bool(failures) == (RELEASE in patch.releases), verdicts
-
-
-def test_stock_full_compilation_is_bare_on_just_the_releases_named():
-    with trt_patches.disabled():
-        compiled = compile_model(lambda x: {"y": x * 2}, (rand(3),), require_full_compilation=True)
-    [patch] = [p for p in PATCHES if p.name == "full_compilation"]
-    assert isinstance(compiled, torch.fx.GraphModule) == (RELEASE not in patch.releases)
-
-
-@pytest.mark.gpu
-def test_stock_build_errors_name_no_node():
-    [case] = [case for case in CASES if case.patch == "slice"]
-    with trt_patches.disabled():
-        verdict = judge(case, engines_run=True)
-    assert verdict.verdict == "error"
-    assert "aten.slice" not in verdict.detail
+@pytest.mark.parametrize("name", NAMES)
+def test_a_model_fails_with_just_its_patch_off(name):
+    """Where a patch is not applied, `test_patched` shows that its models do without it."""
+    if not is_applied(name):
+        pytest.skip("not needed here")
+    trt_patches.apply(skip=name)
+    found = failures(name)
+    print("SYMPTOM", name, RELEASE, found)
+    assert found
 
 
 @pytest.mark.once

@@ -20,11 +20,14 @@ from support.harness import (
 
 import trt_patches
 from trt_patches import state
-from trt_patches.network import Tensor
+from trt_patches.conversion.register import register
+from trt_patches.network import scan
+from trt_patches.patching import catalog, installed
 from trt_patches.patching.catalog import NAMES
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import names
 
+HOOKS = [upstream.hook(name) for name in names._PLACES if upstream.has(name)]
 CUMSUM = torch.ops.aten.cumsum.default
 
 
@@ -33,7 +36,7 @@ def states():
 
 
 def upstream_state():
-    hooks = [upstream.hook(name) for name in names._PLACES if upstream.has(name)]
+    hooks = list(HOOKS)
     hooks += vars(upstream.hook("interpreter")).values()
     functions = [
         (f.__code__, dict(f.__kwdefaults__ or {}), dict(vars(f)))
@@ -51,9 +54,9 @@ def run(code, **variables):
 
 def test_every_patch_of_this_release_is_applied():
     for patch in trt_patches.status():
-        assert patch.state == ("applied" if upstream.release() in patch.releases else "skipped"), (
-            patch
-        )
+        needed = upstream.release() in patch.releases
+        needed = needed and not getattr(catalog.load(patch.name), "not_needed", bool)()
+        assert patch.state == ("applied" if needed else "skipped"), patch
 
 
 @pytest.mark.once
@@ -87,7 +90,7 @@ def test_importing_last_works_and_revert_restores_upstream_exactly():
 
         before = snapshot()
         import trt_patches
-        assert trt_patches.status()[0].state == "applied" and snapshot() != before
+        assert "applied" in {patch.state for patch in trt_patches.status()} and snapshot() != before
         trt_patches.revert()
         assert snapshot() == before
     """)
@@ -101,7 +104,7 @@ def test_applying_twice_changes_nothing():
 
 def test_only_and_skip():
     trt_patches.apply(only=["cumsum", "Slice"], skip="slice")
-    assert state.active() == ["cumsum"]
+    assert installed.active() == ["cumsum"]
     check(lambda x: x.cumsum(0)[1:], [(rand(4),)], ours="cumsum")
     assert "slice" not in seen.converted
 
@@ -131,7 +134,7 @@ def test_disabled_nests_and_survives_an_exception():
     with trt_patches.disabled():
         with pytest.raises(KeyError), trt_patches.disabled():
             raise KeyError
-        assert not state.active()
+        assert not installed.active()
     assert states() == before
 
 
@@ -161,7 +164,7 @@ def _moved_hook(monkeypatch):
     """write_back needs this one after it has made several other changes."""
     trt_patches.revert()
     monkeypatch.setitem(names._PLACES, "cuda_graph_module", "runtime:gone")
-    monkeypatch.setattr(state, "_warned", set())
+    monkeypatch.setattr(installed, "_reported", set())
     yield
     monkeypatch.undo()
     trt_patches.apply()
@@ -196,7 +199,7 @@ def test_an_unknown_release_warns_and_gets_the_newest_patches(monkeypatch):
     monkeypatch.setattr(state, "_release", "2.99")
     with pytest.warns(trt_patches.PatchWarning, match="2.99 is not a tested release"):
         trt_patches.apply(only="cumsum gather")
-    assert state.active() == ["cumsum"]
+    assert installed.active() == ["cumsum"]
     monkeypatch.undo()
 
 
@@ -216,7 +219,7 @@ def test_concurrent_calls():
     for step in (threading.Thread.start, threading.Thread.join):
         list(map(step, threads))
     assert upstream_state() == before
-    assert not state._failed
+    assert not installed.failed
 
 
 def convert_in_a_worker():
@@ -247,68 +250,12 @@ def test_torch_compile_never_hands_back_a_graph_of_the_other_state():
 
 
 def test_a_failed_conversion_names_the_node_and_tensorrts_message(monkeypatch):
-    monkeypatch.setattr(Tensor, "scan", lambda x, dim: x + x.cast(torch.int32).window(0, 0, 2))
+    monkeypatch.setattr(scan, "scan", lambda x, dim: x + x.cast(torch.int32).window(0, 0, 2))
     with pytest.raises(
         trt_patches.ConversionError,
         match=r"aten.cumsum.default\(float32\[3, 4\], 1\). TensorRT says: \w+.*torch_executed_ops",
     ):
         compile_model(lambda x: x.cumsum(1), (rand(3, 4),))
-
-
-def test_a_failed_build_names_the_node_and_tensorrts_message():
-    def model(x):
-        return x.relu()[:, -1:] * 2
-
-    trt_patches.apply(skip="slice")
-    with pytest.raises(
-        trt_patches.ConversionError,
-        match=r"(?s)could not build the engine: \w+.*aten.slice.Tensor\(float32",
-    ):
-        compile_model(
-            model,
-            (rand(2, 7, 4),),
-            [{0: torch.export.Dim("b", max=8), 1: torch.export.Dim("n", min=2, max=9)}],
-        )
-
-
-def cache_key(function):
-    keys = []
-
-    def record(inner, module, inputs, settings, **options):
-        keys.append(upstream.hook("cache_key")(module, inputs, settings))
-        return inner(module, inputs, settings, **options)
-
-    with Edits() as edits:
-        edits.intercept(upstream.hook("convert_module"), record)
-        compile_model(function, (rand(3, 3),))
-    return keys[0]
-
-
-def test_the_engine_cache_key(monkeypatch):
-    keys = [cache_key(lambda x: x.softmax(0)), cache_key(lambda x: x.softmax(1))]
-    assert cache_key(lambda x: x.softmax(0)) == keys[0]
-    monkeypatch.setattr(trt_patches.version, "__version__", "99")
-    keys.append(cache_key(lambda x: x.softmax(0)))
-    trt_patches.apply(skip="slice")
-    keys.append(cache_key(lambda x: x.softmax(0)))
-    assert len(set(keys)) == 4
-
-
-def test_the_stock_cache_key_ignores_the_converters():
-    trt_patches.apply(only="slice")
-    key = cache_key(lambda x: x[1:] * 2)
-    trt_patches.revert()
-    assert cache_key(lambda x: x[1:] * 2) == key
-
-
-def test_weights_keep_their_names_between_builds():
-    def constants():
-        check(torch.nn.LayerNorm(8), [(rand(2, 8),)])
-        return [layer.name for layer in seen.of_kind("CONSTANT")]
-
-    first = constants()
-    assert first == constants()
-    assert [name.rpartition("_")[2] for name in first] == ["weight", "bias"]
 
 
 @pytest.mark.once
@@ -318,3 +265,58 @@ def test_status_command():
     )
     assert found["environment"]["torch_tensorrt"] == torch_tensorrt.__version__
     assert {p["name"]: p["state"] for p in found["patches"]} == states() | {"slice": "skipped"}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_applied_patch_has_changed_something(name):
+    trt_patches.apply(only=name)
+    assert states()[name] != "applied" or installed.applied[name]._exit_callbacks
+
+
+def test_a_patch_that_this_tensorrt_has_no_use_for_is_skipped():
+    [patch] = [patch for patch in trt_patches.status() if patch.name == "half_division"]
+    assert (patch.state == "skipped") == upstream.tensorrt_at_least("11.2")
+    assert (patch.state == "skipped") == ("divide right" in patch.reason)
+
+
+@pytest.mark.skipif(not upstream.at_least("2.13"), reason="the hook came with 2.13")
+def test_a_hook_that_this_release_should_have_is_missed(monkeypatch):
+    trt_patches.revert()
+    with monkeypatch.context() as changed:
+        changed.setitem(names._PLACES, "rewrite_negative_bounds", "runtime:gone")
+        changed.setenv("TRT_PATCHES_STRICT", "1")
+        with pytest.raises(trt_patches.PatchError, match=r"slice is not applied.*has moved"):
+            trt_patches.apply()
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+@pytest.mark.parametrize("target", [CUMSUM, torch.ops.aten.lgamma.default], ids=str)
+def test_two_patches_on_one_operator_undo_exactly(target, order):
+    trt_patches.revert()
+    before, both = upstream_state(), [Edits(), Edits()]
+    for edits in both:
+        register(edits, target, lambda call, x, *rest: x, takes=lambda node: True)
+    both[order[0]].close()
+    x = rand(3).to(DEVICE)
+    assert torch.equal(
+        compile_model(lambda x: target(x, 0) if target is CUMSUM else target(x), (x,))(x), x
+    )
+    both[order[1]].close()
+    assert upstream_state() == before
+
+
+def test_the_log(caplog):
+    with caplog.at_level("DEBUG", "trt_patches"):
+        trt_patches.apply(only="cumsum")
+        with trt_patches.disabled():
+            pass
+        check(lambda x: x.cumsum(0), [(torch.ones(3).double(),)], pytorch=["cumsum"])
+    said = [(r.levelname, r.getMessage()) for r in caplog.records if r.name == "trt_patches"]
+    assert said == [
+        ("INFO", f"applied to Torch-TensorRT {upstream.release()}: cumsum"),
+        (
+            "DEBUG",
+            "cumsum = aten.cumsum.default(float64[3], 0) runs in PyTorch: "
+            "an engine cannot hold torch.float64",
+        ),
+    ]

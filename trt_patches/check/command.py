@@ -13,7 +13,7 @@ from .verdict import Verdict
 from .worker import Worker
 
 _NOT_RUN = "No GPU: the engines were built but NOT RUN, so wrong values cannot show here."
-_ROW = "{:>5}  {:32}{:18}{:10}{}"
+_ROW = "{:>5}  {:36}{:20}{:10}{}"
 
 
 @dataclass(frozen=True)

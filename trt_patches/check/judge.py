@@ -10,15 +10,16 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_map_only
 
 from trt_patches.diagnose import verify
 from trt_patches.errors import one_line
+from trt_patches.patching import catalog
+from trt_patches.patching.case import Case, Function
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import at_least, offline
+from trt_patches.upstream.pytorch import reset_dynamo, tree_map_only
 from trt_patches.upstream.registry import change_decompositions
 
-from .cases import Case, Function
 from .verdict import Verdict
 
 
@@ -46,14 +47,27 @@ def prepare(edits: Edits) -> None:
     importlib.import_module("torch_tensorrt")
 
 
+def cases_of(patch: str) -> list[Case]:
+    torch.manual_seed(0)
+    return list(catalog.load(patch).cases())
+
+
+def all_cases() -> list[tuple[str, Case]]:
+    return [(patch, case) for patch in catalog.NAMES for case in cases_of(patch)]
+
+
 def judge(case: Case, engines_run: bool) -> Verdict:
     device = "cuda" if torch.cuda.is_available() else "cpu"
     model = case.model if isinstance(case.model, torch.nn.Module) else Function(case.model)
-    model = copy.deepcopy(model).to(device).eval()
-    case = replace(case, samples=[tuple(t.to(device) for t in sample) for sample in case.samples])
+    samples = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), list(case.samples))
+    case = replace(case, model=copy.deepcopy(model).to(device).eval(), samples=samples)
+    right = Verdict("ok" if engines_run else "built")
     try:
         with torch.no_grad(), _attention_that_converts():
-            report = verify(model, _compile(case, copy.deepcopy(model)), case.samples)
+            if case.inspect:
+                problem = case.inspect(case, _compile)
+                return Verdict("wrong", problem) if problem else right
+            report = verify(case.model, _compile(case), case.samples)
     except Exception as error:
         return Verdict("error", one_line(error))
     if errors := [sample.error for sample in report.samples if sample.error]:
@@ -62,7 +76,7 @@ def judge(case: Case, engines_run: bool) -> Verdict:
         return Verdict("wrong", report.problems[0])
     if (report.pytorch_ops or not report.engines) and not case.may_fall_back:
         return Verdict("fallback", ", ".join(report.pytorch_ops))
-    return Verdict("ok" if engines_run else "built")
+    return right
 
 
 def _attention_that_converts() -> AbstractContextManager[Any]:
@@ -70,16 +84,18 @@ def _attention_that_converts() -> AbstractContextManager[Any]:
     return nullcontext() if torch.cuda.is_available() else sdpa_kernel(SDPBackend.MATH)
 
 
-def _compile(case: Case, model: torch.nn.Module) -> Any:
+def _compile(case: Case) -> Any:
     import torch_tensorrt
 
+    model: Any = copy.deepcopy(case.model)
     inputs = copy.deepcopy(case.samples[0])
     options = {"min_block_size": 1, **case.options}
     options |= {} if torch.cuda.is_available() else offline.options()
     if case.frontend == "torch.compile":
-        torch._dynamo.reset()
+        reset_dynamo()
         options["pass_through_build_failures"] = True
-        return torch.compile(model, backend="torch_tensorrt", options=options, dynamic=False)
+        model = model.function if isinstance(model, Function) else model  # for stock 2.11
+        return torch.compile(model, backend="torch_tensorrt", options=options)
     if case.frontend == "torchscript":
         traced = torch.jit.trace(model, inputs)  # type: ignore[no-untyped-call]
         return torch_tensorrt.compile(traced, ir="dynamo", inputs=list(inputs), **options)

@@ -87,20 +87,19 @@ def _serve(pipe: Connection, patched: bool) -> None:
 
         from trt_patches.environment import environment
 
-        from .cases import cases
-        from .judge import judge, prepare
+        from .judge import all_cases, judge, prepare
 
         if not patched:
             state.revert()
         prepare(edits := Edits())
-        table, gpu = cases(), torch.cuda.is_available()
-        pipe.send({"environment": environment(), "cases": [(c.name, c.patch) for c in table]})
+        table, gpu = all_cases(), torch.cuda.is_available()
+        pipe.send({"environment": environment(), "cases": [(c.name, p) for p, c in table]})
     except Exception as error:
         pipe.send({"error": one_line(error)})
         return
     with edits, contextlib.suppress(EOFError):
         while True:
-            verdict, healthy = judge(table[pipe.recv()], gpu), True
+            verdict, healthy = judge(table[pipe.recv()][1], gpu), True
             try:
                 torch.ones(1, device="cuda" if gpu else "cpu").item()
             except RuntimeError:  # an engine has broken the CUDA context

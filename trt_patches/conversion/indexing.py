@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import zip_longest
+from typing import Any
 
 import torch
 
+from trt_patches.fx.nodes import bounds
 from trt_patches.network import (
     Size,
     Tensor,
     accumulator,
     broadcast_shapes,
     concat,
+    full,
     highest,
+    iota,
     lowest,
     maximum,
     product,
+    put_rows,
     same,
+    take,
     typical,
     where,
 )
-from trt_patches.network.duplicates import totals_by_key
+from trt_patches.network.duplicates import MAX_KEYS, RADIX, totals_by_key
 from trt_patches.network.scan import running_sum
+
+from .limits import MAX_VOLUME, largest_volume
 
 _WIDE_ROW = 8  # narrower rows would cost about as much in coordinates as in data
 
@@ -56,7 +66,7 @@ def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
     axes = list(indices)
     at = _place_of_indices(axes)
     positions = {axis: _position(index, x.shape[axis]) for axis, index in indices.items()}
-    return x.move(axes, at).flatten(at, at + len(axes)).take(at, _flat(x, positions))
+    return take(x.move(axes, at).flatten(at, at + len(axes)), at, _flat(x, positions))
 
 
 def _place_of_indices(axes: Sequence[int]) -> int:
@@ -80,13 +90,13 @@ def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at
     columns = [
         positions[axis].along(at, len(grid))
         if axis in positions
-        else x.net.iota(x.shape[axis]).along(next(places), len(grid))
+        else iota(x.net, x.shape[axis]).along(next(places), len(grid))
         for axis in range(depth)
     ]
     coordinates = concat([c.broadcast_to(grid).unsqueeze(len(grid)) for c in columns], len(grid))
     if not isinstance(product(grid), int):  # else every element works out its own coordinates
         coordinates, values = coordinates.flatten(0, len(grid)), values.flatten(0, len(grid))
-    return x.put(coordinates, values)
+    return put_rows(x, coordinates, values)
 
 
 def _select_through_map(
@@ -96,9 +106,9 @@ def _select_through_map(
     moved = x.move(list(positions), at)
     old, keys = moved.flatten(at, at + len(positions)), _flat(x, positions)
     size, count = old.shape[at], values.shape[at]
-    room = x.net.full((maximum(size, count),), 0, torch.int32)
-    writers = room.put(keys.unsqueeze(1), x.net.iota(count) + 1).window(0, 0, size)
-    new = _not_empty(values, at).take(at, writers - 1)
+    room = full(x.net, (maximum(size, count),), 0, torch.int32)
+    writers = put_rows(room, keys.unsqueeze(1), iota(x.net, count) + 1).window(0, 0, size)
+    new = take(_not_empty(values, at), at, (writers - 1).at_least(0))
     result = where((writers > 0).along(at, old.rank), new, old)
     return _moved_back(result.reshape(moved.shape), list(positions), at)
 
@@ -107,7 +117,7 @@ def _accumulated(x: Tensor, positions: Mapping[int, Tensor], values: Tensor) -> 
     """The final contents of each indexed slice, so that repeated indices all write the same."""
     keys, dtype = _flat(x, positions), accumulator(x.dtype)
     merged = x.move(list(positions), 0).flatten(0, len(positions))
-    old = merged.take(0, keys.at_most(merged.shape[0] - 1)).cast(dtype)
+    old = take(merged, 0, keys.at_most(merged.shape[0] - 1)).cast(dtype)
     added = totals_by_key(keys, values.cast(dtype).flatten(1))
     return (old + added.reshape(values.shape)).cast(x.dtype)
 
@@ -146,7 +156,7 @@ def spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
 
 def pick(values: Tensor, dim: int, index: Tensor) -> Tensor:
     """`take` with a clamped index, from an axis that may be empty."""
-    return _not_empty(values, dim).take(dim, index.at_most(values.shape[dim] - 1).at_least(0))
+    return take(_not_empty(values, dim), dim, index.at_most(values.shape[dim] - 1).at_least(0))
 
 
 def _not_empty(x: Tensor, dim: int) -> Tensor:
@@ -158,3 +168,18 @@ def _moved_back(x: Tensor, axes: Sequence[int], at: int) -> Tensor:
     rest = [axis for axis in range(x.rank) if axis not in axes]
     order = [*rest[:at], *axes, *rest[at:]]
     return x.permute([order.index(axis) for axis in range(x.rank)])
+
+
+def aligned_sizes(indices: Iterable[torch.Tensor]) -> Iterator[tuple[Any, ...]]:
+    """For each axis of their broadcast, last first, the size that each index has there."""
+    return zip_longest(*(reversed(index.shape) for index in indices), fillvalue=1)
+
+
+def cannot_accumulate(x: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> str | None:
+    """Of the example values for `put`."""
+    axes = aligned_sizes(indices.values())
+    count = math.prod(max(bounds(size)[1] for size in sizes) for sizes in axes)
+    if count > MAX_KEYS:
+        return f"it can have more than {MAX_KEYS} indices to accumulate"
+    row = largest_volume(size for axis, size in enumerate(x.shape) if axis not in indices)
+    return "its partial sums could exceed int32" if count * row * RADIX > MAX_VOLUME else None

@@ -8,11 +8,11 @@ from weakref import WeakKeyDictionary
 import tensorrt as trt
 import torch
 from torch.fx import Node
-from torch.utils._sympy.value_ranges import ValueRanges
 
 from trt_patches.fx.nodes import expression_bounds, ranges_of, value_of
-from trt_patches.network import HELD, Dim, Net, Size, Tensor, Unknown, lowest
+from trt_patches.network import BYTES, HELD, Dim, Net, Size, Tensor, Unknown, constant, lowest, wrap
 from trt_patches.upstream.interpreter import profile
+from trt_patches.upstream.pytorch import expression_of, value_range
 
 _profiles: WeakKeyDictionary[Any, dict[Any, tuple[int, int, int]]] = WeakKeyDictionary()
 
@@ -27,7 +27,9 @@ class Operands:
 
     def __init__(self, net: Net, interpreter: Any) -> None:
         if interpreter not in _profiles:
-            _profiles[interpreter] = {size.node.expr: span for size, span in profile(interpreter)}
+            _profiles[interpreter] = {
+                expression_of(size): span for size, span in profile(interpreter)
+            }
         self._net, self._profile = net, _profiles[interpreter]
 
     def convert(self, argument: Any, value: Any, name: str) -> Any:
@@ -40,16 +42,16 @@ class Operands:
         recorded = value_of(argument)
         if isinstance(value, torch.Tensor):
             value = value.detach().to(engine_dtype(value.dtype))
-            tensor = self._net.constant(value, f"{self._net.name}_{name}")
+            tensor = constant(self._net, value, f"{self._net.name}_{name}")
         else:
-            tensor = self._net.wrap(value).widened()
+            tensor = wrap(self._net, value).widened()
         if isinstance(recorded, (int, torch.SymInt)):
             return self._size(recorded, lambda: tensor.cast(torch.int64).reshape((1,)).raw)
         return self._as_recorded(tensor, recorded) if isinstance(recorded, torch.Tensor) else tensor
 
     def _as_recorded(self, tensor: Tensor, recorded: torch.Tensor) -> Tensor:
         """Stock converters give argmax as int32 and scalars with one axis, among other things."""
-        if engine_dtype(recorded.dtype) in HELD - {torch.uint8}:
+        if engine_dtype(recorded.dtype) in HELD - BYTES:
             tensor = tensor.cast(engine_dtype(recorded.dtype))
         if tensor.rank != recorded.dim():
             return tensor.reshape(()) if recorded.dim() == 0 and tensor.may_be_single else tensor
@@ -66,9 +68,9 @@ class Operands:
         return size if lowest(size) >= 0 else actual
 
     def _size(self, recorded: int | torch.SymInt, build: Any) -> Size:
-        if isinstance(recorded, int) or recorded.node.expr.is_number:
+        if isinstance(recorded, int) or expression_of(recorded).is_number:
             return int(recorded)
-        expression = recorded.node.expr
+        expression = expression_of(recorded)
         weights = dict(expression.as_coefficients_dict())
         if not all(weight.is_Integer for weight in weights.values()):
             weights = {expression: 1}
@@ -82,10 +84,10 @@ class Operands:
         for symbol in term.free_symbols:
             if symbol in self._profile:
                 low, typical[symbol], high = self._profile[symbol]
-                ranges[symbol] = ValueRanges(low, high)
+                ranges[symbol] = value_range(low, high)
             elif symbol in known:
                 span = known[symbol]  # a minimum of 2 stands for 1 as well
-                ranges[symbol] = ValueRanges(1, span.upper) if span.lower == 2 else span
+                ranges[symbol] = value_range(1, span.upper) if span.lower == 2 else span
         low_end, high_end = expression_bounds(term, ranges)
         guess = term.xreplace(typical)
         usual = int(guess) if isinstance(guess, int) or guess.is_Integer else low_end

@@ -8,17 +8,18 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from trt_patches import upstream
 from trt_patches.errors import ConversionError
 from trt_patches.fx.nodes import describe, tensors_of, value_of
-from trt_patches.network import HELD, MAX_RANK, Dim, Net, Tensor
+from trt_patches.network import BYTES, HELD, Dim, Net, Tensor, weak_typing
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import interpreter
-from trt_patches.upstream.registry import Validator, override_converter
+from trt_patches.upstream.pytorch import real_tensors, schema_of, tree_leaves
+from trt_patches.upstream.registry import Picks, override_converter
 
+from .fallback import Declines, declined
+from .limits import too_large, unholdable
 from .operands import Operands, engine_dtype
 
 
@@ -31,8 +32,13 @@ class Call:
 
     @property
     def dtype(self) -> torch.dtype:
-        """PyTorch's type for the (first) result."""
-        return engine_dtype(tensors_of(self.node)[0].dtype)
+        """The type in which to make the (first) result: PyTorch's, or int32 for bytes."""
+        dtype = engine_dtype(tensors_of(self.node)[0].dtype)
+        return torch.int32 if dtype in BYTES else dtype
+
+    @property
+    def settings(self) -> Any:
+        return interpreter.current().compilation_settings
 
     def uses(self, index: int) -> bool:
         """Whether the graph reads that one of several results."""
@@ -43,26 +49,41 @@ def register(
     edits: Edits,
     target: Any,
     function: Callable[..., Any],
-    accepts: Validator | None = None,
-    stock: Callable[[Node], bool] | None = None,
+    declines: Declines | None = None,
+    *,
+    takes: Picks | None = None,
+    stock: Picks | None = None,
+    any_volume: bool = False,
 ) -> None:
     """`function(call, *args, **kwargs)` mirrors the operator's ATen signature.
 
-    A node runs in PyTorch if TensorRT cannot hold its tensors or `accepts` says no. The stock
-    converters see only the nodes that `stock` picks, and see them first.
+    It converts every node of the operator, or just those that `takes` picks. A node of ours runs in
+    PyTorch if TensorRT cannot hold its tensors or `declines` gives a reason. The stock converters
+    have the first try at the nodes that `stock` picks. `any_volume` says that the function has
+    run right beyond 2**31 elements.
     """
 
+    def is_ours(node: Node) -> bool:
+        """A graph that was not exported may lack the records by which we judge."""
+        judged = _is_recorded(node) or not (declines or takes)
+        return judged and (takes is None or takes(node))
+
+    def leaves_to_stock(node: Node) -> bool:
+        return not is_ours(node) or (stock is not None and stock(node))
+
     def validator(node: Node, settings: Any = None) -> bool:
-        if not _holdable(node, settings):
-            return False
-        recorded = all(value_of(n) is not None for n in (node, *node.all_input_nodes))
-        return accepts is None or (recorded and accepts(node, settings))
+        return is_ours(node) and not declined(
+            node,
+            unholdable(node, settings)
+            or (None if any_volume else too_large(node))
+            or (declines(node, settings) if declines else None),
+        )
 
     def converter(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
         node = interpreter.current_node()
         cause = None
         # torch.compile converts under a fake mode, but constants need real memory.
-        with interpreter.logged_errors() as errors, _disable_current_modes():
+        with interpreter.logged_errors() as errors, real_tensors():
             try:
                 result = _convert(function, node, args, kwargs, name)
             except Exception as error:
@@ -76,19 +97,43 @@ def register(
         return result
 
     interpreter.observe(edits)
-    override_converter(edits, target, converter, validator, stock)
+    edits.intercept(upstream.hook("builder_config"), _obey_pins)
+    override_converter(edits, target, converter, validator, leaves_to_stock)
+
+
+def current_net(role: str) -> Net:
+    """For layers that are added beside a stock converter's. `role` keeps their names apart."""
+    return _net(f"{interpreter.current_name()}_{role}")
+
+
+def _net(name: str) -> Net:
+    owner = interpreter.current()
+    return Net(owner.ctx.net, name, interpreter.constant_maker(owner))
+
+
+def _is_recorded(node: Node) -> bool:
+    return all(value_of(n) is not None for n in (node, *node.all_input_nodes))
+
+
+def _obey_pins(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
+    config = inner(owner, *args, **kwargs)
+    if weak_typing.is_weakly_typed(owner.ctx.net):
+        weak_typing.obey_pins(owner.ctx.net, config)
+    return config
 
 
 def _convert(function: Callable[..., Any], node: Node, args: Any, kwargs: Any, name: str) -> Any:
-    net = interpreter.network(interpreter.current(), name)
+    net = _net(name)
     operands = Operands(net, interpreter.current())
-    schema = getattr(node.target, "_schema", None)
+    schema = schema_of(node.target)
     names = [entry.name for entry in schema.arguments] if schema else ["left", "right"]
     result = function(
         Call(net, node),
         *map(operands.convert, node.args, args, names),
         **{key: operands.convert(node.kwargs[key], kwargs[key], key) for key in kwargs},
     )
+    if weak_typing.is_weakly_typed(net.raw):
+        weak_typing.pin_float32(net.layers)
     given = tree_leaves((args, kwargs))
 
     def finish(value: Any, recorded: Any) -> Any:
@@ -105,17 +150,3 @@ def _convert(function: Callable[..., Any], node: Node, args: Any, kwargs: Any, n
     if isinstance(result, tuple):
         return tuple(map(finish, result, value_of(node) or [None] * len(result)))
     return finish(result, value_of(node))
-
-
-def _holdable(node: Node, settings: Any) -> bool:
-    # Torch-TensorRT rewrites complex tensors as real ones, and the records may lag behind.
-    held = set(HELD) | {torch.complex64}
-    if getattr(settings, "truncate_double", False):
-        held.add(torch.float64)
-    if upstream.is_rtx() and not upstream.tensorrt_at_least("1.6"):
-        held.remove(torch.int8)
-    results = tensors_of(node)
-    if any(t.dtype == torch.uint8 for t in results) and any(u.op != "output" for u in node.users):
-        return False  # an engine holds uint8 only at its inputs and outputs
-    tensors = results + tensors_of((node.args, node.kwargs))
-    return all(t.dtype in held and t.dim() <= MAX_RANK for t in tensors)

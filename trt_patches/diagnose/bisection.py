@@ -10,10 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_map
 
 from trt_patches import upstream
 from trt_patches.errors import one_line
@@ -21,6 +19,7 @@ from trt_patches.fx.nodes import describe
 from trt_patches.fx.spelling import operator_names
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.values import several
+from trt_patches.upstream.pytorch import OpOverload, tree_map
 
 from .prefix import LAST, operators, prefix, whole
 from .samples import Sample

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_flatten_with_path, tree_leaves
 
 from trt_patches.fx.nodes import brief
+from trt_patches.upstream.pytorch import keystr, tree_flatten_with_path, tree_leaves
 
 _ROUNDINGS = 4
 _LEAST_RELATIVE = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node, graph_module
+from torch.fx import GraphModule, Node
 
+from trt_patches import upstream
+from trt_patches.fx.marks import REPLAYS_A_WRITE
 from trt_patches.fx.nodes import value_of
-from trt_patches.patches.lowering.write_back.mutations import IN_EPILOGUE
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import compiled as stock
+from trt_patches.upstream.pytorch import OpOverload
 
 _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
 
@@ -47,13 +49,13 @@ def _graphs_run_by(call: Callable[[], Any]) -> list[GraphModule]:
         return inner(wrapper, module, *args, **kwargs)
 
     with Edits() as edits:
-        edits.intercept(graph_module._WrappedCall.__call__, record)
+        edits.intercept(upstream.hook("graph_call"), record)
         call()
     return seen
 
 
 def _computes(node: Node) -> bool:
-    if node.op not in ("call_function", "call_method") or node.meta.get(IN_EPILOGUE):
+    if node.op not in ("call_function", "call_method") or node.meta.get(REPLAYS_A_WRITE):
         return False
     on_sizes = isinstance(value_of(node), (torch.SymInt, torch.SymBool, torch.SymFloat, int))
     bookkeeping = _name(node) == "getitem" or _BOOKKEEPING.match(_name(node))
@@ -61,6 +63,6 @@ def _computes(node: Node) -> bool:
 
 
 def _name(node: Node) -> str:
-    if isinstance(node.target, (str, torch._ops.OpOverload)):
+    if isinstance(node.target, (str, OpOverload)):
         return str(node.target)
     return getattr(node.target, "__name__", str(node.target))

@@ -16,9 +16,9 @@ from torch.export.graph_signature import (
     TensorArgument,
 )
 from torch.fx import Graph, Node
-from torch.utils._pytree import tree_structure
 
 from trt_patches.fx.nodes import tensors_of, value_of
+from trt_patches.upstream.pytorch import share_storage, tree_structure
 
 aten = torch.ops.aten
 LAST = "trt_patches_last"  # in meta["custom"], which decomposition hands on
@@ -71,7 +71,7 @@ def prefix(program: ExportedProgram, last: Node) -> ExportedProgram:
 def _distinct(graph: Graph, node: Node) -> Node:
     """Stock engines can lose an output that is also an input or another output."""
     value = value_of(node)
-    aliases = any(torch._C._is_alias_of(value, other) for other in tensors_of(node.args))  # type: ignore[attr-defined]
+    aliases = any(share_storage(value, other) for other in tensors_of(node.args))
     if not aliases or value.is_complex():
         return node
     same = aten.logical_and.default if value.dtype == torch.bool else aten.maximum.default

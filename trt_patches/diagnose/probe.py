@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from trt_patches.patches.lowering.mixed_precision.rules import PRODUCTS
+from trt_patches.fx.families import PRODUCTS
+from trt_patches.upstream.pytorch import TorchDispatchMode, tree_leaves
 
 aten = torch.ops.aten
 _ALONG_AN_AXIS = (

@@ -10,9 +10,16 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from trt_patches.fx.nodes import brief
+from trt_patches.upstream.pytorch import (
+    expression_of,
+    shape_env_of,
+    tree_flatten,
+    tree_leaves,
+    tree_map_only,
+    tree_unflatten,
+)
 
 _CONTAINERS = (tuple, list, Mapping)
 
@@ -80,7 +87,7 @@ def at_other_sizes(program: ExportedProgram, sample: Sample) -> Iterator[tuple[s
     shapes = [value.shape if isinstance(value, torch.Tensor) else [value] for value in recorded]
     sizes = [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
     known = {
-        symbol: size.node.shape_env for size in sizes for symbol in size.node.expr.free_symbols
+        symbol: shape_env_of(size) for size in sizes for symbol in expression_of(size).free_symbols
     }
     choices = {symbol: _choices(program, symbol, env) for symbol, env in known.items()}
     for label in ("smallest", "largest", "odd") if choices else ():
@@ -101,7 +108,7 @@ def _choices(program: ExportedProgram, symbol: Any, env: Any) -> dict[str, int]:
 def _resized(value: Any, shape: Iterable[Any], chosen: Mapping[Any, int]) -> Any:
     for dim, size in enumerate(shape):
         if isinstance(size, torch.SymInt):
-            length = int(size.node.expr.xreplace(chosen))
+            length = int(expression_of(size).xreplace(chosen))
             if not isinstance(value, torch.Tensor):
                 return length
             value = value.index_select(

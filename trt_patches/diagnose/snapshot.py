@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from trt_patches.upstream.pytorch import buffer_table, version_of
+
 
 def _modules(*roots: Any) -> list[torch.nn.Module]:
     owners = (getattr(root, "__self__", root) for root in roots)  # a bound method has one too
@@ -25,7 +27,9 @@ class Snapshot:
 
     def __init__(self, model: Any, compiled: Any = None) -> None:
         eager = _modules(model)
-        tables: list[dict[str, Any]] = [module._buffers for module in _modules(model, compiled)]
+        tables: list[dict[str, Any]] = [
+            buffer_table(module) for module in _modules(model, compiled)
+        ]
         self._tables = [(table, dict(table)) for table in (*tables, *map(vars, eager))]
         values = [value for _, saved in self._tables for value in saved.values()]
         self._lists = [(value, list(value)) for value in values if type(value) is list]
@@ -56,7 +60,7 @@ def preserved(model: Any, compiled: Any) -> Iterator[None]:
     state = Snapshot(model, compiled)
     weights = [p for module in _modules(model) for p in module.parameters(recurse=False)]
     saved = [
-        (p, p._version, p.detach().to("cpu", copy=True)) for p in weights if not p.is_inference()
+        (p, version_of(p), p.detach().to("cpu", copy=True)) for p in weights if not p.is_inference()
     ]
     gpus = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     try:
@@ -65,5 +69,5 @@ def preserved(model: Any, compiled: Any) -> Iterator[None]:
     finally:
         state.restore()
         for weight, version, contents in saved:
-            if weight._version != version:
+            if version_of(weight) != version:
                 overwrite(weight, contents)

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.utils._pytree import tree_map_only
 
-from trt_patches import state
 from trt_patches.errors import one_line
+from trt_patches.patching import installed
+from trt_patches.upstream.pytorch import tree_map_only
 
 from .compare import Tolerance, compare
 from .placement import Placement, placement
@@ -64,7 +64,7 @@ def verify(
                 results.append(SampleResult(label, str(sample), skipped=refusal))
             else:
                 results.append(pair.run(label, sample, tolerance))
-    return Report(tuple(results), where.engines, where.pytorch_ops, tuple(state.active()))
+    return Report(tuple(results), where.engines, where.pytorch_ops, tuple(installed.active()))
 
 
 class _Pair:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -9,19 +10,17 @@ from typing import Any
 import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves
-from torch.utils._sympy.value_ranges import bound_sympy
+
+from trt_patches.upstream.pytorch import (
+    bound,
+    expression_of,
+    hint_of,
+    schema_of,
+    shape_env_of,
+    tree_leaves,
+)
 
 _BEYOND_ANY_SIZE = 2**62
-
-ATTENTION = frozenset(
-    {
-        torch.ops.aten.scaled_dot_product_attention,
-        torch.ops.aten._scaled_dot_product_flash_attention,
-        torch.ops.aten._scaled_dot_product_efficient_attention,
-        torch.ops.aten._scaled_dot_product_cudnn_attention,
-    }
-)
 
 
 def value_of(argument: Any) -> Any:
@@ -44,7 +43,7 @@ def tensors_of(argument: Any) -> list[torch.Tensor]:
 
 def arguments(node: Node) -> dict[str, Any]:
     """An ATen node's arguments by their names in its schema, defaults included."""
-    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    schema = schema_of(node.target).arguments
     named = {entry.name: entry.default_value for entry in schema}
     return named | dict(zip(named, node.args, strict=False)) | dict(node.kwargs)
 
@@ -58,32 +57,44 @@ def bounds(size: int | torch.SymInt) -> tuple[float, float]:
     """The least and greatest value that export allows."""
     if isinstance(size, int):
         return size, size
-    return expression_bounds(size.node.expr, ranges_of(size))
+    return expression_bounds(expression_of(size), ranges_of(size))
+
+
+def extremes(size: int | torch.SymInt) -> set[int]:
+    """Values that it really takes, at the ends of the ranges. `bounds` can be wider than any."""
+    if isinstance(size, int):
+        return {size}
+    expression = expression_of(size)
+    symbols = list(expression.free_symbols)
+    spans = [expression_bounds(symbol, ranges_of(size)) for symbol in symbols]
+    ends = [[int(end) for end in span if math.isfinite(end)] for span in spans]
+    corners = (dict(zip(symbols, corner, strict=True)) for corner in itertools.product(*ends))
+    return {int(expression.subs(corner)) for corner in corners}
 
 
 def ranges_of(size: Any) -> dict[Any, Any]:
     """The range of each symbol in the trace that made this size."""
-    ranges: dict[Any, Any] = size.node.shape_env.var_to_range
+    ranges: dict[Any, Any] = shape_env_of(size).var_to_range
     return ranges
 
 
 def expression_bounds(expression: Any, ranges: Mapping[Any, Any]) -> tuple[float, float]:
-    found = bound_sympy(expression, dict(ranges))
-    low = int(found.lower) if found.lower > -_BEYOND_ANY_SIZE else -math.inf
-    high = int(found.upper) if found.upper < _BEYOND_ANY_SIZE else math.inf
+    lower, upper = bound(expression, ranges)
+    low = int(lower) if lower > -_BEYOND_ANY_SIZE else -math.inf
+    high = int(upper) if upper < _BEYOND_ANY_SIZE else math.inf
     return low, high
 
 
 def example_size(tensor: torch.Tensor) -> int:
     """Its number of elements for the example inputs, or 0 if that depends on the data."""
-    return math.prod(n if isinstance(n, int) else n.node.hint or 0 for n in tensor.shape)
+    return math.prod(n if isinstance(n, int) else hint_of(n) or 0 for n in tensor.shape)
 
 
 def known_equal(a: Any, b: Any) -> bool:
     """Compares sizes or shapes without adding a guard."""
     if isinstance(a, (tuple, list)):
         return len(a) == len(b) and all(map(known_equal, a, b))
-    left, right = (n.node.expr if isinstance(n, torch.SymInt) else n for n in (a, b))
+    left, right = (expression_of(n) if isinstance(n, torch.SymInt) else n for n in (a, b))
     return bool(left == right)
 
 

@@ -6,7 +6,8 @@ import re
 from typing import Any
 
 import torch
-from torch._ops import OpOverload, OpOverloadPacket
+
+from trt_patches.upstream.pytorch import OpOverload, OpOverloadPacket, qualified_name
 
 # What a TorchScript-era name has become by the time that the graph is partitioned.
 _LOWERED = {
@@ -53,7 +54,7 @@ def operator_names(spelling: Any) -> set[Any]:
     if op is None:
         return {spelling}
     packet = op.overloadpacket if isinstance(op, OpOverload) else op
-    namespace, name = packet._qualified_op_name.split("::")
+    namespace, name = qualified_name(packet).split("::")
     space = getattr(torch.ops, namespace)
     if name.endswith("_") and not name.endswith("__") and hasattr(space, name[:-1]):
         name = name[:-1]

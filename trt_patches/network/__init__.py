@@ -4,8 +4,10 @@ A `Size` is an int or a run-time integer with the same operators, so one piece o
 static and dynamic shapes. A `Tensor` has Python's operators and knows its shape as sizes.
 """
 
-from .dtypes import HALVES, HELD, accumulator
+from .dtypes import BYTES, HALVES, HELD, accumulator
+from .gather import put_along, put_rows, take, take_along
 from .net import Net
+from .shapes import broadcast_shapes
 from .size import (
     INFINITY,
     Dim,
@@ -13,6 +15,7 @@ from .size import (
     Unknown,
     ceil_div,
     highest,
+    is_static,
     lowest,
     maximum,
     minimum,
@@ -20,9 +23,10 @@ from .size import (
     same,
     typical,
 )
-from .tensor import MAX_RANK, Tensor, broadcast_shapes, concat, where
+from .tensor import MAX_RANK, Tensor, concat, constant, full, iota, scalar, where, wrap
 
 __all__ = [
+    "BYTES",
     "HALVES",
     "HELD",
     "INFINITY",
@@ -36,12 +40,22 @@ __all__ = [
     "broadcast_shapes",
     "ceil_div",
     "concat",
+    "constant",
+    "full",
     "highest",
+    "iota",
+    "is_static",
     "lowest",
     "maximum",
     "minimum",
     "product",
+    "put_along",
+    "put_rows",
     "same",
+    "scalar",
+    "take",
+    "take_along",
     "typical",
     "where",
+    "wrap",
 ]

@@ -16,6 +16,7 @@ TO_TRT = {
 FROM_TRT = {theirs: ours for ours, theirs in TO_TRT.items()}
 
 HELD = frozenset(TO_TRT)
+BYTES = frozenset({torch.uint8, torch.int8})
 HALVES = frozenset({torch.float16, torch.bfloat16})
 
 

@@ -9,8 +9,11 @@ from __future__ import annotations
 import functools
 import operator
 
+import tensorrt as trt
+import torch
+
 from .size import Size, ceil_div, highest, product, typical
-from .tensor import Tensor, where
+from .tensor import Tensor, iota, scalar, where
 
 _SHORT = 16  # up to this length, adding the slices up beats a thread block for each row
 _MANY_SHORT_ROWS = 2048
@@ -20,6 +23,13 @@ _FEW_ROWS = 192  # about as many as a large GPU scans at once
 _LONG = 4096
 _BLOCK = 2048
 _FEW_BLOCKS = 256  # up to this many, one masked sum gives every block's offset
+
+
+def scan(x: Tensor, dim: int, exclusive: bool = False) -> Tensor:
+    """Running sums by one cumulative layer."""
+    axis = scalar(x.net, dim, torch.int32).raw
+    op = trt.CumulativeOperation.SUM
+    return x.result(x.net.raw.add_cumulative(x.raw, axis, op, exclusive, False))
 
 
 def running_sum(x: Tensor, dim: int, fanned_out: bool = True) -> Tensor:
@@ -38,9 +48,9 @@ def running_sum(x: Tensor, dim: int, fanned_out: bool = True) -> Tensor:
     if (typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS) or _is_long(length, rows):
         last = x.rank - 1
         moved = x.move([dim], last)
-        scanned = _blocked(moved) if _is_long(length, rows) else moved.scan(last)
+        scanned = _blocked(moved) if _is_long(length, rows) else scan(moved, last)
         return scanned.move([last], dim)
-    return x.scan(dim)
+    return scan(x, dim)
 
 
 def _is_long(length: Size, rows: float) -> bool:
@@ -56,13 +66,13 @@ def _is_small(x: Tensor) -> bool:
 def _in_groups(x: Tensor) -> Tensor:
     """Each short group of a row adds up, by itself, everything that comes before it."""
     length = x.shape[1]
-    starts = x.net.iota(length // _SHORT).unsqueeze(1) * _SHORT
-    offsets = where(x.net.iota(length) < starts, x.unsqueeze(1), 0).sum(2)
+    starts = iota(x.net, length // _SHORT).unsqueeze(1) * _SHORT
+    offsets = where(iota(x.net, length) < starts, x.unsqueeze(1), 0).sum(2)
     return _unrolled(x.unflatten(1, length // _SHORT, _SHORT), 2, _SHORT) + offsets
 
 
 def _unrolled(x: Tensor, dim: int, length: int) -> Tensor:
-    position = x.net.iota(length).along(dim, x.rank)
+    position = iota(x.net, length).along(dim, x.rank)
     terms = [where(position > i - 1, x.window(dim, i, 1), 0) for i in range(length)]
     return functools.reduce(operator.add, terms)
 
@@ -72,13 +82,13 @@ def _blocked(x: Tensor) -> Tensor:
     shape, length = x.shape, x.shape[-1]
     size = _block_size(length)
     count = ceil_div(length, size)
-    blocks = x.flatten(0, x.rank - 1).pad(1, count * size).unflatten(1, count, size).scan(2)
+    blocks = scan(x.flatten(0, x.rank - 1).pad(1, count * size).unflatten(1, count, size), 2)
     totals = blocks.window(2, size - 1, 1).flatten(1)
     if highest(count) <= _FEW_BLOCKS:
-        number = x.net.iota(count)
+        number = iota(x.net, count)
         offsets = where(number < number.unsqueeze(1), totals.unsqueeze(1), 0).sum(2)
     else:
-        offsets = totals.scan(1, exclusive=True).unsqueeze(2)
+        offsets = scan(totals, 1, exclusive=True).unsqueeze(2)
     return (blocks + offsets).flatten(1).window(1, 0, length).reshape(shape)
 
 

@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import tensorrt as trt
+import torch
 
-if TYPE_CHECKING:
-    from .net import Net
+from .net import Net
 
 INFINITY = math.inf
 Op: TypeAlias = trt.ElementWiseOperation
@@ -158,6 +158,25 @@ def product(sizes: Iterable[Size]) -> Size:
     return reduce(operator.mul, sizes, one)
 
 
+def is_static(sizes: Iterable[Size]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def vector(net: Net, sizes: Sequence[Size]) -> trt.ITensor:
+    """The sizes as one int64 shape tensor."""
+    key = tuple(sizes)
+    if key not in net.vectors:
+        net.vectors[key] = _vector(net, key)
+    return net.vectors[key]
+
+
+def _vector(net: Net, sizes: tuple[Size, ...]) -> trt.ITensor:
+    if is_static(sizes):
+        return net.weights(torch.tensor(sizes, dtype=torch.int64, device="cpu"))
+    parts = [size.raw if isinstance(size, Dim) else vector(net, [size]) for size in sizes]
+    return parts[0] if len(parts) == 1 else net.output(net.raw.add_concatenation(parts))
+
+
 def _floor_div(net: Net, a: Size, b: Size) -> Size:
     """`a // b`, for positive `b`."""
     if same(b, 1):
@@ -180,4 +199,4 @@ def _net_of(*sizes: Size) -> Net:
 
 def _later(op: Op, a: Size, b: Size) -> Build:
     net = _net_of(a, b)
-    return lambda: net.output(net.raw.add_elementwise(net.vector([a]), net.vector([b]), op))
+    return lambda: net.output(net.raw.add_elementwise(vector(net, [a]), vector(net, [b]), op))

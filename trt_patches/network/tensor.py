@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from functools import cache
+from typing import TypeAlias
 
 import tensorrt as trt
 import torch
 
-from .dtypes import FROM_TRT, TO_TRT
-from .size import Dim, Size, highest, lowest, maximum, minimum, product, same, typical
-
-if TYPE_CHECKING:
-    from .net import Net
+from .dtypes import BYTES, FROM_TRT, TO_TRT
+from .net import Net
+from .shapes import broadcast_shapes, broadcast_step, may_be_one, same_shape
+from .size import (
+    INFINITY,
+    Dim,
+    Size,
+    highest,
+    is_static,
+    product,
+    same,
+    vector,
+)
 
 MAX_RANK = 8
 Op: TypeAlias = trt.ElementWiseOperation
@@ -39,15 +48,18 @@ class Tensor:
     @property
     def may_be_single(self) -> bool:
         """Whether it has one axis, which can be of size 1."""
-        return self.rank == 1 and _may_be_one(self.shape[0])
+        return self.rank == 1 and may_be_one(self.shape[0])
 
     def __repr__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 
-    def _result(self, layer: trt.ILayer | None, shape: Iterable[Size] | None = None) -> Tensor:
+    def __bool__(self) -> bool:
+        raise TypeError("a tensor's value is known only at run time: test `is None` instead")
+
+    def result(self, layer: trt.ILayer | None, shape: Iterable[Size] | None = None) -> Tensor:
         return Tensor(self.net, self.net.output(layer), self.shape if shape is None else shape)
 
-    def _resized(self, dim: int, *sizes: Size) -> tuple[Size, ...]:
+    def resized(self, dim: int, *sizes: Size) -> tuple[Size, ...]:
         return (*self.shape[:dim], *sizes, *self.shape[dim + 1 :])
 
     # Types
@@ -58,29 +70,31 @@ class Tensor:
         x = self
         if dtype == torch.uint8 and not x.dtype.is_floating_point:
             x = x.cast(torch.int32) % 256
+        if dtype == torch.int8 and x.dtype != torch.bool:  # PyTorch wraps around
+            x = (x.cast(torch.int32) + 128) % 256 - 128
         if torch.uint8 in (dtype, x.dtype) and torch.float32 not in (dtype, x.dtype):
             x = x.cast(torch.float32)  # TensorRT converts uint8 only to and from floats
-        return x._result(x.net.raw.add_cast(x.raw, TO_TRT[dtype]))
+        return x.result(x.net.raw.add_cast(x.raw, TO_TRT[dtype]))
 
     def widened(self) -> Tensor:
-        """uint8 as int32, since only casts take uint8."""
-        return self.cast(torch.int32) if self.raw.dtype == trt.DataType.UINT8 else self
+        """Bytes as int32, since few layers other than casts take them."""
+        return self.cast(torch.int32) if self.is_held and self.dtype in BYTES else self
 
     def copy(self) -> Tensor:
-        return self._result(self.net.raw.add_identity(self.raw))
+        return self.result(self.net.raw.add_identity(self.raw))
 
     # Layout
 
     def reshape(self, shape: Sequence[Size]) -> Tensor:
-        if _same_shape(shape, self.shape):
+        if same_shape(shape, self.shape):
             return self
         layer = self.net.raw.add_shuffle(self.raw)
         layer.zero_is_placeholder = False
-        if _static(shape):
+        if is_static(shape):
             layer.reshape_dims = tuple(shape)
         else:
-            layer.set_input(1, self.net.vector(shape))
-        return self._result(layer, shape)
+            layer.set_input(1, vector(self.net, shape))
+        return self.result(layer, shape)
 
     def flatten(self, start: int = 0, stop: int | None = None) -> Tensor:
         """Merges the axes from `start` up to `stop` into one; no axes make an axis of size 1."""
@@ -89,7 +103,7 @@ class Tensor:
         return self.reshape((*self.shape[:start], merged, *self.shape[stop:]))
 
     def unflatten(self, dim: int, *sizes: Size) -> Tensor:
-        return self.reshape(self._resized(dim, *sizes))
+        return self.reshape(self.resized(dim, *sizes))
 
     def unsqueeze(self, dim: int) -> Tensor:
         return self.flatten(dim, dim)
@@ -107,7 +121,7 @@ class Tensor:
             return self
         layer = self.net.raw.add_shuffle(self.raw)
         layer.first_transpose = tuple(order)
-        return self._result(layer, (self.shape[axis] for axis in order))
+        return self.result(layer, (self.shape[axis] for axis in order))
 
     def move(self, sources: Sequence[int], to: int) -> Tensor:
         """Puts the axes `sources` side by side, the first of them at `to`."""
@@ -119,61 +133,29 @@ class Tensor:
             return self
         starts = [start if axis == dim else 0 for axis in range(self.rank)]
         steps = [step if axis == dim else 1 for axis in range(self.rank)]
-        return self._slice(starts, self._resized(dim, length), steps)
+        return self._slice(starts, self.resized(dim, length), steps)
 
     def broadcast_to(self, shape: Sequence[Size]) -> Tensor:
         x = self.with_rank(len(shape))
-        if _same_shape(x.shape, shape):
+        if same_shape(x.shape, shape):
             return x
-        return x._slice([0] * x.rank, shape, list(map(_broadcast_step, x.shape, shape)))
+        return x._slice([0] * x.rank, shape, list(map(broadcast_step, x.shape, shape)))
 
     def pad(self, dim: int, length: Size) -> Tensor:
         """Extends an axis to `length` with zeros."""
         if same(length, self.shape[dim]):
             return self
-        extra = self.net.full(self._resized(dim, length - self.shape[dim]), 0, self.dtype)
-        return Tensor(self.net, concat([self, extra], dim).raw, self._resized(dim, length))
+        extra = full(self.net, self.resized(dim, length - self.shape[dim]), 0, self.dtype)
+        return Tensor(self.net, concat([self, extra], dim).raw, self.resized(dim, length))
 
     def _slice(self, start: Sequence[Size], shape: Sequence[Size], step: Sequence[Size]) -> Tensor:
         parts = (start, shape, step)
-        known = [tuple(part) if _static(part) else (0,) * self.rank for part in parts]
+        known = [tuple(part) if is_static(part) else (0,) * self.rank for part in parts]
         layer = self.net.raw.add_slice(self.raw, *known)
         for number, part in enumerate(parts, 1):
-            if layer is not None and not _static(part):
-                layer.set_input(number, self.net.vector(part))
-        return self._result(layer, shape)
-
-    # Indexing. Only `take` counts a negative index from the end. With dynamic shapes, the scatter
-    # layer silently drops the updates beyond the number of elements that it writes into, so it
-    # must never get more.
-
-    def take(self, dim: int, index: Tensor) -> Tensor:
-        """Replaces an axis by the axes of `index`, picking whole slices."""
-        layer = self.net.raw.add_gather(self.raw, index.raw, dim)
-        return self._result(layer, self._resized(dim, *index.shape))
-
-    def take_along(self, dim: int, index: Tensor) -> Tensor:
-        layer = self.net.raw.add_gather_v2(self.raw, index.raw, trt.GatherMode.ELEMENT)
-        layer.axis = dim
-        return self._result(layer, index.shape)
-
-    def put(self, coordinates: Tensor, rows: Tensor) -> Tensor:
-        """Replaces the slices at `coordinates`, whose last axis runs over our leading axes.
-
-        `rows` must be no larger than this tensor.
-        """
-        return self._scatter(coordinates, rows, trt.ScatterMode.ND, 0)
-
-    def put_along(self, dim: int, index: Tensor, values: Tensor) -> Tensor:
-        size = self.shape[dim]
-        room = self.pad(dim, maximum(size, index.shape[dim]))
-        return room._scatter(index, values, trt.ScatterMode.ELEMENT, dim).window(dim, 0, size)
-
-    def _scatter(self, index: Tensor, values: Tensor, mode: trt.ScatterMode, dim: int) -> Tensor:
-        layer = self.net.raw.add_scatter(self.raw, index.raw, values.raw, mode)
-        if layer is not None and mode == trt.ScatterMode.ELEMENT:
-            layer.axis = dim
-        return self._result(layer)
+            if layer is not None and not is_static(part):
+                layer.set_input(number, vector(self.net, part))
+        return self.result(layer, shape)
 
     # Reductions keep the reduced axes, with size 1.
 
@@ -187,44 +169,17 @@ class Tensor:
         return self._reduce(trt.ReduceOperation.MAX, dims)
 
     def _reduce(self, op: trt.ReduceOperation, dims: Sequence[int]) -> Tensor:
-        layer = self.net.raw.add_reduce(self.raw, op, _bits(dims), True)
-        return self._result(layer, (1 if i in dims else n for i, n in enumerate(self.shape)))
-
-    def scan(self, dim: int, exclusive: bool = False) -> Tensor:
-        """Running sums by one cumulative layer."""
-        axis = self.net.scalar(dim, torch.int32).raw
-        op = trt.CumulativeOperation.SUM
-        return self._result(self.net.raw.add_cumulative(self.raw, axis, op, exclusive, False))
-
-    def normalize(self, dims: Sequence[int], scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-        """`(x - mean) / sqrt(variance + eps) * scale + shift`, computed in float32."""
-        layer = self.net.raw.add_normalization(self.raw, scale.raw, shift.raw, _bits(dims))
-        return self._normalization(layer, 1, eps)
-
-    def normalize_groups(self, groups: int, scale: Tensor, shift: Tensor, eps: float) -> Tensor:
-        """The same over groups of channels, with a scale and a shift for each channel."""
-        axes = _bits(range(2, self.rank))
-        layer = self.net.raw.add_normalization_v2(self.raw, scale.raw, shift.raw, axes)
-        return self._normalization(layer, groups, eps)
-
-    def _normalization(self, layer: trt.ILayer | None, groups: int, eps: float) -> Tensor:
-        if layer is not None:
-            layer.epsilon, layer.num_groups = eps, groups
-            # APIs without the property compute in float32 in any case.
-            if getattr(layer, "compute_precision", trt.float32) != trt.float32:
-                layer.compute_precision = trt.float32
-            if not self.net.strongly_typed:
-                layer.precision = trt.float32
-        return self._result(layer)
+        layer = self.net.raw.add_reduce(self.raw, op, bits(dims), True)
+        return self.result(layer, (1 if i in dims else n for i, n in enumerate(self.shape)))
 
     # Elementwise. Numbers and sizes take this tensor's type, and shapes broadcast.
 
     def _binary(self, op: Op, other: Operand) -> Tensor:
         if not isinstance(other, Tensor):
-            other = self.net.scalar(other, self.dtype)
+            other = scalar(self.net, other, self.dtype)
         a, b = _aligned(self, other)
         layer = self.net.raw.add_elementwise(a.raw, b.raw, op)
-        return self._result(layer, broadcast_shapes(a.shape, b.shape))
+        return self.result(layer, broadcast_shapes(a.shape, b.shape))
 
     def __add__(self, other: Operand) -> Tensor:
         return self if _is(other, 0) else self._binary(Op.SUM, other)
@@ -263,16 +218,58 @@ class Tensor:
         return self._binary(Op.MIN, other)
 
     def rsqrt(self) -> Tensor:
-        root = self._result(self.net.raw.add_unary(self.raw, trt.UnaryOperation.SQRT))
-        return self._result(self.net.raw.add_unary(root.raw, trt.UnaryOperation.RECIP))
+        root = self.result(self.net.raw.add_unary(self.raw, trt.UnaryOperation.SQRT))
+        return self.result(self.net.raw.add_unary(root.raw, trt.UnaryOperation.RECIP))
+
+
+def wrap(net: Net, raw: trt.ITensor) -> Tensor:
+    """A tensor of which only what TensorRT reports is known."""
+    shape = cache(lambda: net.output(net.raw.add_shape(raw)))
+
+    def size(axis: int) -> Size:
+        def build() -> trt.ITensor:
+            return net.output(net.raw.add_slice(shape(), (axis,), (1,), (1,)))
+
+        return Dim.opaque(net, 0, INFINITY, build)
+
+    return Tensor(net, raw, [n if n >= 0 else size(i) for i, n in enumerate(raw.shape)])
+
+
+def constant(net: Net, value: torch.Tensor, name: str | None = None) -> Tensor:
+    """Bytes become int32, as in `Tensor.widened`."""
+    value = value.int() if value.dtype in BYTES else value
+    if value.numel() == 0:
+        return full(net, tuple(value.shape), 0, value.dtype)
+    return Tensor(net, net.weights(value, name), value.shape)
+
+
+def scalar(net: Net, value: float | Dim, dtype: torch.dtype) -> Tensor:
+    if isinstance(value, Dim):
+        return Tensor(net, value.raw, (1,)).reshape(()).cast(dtype)
+    exact = torch.float64 if isinstance(value, float) else torch.int64
+    return constant(net, torch.tensor(value, dtype=exact, device="cpu").to(dtype))
+
+
+def full(net: Net, shape: Sequence[Size], value: float | Dim, dtype: torch.dtype) -> Tensor:
+    return scalar(net, value, dtype).broadcast_to(shape)
+
+
+def iota(net: Net, length: Size) -> Tensor:
+    """0, 1, ... up to `length`: int32 unless the length is known to need more."""
+    dtype = torch.int64 if 2**31 <= highest(length) < INFINITY else torch.int32
+    layer = net.raw.add_fill((0,), trt.FillOperation.LINSPACE, TO_TRT[dtype])
+    layer.set_input(0, vector(net, [length]))
+    layer.set_input(1, scalar(net, 0, dtype).raw)
+    layer.set_input(2, constant(net, torch.ones(1, dtype=dtype, device="cpu")).raw)
+    return Tensor(net, net.output(layer), (length,))
 
 
 def where(condition: Tensor, then: Tensor, otherwise: Operand) -> Tensor:
     if not isinstance(otherwise, Tensor):
-        otherwise = then.net.scalar(otherwise, then.dtype)
+        otherwise = scalar(then.net, otherwise, then.dtype)
     parts = _aligned(condition, then, otherwise)
     layer = then.net.raw.add_select(*(part.raw for part in parts))
-    return then._result(layer, broadcast_shapes(*(part.shape for part in parts)))
+    return then.result(layer, broadcast_shapes(*(part.shape for part in parts)))
 
 
 def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
@@ -283,42 +280,7 @@ def concat(parts: Sequence[Tensor], dim: int) -> Tensor:
     layer = first.net.raw.add_concatenation([part.raw for part in parts])
     if layer is not None:
         layer.axis = dim
-    return first._result(layer, first._resized(dim, sum(part.shape[dim] for part in parts)))
-
-
-def broadcast_shapes(*shapes: Sequence[Size]) -> tuple[Size, ...]:
-    rank = max(map(len, shapes))
-    result: list[Size] = [1] * rank
-    for shape in shapes:
-        for axis, size in enumerate(shape, rank - len(shape)):
-            result[axis] = _broadcast_size(result[axis], size)
-    return tuple(result)
-
-
-def _broadcast_size(a: Size, b: Size) -> Size:
-    if same(a, b) or same(b, 1) or not _may_be_one(a):
-        return a
-    if same(a, 1) or not _may_be_one(b):
-        return b
-    chosen = a + _is_one(a) * (b - a)
-    assert isinstance(chosen, Dim)
-    low, high = min(lowest(a), lowest(b)), max(highest(a), highest(b))
-    return Dim.opaque(chosen.net, low, high, lambda: chosen.raw, max(typical(a), typical(b)))
-
-
-def _broadcast_step(size: Size, target: Size) -> Size:
-    if same(size, target) or not _may_be_one(size):
-        return 1
-    return 1 - _is_one(size)
-
-
-def _may_be_one(size: Size) -> bool:
-    return lowest(size) <= 1 <= highest(size)
-
-
-def _is_one(size: Size) -> Size:
-    """1 where the size is 1, else 0."""
-    return 2 * minimum(size, 1) - minimum(size, 2)
+    return first.result(layer, first.resized(dim, sum(part.shape[dim] for part in parts)))
 
 
 def _aligned(*tensors: Tensor) -> list[Tensor]:
@@ -330,13 +292,5 @@ def _is(operand: Operand, number: int) -> bool:
     return isinstance(operand, int) and operand == number
 
 
-def _static(sizes: Sequence[Size]) -> bool:
-    return all(isinstance(size, int) for size in sizes)
-
-
-def _same_shape(a: Sequence[Size], b: Sequence[Size]) -> bool:
-    return len(a) == len(b) and all(map(same, a, b))
-
-
-def _bits(dims: Iterable[int]) -> int:
+def bits(dims: Iterable[int]) -> int:
     return sum(1 << dim for dim in dims)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -23,7 +24,7 @@ class Edits(ExitStack):
         super().__init__()
         self._rank = rank
 
-    def intercept(self, function: Any, wrapper: Wrapper) -> None:
+    def intercept(self, function: Any, wrapper: Wrapper, outermost: bool = False) -> None:
         """Sends every call of `function` through `wrapper`.
 
         The function object itself is changed, so references taken earlier by `from x import f`
@@ -32,7 +33,7 @@ class Edits(ExitStack):
         """
         if not isinstance(function, FunctionType):
             raise TypeError(f"{function!r} is not a plain function")
-        entry = (self._rank, wrapper)
+        entry = (-sys.maxsize if outermost else self._rank, wrapper)
         with _lock:
             if function not in _intercepted:
                 _intercepted[function] = _Interception(function)

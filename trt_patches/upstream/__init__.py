@@ -1,14 +1,28 @@
-"""Torch-TensorRT's private names and release differences. No other package knows them."""
+"""The private names of Torch-TensorRT and PyTorch, and release differences.
+
+No other package knows them.
+"""
 
 from .names import has, hook, signature
-from .versions import at_least, builds_for_this_gpu, is_rtx, release, release_of, tensorrt_at_least
+from .versions import (
+    at_least,
+    builds_for_this_gpu,
+    guessed_maximum,
+    is_rtx,
+    refits_static_scans,
+    release,
+    release_of,
+    tensorrt_at_least,
+)
 
 __all__ = [
     "at_least",
     "builds_for_this_gpu",
+    "guessed_maximum",
     "has",
     "hook",
     "is_rtx",
+    "refits_static_scans",
     "release",
     "release_of",
     "signature",

@@ -29,3 +29,8 @@ def half_type(owner: Any) -> torch.dtype | None:
 
 def uses_cpp_runtime(engine_module: Any) -> bool:
     return isinstance(getattr(engine_module, "engine", None), torch.ScriptObject)
+
+
+def allocates_outputs(engine_module: Any) -> bool:
+    """As TensorRT asks for them, which it does where their sizes depend on the data."""
+    return bool(getattr(engine_module, "requires_output_allocator", False))

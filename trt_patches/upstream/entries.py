@@ -11,6 +11,7 @@ from typing import Any
 from trt_patches.patching.edits import Edits
 
 from .names import hook, signature
+from .versions import is_rtx
 
 _CACHE = {"custom_engine_cache", "engine_cache_dir", "engine_cache_size"}
 _TRACER = {"strict"}  # handed to the tracer, and on to the compiler as well
@@ -88,10 +89,10 @@ def has_weak_typing() -> bool:
 
 
 def serves_quantized(point: Entry, options: Mapping[str, Any], asked: set[str]) -> bool:
-    """Whether `enabled_precisions` with a quantized type gets past the stock checks."""
-    unchecked = point.name in ("mutable_module", "backend_options")
+    """Whether stock acts on `enabled_precisions` with a quantized type."""
     weak = options.get("use_explicit_typing") is False and not options.get("enable_autocast")
-    return has_weak_typing() and (unchecked or weak or asked == {"fp4"})
+    weak = weak and not is_rtx()  # which is always strongly typed
+    return has_weak_typing() and (point.name == "mutable_module" or weak or asked == {"fp4"})
 
 
 def _fields() -> set[str]:

@@ -11,35 +11,44 @@ import tensorrt as trt
 import torch
 from torch.fx import Node
 
-from trt_patches.network import Net
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 
-from .names import hook
+from .names import has, hook
 
 _current: ContextVar[Any] = ContextVar("interpreter")
+_place: ContextVar[tuple[str, Node]] = ContextVar("place")  # branch and node
 _listeners: list[list[str]] = []  # not per thread: the builder logs from threads of its own
 
 
 def observe(edits: Edits) -> None:
     """Makes `current()` and `logged_errors()` work."""
     hook("constant")
-    edits.intercept(hook("interpreter").call_function, _remember)
+    edits.intercept(hook("interpreter").run_node, _remember, outermost=True)
+    if has("branch_interpreter"):
+        edits.intercept(hook("branch_interpreter").run_node, _remember_branch)
     edits.intercept(hook("logger"), _listen)
 
 
 def current() -> Any:
+    """The interpreter of the whole engine, also inside a branch."""
     return _current.get()
 
 
 def current_node() -> Node:
-    node: Node = current()._cur_node
-    return node
+    return _place.get()[1]
 
 
-def network(interpreter: Any, name: str) -> Net:
+def current_name() -> str:
+    """Of the node, and unique in the network: the branches of `torch.cond` repeat names."""
+    branch, node = _place.get()
+    return branch + node.name
+
+
+def constant_maker(interpreter: Any) -> Callable[[torch.Tensor, str], trt.ITensor]:
     """Constants go through Torch-TensorRT, which keeps them alive and records them for refit."""
     make = hook("constant")
-    return Net(interpreter.ctx.net, name, lambda value, label: make(interpreter.ctx, value, label))
+    return lambda value, label: make(interpreter.ctx, value, label)
 
 
 def profile(interpreter: Any) -> Iterator[tuple[torch.SymInt, tuple[int, int, int]]]:
@@ -76,12 +85,14 @@ def logged_errors() -> Iterator[list[str]]:
         _listeners[:] = [listener for listener in _listeners if listener is not errors]
 
 
-def _remember(inner: Callable[..., Any], interpreter: Any, *args: Any, **kwargs: Any) -> Any:
-    token = _current.set(interpreter)
-    try:
-        return inner(interpreter, *args, **kwargs)
-    finally:
-        _current.reset(token)
+def _remember(inner: Callable[..., Any], interpreter: Any, node: Node) -> Any:
+    with bound_to(_current, interpreter), bound_to(_place, ("", node)):
+        return inner(interpreter, node)
+
+
+def _remember_branch(inner: Callable[..., Any], interpreter: Any, node: Node) -> Any:
+    with bound_to(_place, (f"{interpreter.name_prefix}/", node)):
+        return inner(interpreter, node)
 
 
 def _listen(inner: Callable[..., Any], logger: Any, severity: Any, message: str) -> Any:

@@ -1,4 +1,4 @@
-"""Where Torch-TensorRT keeps each thing that we use or intercept."""
+"""Where Torch-TensorRT and PyTorch keep each thing that we intercept or look up late."""
 
 from __future__ import annotations
 
@@ -7,13 +7,17 @@ import importlib
 import inspect
 from typing import Any
 
+from .versions import at_least
+
 _CONVERSION = "dynamo.conversion"
 _PASSES = "dynamo.lowering.passes"
 
-# Our name: module and attribute, below torch_tensorrt. Where there are several, the first found.
+# Our name: module and attribute, below torch_tensorrt unless the module is torch's. Where there
+# are several, the first found.
 _PLACES = {
     "features": "_features:ENABLED_FEATURES",
     "defaults": "dynamo._defaults:",
+    "device": "_Device:Device",
     "settings": "dynamo._settings:CompilationSettings",
     "logger": "logging:_TRTLogger.log",
     # Entry points
@@ -30,8 +34,9 @@ _PLACES = {
     "input_dims": "dynamo._tracer:get_dynamic_shapes",
     "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
     "backend": "dynamo.backend.backends:_pretraced_backend",
-    "strip_clones": f"{_PASSES}.fold_get_attr_item_calls:_remove_identity_ops",  # from 2.12
-    "item_source": f"{_PASSES}.fold_get_attr_item_calls:_get_actual_tensor",  # from 2.12
+    "sizes_from_tensors": f"{_PASSES}.remove_sym_nodes:replace_symint_with_sym_size",
+    "strip_clones": f"{_PASSES}.fold_get_attr_item_calls:_remove_identity_ops",
+    "item_source": f"{_PASSES}.fold_get_attr_item_calls:_get_actual_tensor",
     # Lowering
     "decompositions": "dynamo.lowering._decompositions:get_decompositions",
     "pre_lowering": f"{_PASSES}._aten_lowering_pass:pre_export_lowering",
@@ -39,31 +44,34 @@ _PLACES = {
     "autocast": f"{_PASSES}.rule_based_autocast:rule_based_autocast",
     "autocast_classifier": f"{_PASSES}.nodeclassifier:NodeClassifier",
     "force_causal": f"{_PASSES}.force_causal_efficient_attention:force_causal_efficient_attention",
-    "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",  # from 2.15
-    "inline_attention": f"{_PASSES}.decompose_unsupported_attention:_inline_traced_decomp",  # 2.15
+    "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",
+    "inline_attention": f"{_PASSES}.decompose_unsupported_attention:_inline_traced_decomp",
     "rewrite_rms_norm": f"{_PASSES}.replace_fused_rms_norm:replace_fused_rms_norm",
     "rewrite_negative_bounds": (
-        f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "  # 2.15
+        f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "
         f"{_PASSES}.normalize_negative_slice_stop:normalize_negative_slice_stop"
     ),
-    "rewrite_slice_scatter": (  # from 2.14
+    "rewrite_slice_scatter": (
         f"{_PASSES}.decompose_dynamic_slice_scatter:decompose_dynamic_slice_scatter"
     ),
-    "lift_buffers": "dynamo.lowering._buffer_lifting:lift_mutated_buffers",  # from 2.14
-    "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",  # from 2.14
+    "lift_buffers": "dynamo.lowering._buffer_lifting:lift_mutated_buffers",
+    "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",
     # Partitioning and conversion
     "compile_module": "dynamo._compiler:compile_module",
-    "may_skip_partitioning": "dynamo._compiler:_placeholders_are_engine_bindings",  # from 2.15
+    "may_skip_partitioning": "dynamo._compiler:_placeholders_are_engine_bindings",
     "convert_module": "dynamo._compiler:convert_module",
     "converters": f"{_CONVERSION}._ConverterRegistry:DYNAMO_ATEN_CONVERTERS",
     "converter_entry": f"{_CONVERSION}._ConverterRegistry:ConverterSupport",
     "converter_lookup": f"{_CONVERSION}._ConverterRegistry:ConverterRegistry.__getitem__",
     "qualified_name": f"{_CONVERSION}._ConverterRegistry:ConverterRegistry.qualified_name_or_str",
     "interpreter": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter",
+    "branch_interpreter": f"{_CONVERSION}._SubgraphInterpreter:TRTSubgraphInterpreter",
     "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
+    "cast": f"{_CONVERSION}.converter_utils:cast_trt_tensor",
     "broadcast": f"{_CONVERSION}.converter_utils:broadcast_to_same_shape",
     "prepend_ones": f"{_CONVERSION}.converter_utils:prepend_ones",
+    "plugin_is_loaded": f"{_CONVERSION}.aten_ops_converters:_scatter_add_plugin_available",
     "sort_validator": f"{_CONVERSION}.aten_ops_converters:sort_validator",
     "promote_choices": f"{_CONVERSION}.converter_utils:promote_trt_tensors_to_same_dtype",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
@@ -73,28 +81,47 @@ _PLACES = {
     "exporter": "dynamo._exporter:",
     "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
     "cuda_graph_module": "runtime._cudagraphs:get_cuda_graph_module",
+    # PyTorch
+    "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
+    "functional_tensor": "torch._subclasses.functional_tensor:FunctionalTensor.__new__",
+    "elementwise_layout": "torch._prims_common:compute_elementwise_output_logical_to_physical_perm",
+    "graph_call": "torch.fx.graph_module:_WrappedCall.__call__",
+    "mutable_dialect": "torch._export.verifier:TrainingIRVerifier",
+    "torchscript_converter": "torch._export.converter:TS2EPConverter",
+}
+
+# The first release that has it, where that is not the first that we support.
+_SINCE = {
+    "strip_clones": "2.12",
+    "item_source": "2.12",
+    "plugin_is_loaded": "2.12",
+    "rewrite_negative_bounds": "2.13",
+    "rewrite_slice_scatter": "2.14",
+    "lift_buffers": "2.14",
+    "will_alias": "2.14",
+    "prove_causal": "2.15",
+    "inline_attention": "2.15",
+    "may_skip_partitioning": "2.15",
+    "branch_interpreter": "2.15",
 }
 
 
 def hook(name: str) -> Any:
     """The object, or a LookupError that says where it should have been."""
-    places = _PLACES[name].split()
-    for place in places:
+    for place in _PLACES[name].split():
         module, _, path = place.partition(":")
+        module = module if module.startswith("torch.") else f"torch_tensorrt.{module}"
         try:
-            found = importlib.import_module(f"torch_tensorrt.{module}")
+            found = importlib.import_module(module)
             return functools.reduce(getattr, path.split(".") if path else (), found)
         except (ImportError, AttributeError):
             continue
-    raise LookupError(f"torch_tensorrt.{places[-1].replace(':', '.')} has moved")
+    raise LookupError(f"{module}.{path} has moved")
 
 
 def has(name: str) -> bool:
-    try:
-        hook(name)
-    except LookupError:
-        return False
-    return True
+    """Whether this release came with it. If it did and it is gone, this raises as `hook` does."""
+    return at_least(_SINCE.get(name, "0")) and hook(name) is not None
 
 
 def signature(name: str) -> inspect.Signature:

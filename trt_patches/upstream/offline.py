@@ -31,33 +31,28 @@ def options() -> dict[str, Any]:
 
 
 def instead_of_running(edits: Edits, use: Callable[[Any, bytes], torch.nn.Module]) -> None:
-    """Builds each engine but does not load it: `use(interpreter, engine)` stands in for it."""
+    """Builds each engine but does not load it: `use(interpreter, engine)` stands in for it.
+
+    The interpreter owns the network and the memory of its weights.
+    """
 
     def convert(inner: Any, module: Any, inputs: Any, settings: Any, **ignored: Any) -> Any:
-        stand_in = use(*_build(module, inputs, settings))
+        dtypes = hook("output_dtypes")(module, truncate_double=settings.truncate_double)
+        interpreter = hook("interpreter")(
+            module, inputs, output_dtypes=dtypes, compilation_settings=settings
+        )
+        stand_in = use(interpreter, interpreter.run())
         stand_in.set_output_tensors_as_unowned = lambda enabled: None  # type: ignore[assignment]
         return stand_in
 
+    edits.intercept(hook("interpreter").run, _build)
     edits.intercept(hook("convert_module"), convert)
 
 
-def _build(module: Any, inputs: Any, settings: Any) -> tuple[Any, bytes]:
-    """Also returns the interpreter, which owns the network and the memory of its weights."""
-    from trt_patches.patches.engines.build_errors import (
-        explained,  # these import TensorRT, so not before the queries work
-    )
-
-    from .interpreter import observe
-
-    dtypes = hook("output_dtypes")(module, truncate_double=settings.truncate_double)
-    interpreter = hook("interpreter")(
-        module, inputs, output_dtypes=dtypes, compilation_settings=settings
-    )
-    with Edits() as edits, explained(module.graph):
-        observe(edits)
-        interpreter._construct_trt_network_def()
-        config = interpreter._populate_trt_builder_config()
-        engine = interpreter.builder.build_serialized_network(interpreter.ctx.net, config)
-        if engine is None:
-            raise RuntimeError("TensorRT could not build the engine")
-    return interpreter, bytes(engine)
+def _build(inner: Any, interpreter: Any) -> bytes:
+    interpreter._construct_trt_network_def()
+    config = interpreter._populate_trt_builder_config()
+    engine = interpreter.builder.build_serialized_network(interpreter.ctx.net, config)
+    if engine is None:
+        raise RuntimeError("TensorRT could not build the engine")
+    return bytes(engine)

@@ -13,6 +13,40 @@ from trt_patches.patching.edits import Edits
 from .names import hook
 
 Validator = Callable[[Node, Any], bool]
+Picks = Callable[[Node], bool]
+
+
+class _Overrides:
+    """What the patches have done to one operator's list of converters.
+
+    Ours take the place of the stock ones rather than the front. That leaves the user's converters
+    where they were, so one of high priority wins whenever it was registered.
+    """
+
+    def __init__(self, target: Any) -> None:
+        self._target, self._table = target, hook("converters")
+        self._stock = [entry for entry in self._table.get(target, ()) if _is_stock(entry)]
+        self._shown = self._stock
+        self.members: list[tuple[Any, Picks]] = []  # an entry, and what it leaves to stock
+
+    def show(self) -> None:
+        """Brings the registry into line with `members`."""
+        stock = map(self._restricted, self._stock) if self.members else self._stock
+        shown = [*stock, *(entry for entry, _ in self.members)]
+        self._table[self._target] = _replaced(self._table.get(self._target, []), self._shown, shown)
+        self._shown = shown
+        if not self._table[self._target]:  # the registry rejects an empty list
+            del self._table[self._target]
+
+    def _restricted(self, entry: Any) -> Any:
+        def validator(node: Node, settings: Any = None) -> bool:
+            left = all(picks(node) for _, picks in self.members)
+            return left and bool(entry.capability_validator(node, settings))
+
+        return dataclasses.replace(entry, capability_validator=validator)
+
+
+_overrides: dict[Any, _Overrides] = {}
 
 
 def override_converter(
@@ -20,39 +54,35 @@ def override_converter(
     target: Any,
     implementation: Callable[..., Any],
     validator: Validator,
-    stock: Callable[[Node], bool] | None = None,
+    stock: Picks,
 ) -> None:
-    """Puts a converter in the place of the stock ones, which keep only the nodes `stock` picks.
-
-    Taking their place rather than the front leaves the user's converters where they were, so one
-    of high priority wins whenever it was registered.
-    """
-    table = hook("converters")
-    before = list(table.get(target, ()))
-    theirs = [entry for entry in before if _is_stock(entry)]
-    ours = [_restricted(entry, stock) for entry in theirs] if stock else []
-    ours.append(
-        hook("converter_entry")(
-            converter_implementation=implementation,
-            capability_validator=validator,
-            supports_dynamic_shapes=True,
-        )
+    """The stock converters see a node first, but only if every override's `stock` picks it."""
+    entry = hook("converter_entry")(
+        converter_implementation=implementation,
+        capability_validator=validator,
+        supports_dynamic_shapes=True,
     )
-    table[target] = _replaced(before, theirs, ours)
+    if target not in _overrides:
+        _overrides[target] = _Overrides(target)
+    overrides = _overrides[target]
 
     def undo() -> None:
-        table[target] = _replaced(table.get(target, []), ours, theirs)
-        if not table[target]:  # the registry rejects an empty list
-            del table[target]
+        overrides.members.remove((entry, stock))
+        overrides.show()
+        if not overrides.members:
+            del _overrides[target]
 
+    overrides.members.append((entry, stock))
+    overrides.show()
     edits.callback(undo)
 
 
-def keep_in_pytorch(edits: Edits, picks: Callable[[Node], bool]) -> None:
-    """Hides every converter from the nodes that `picks` picks."""
+def hide_converters(edits: Edits, picks: Callable[[Node, Any], bool]) -> None:
+    """Hides every converter from the nodes that `picks(node, settings)` picks."""
 
     def lookup(inner: Callable[..., Any], registry: Any, node: Node) -> Any:
-        if isinstance(node, Node) and node.op == "call_function" and picks(node):
+        is_call = isinstance(node, Node) and node.op == "call_function"
+        if is_call and picks(node, registry.compilation_settings):
             raise KeyError(f"{node} runs in PyTorch")
         return inner(registry, node)
 
@@ -75,13 +105,6 @@ def change_decompositions(edits: Edits, changes: Mapping[Any, Callable[[Any], An
 def _is_stock(entry: Any) -> bool:
     module = getattr(entry.converter_implementation, "__module__", None) or ""
     return module.startswith("torch_tensorrt.")
-
-
-def _restricted(entry: Any, picks: Callable[[Node], bool]) -> Any:
-    def validator(node: Node, settings: Any = None) -> bool:
-        return picks(node) and bool(entry.capability_validator(node, settings))
-
-    return dataclasses.replace(entry, capability_validator=validator)
 
 
 def _replaced(entries: list[Any], old: list[Any], new: list[Any]) -> list[Any]:

@@ -7,7 +7,8 @@ from typing import Any
 
 from packaging.version import InvalidVersion, Version
 
-from .names import hook
+# The TensorRT on which each TensorRT-RTX is based.
+_RTX_BASES = {"1.7": "11.4", "1.6": "11.2", "1.5": "11.0", "1.4": "10.16", "0": "10.12"}
 
 
 def release_of(module: Any) -> str:
@@ -24,11 +25,19 @@ def release() -> str:
 
 
 def is_rtx() -> bool:
-    return bool(hook("features").tensorrt_rtx)
+    return bool(importlib.import_module("torch_tensorrt").ENABLED_FEATURES.tensorrt_rtx)
 
 
 def tensorrt_at_least(version: str) -> bool:
-    return Version(importlib.import_module("tensorrt").__version__) >= Version(version)
+    """In standard TensorRT's numbering, for TensorRT-RTX too."""
+    return base_version(importlib.import_module("tensorrt").__version__) >= Version(version)
+
+
+def base_version(text: str) -> Version:
+    found = Version(text)
+    if found.major >= 8:
+        return found
+    return next(Version(base) for rtx, base in _RTX_BASES.items() if found >= Version(rtx))
 
 
 def builds_for_this_gpu() -> bool:
@@ -45,3 +54,13 @@ def at_least(version: str) -> bool:
         return Version(release()) >= Version(version)
     except InvalidVersion:
         return True
+
+
+def refits_static_scans() -> bool:
+    """Torch-TensorRT reports this fault of TensorRT-RTX alone."""
+    return not is_rtx() or tensorrt_at_least("11.4")
+
+
+def guessed_maximum(least: float) -> int:
+    """Where a profile ends for a size that has no upper bound."""
+    return (int(least) if least > 2 else 1) * (2**12 if at_least("2.12") else 2**16)

@@ -23,6 +23,7 @@ import trt_patches
 from trt_patches import PatchWarning
 from trt_patches.patches.entry.options.table import TABLE
 from trt_patches.patching.edits import Edits
+from trt_patches.upstream import entries
 from trt_patches.upstream.compiled import half_type
 
 aten = torch.ops.aten
@@ -70,7 +71,20 @@ class Lowering(BaseException):
 
 
 def settings_of(entry, **options):
+    reached = {}
+
+    def note(inner, /, *args, **kwargs):
+        reached.update(kwargs)
+        return inner(*args, **kwargs)
+
+    def note_backend(inner, kwargs):
+        reached.update(kwargs.get("options", kwargs))
+        return inner(kwargs)
+
     def stop(inner, gm, settings):
+        settings.reached_upstream = reached
+        given = reached.get("arg_inputs") or reached.get("inputs")
+        settings.inputs_given = bool(given) or entry in ("torch.compile", "ir=torch_compile")
         settings.logs_debug = logging.getLogger("torch_tensorrt").isEnabledFor(logging.DEBUG)
         raise Lowering(settings)
 
@@ -79,6 +93,9 @@ def settings_of(entry, **options):
     with Edits(rank=1) as edits, pytest.raises(Lowering) as caught:  # noqa: PT012
         edits.callback(logger.setLevel, logger.level)
         edits.intercept(upstream.hook("post_lowering"), stop)
+        edits.intercept(upstream.hook("backend_options"), note_backend)
+        for name in entries.FUNCTIONS:
+            edits.intercept(upstream.hook(name), note)
         features = upstream.hook("features")
         edits.set(
             torch_tensorrt._features,
@@ -98,12 +115,21 @@ ROWS = {
     "truncate_long_and_double": (True, lambda s: s.truncate_double is True),
     "enabled_precisions": ({torch.float, torch.half}, lambda s: half_type(s) == torch.float16),
     "precision": ("bf16", lambda s: half_type(s) == torch.bfloat16),
-    "use_explicit_typing": (False, lambda s: getattr(s, "use_explicit_typing", True)),
+    "use_explicit_typing": (
+        False,
+        lambda s: s.reached_upstream.get("use_explicit_typing") is not False,
+    ),
     "make_refittable": (True, lambda s: s.immutable_weights is False),
-    "refit": (False, lambda s: s.immutable_weights is True),
+    "refit": (True, lambda s: s.immutable_weights is False),
     "debug": (True, lambda s: s.logs_debug),
-    "use_python_runtime": (True, lambda s: not s.truncate_double),
-    "input_signature": ((X,), lambda s: not s.truncate_double),
+    "use_python_runtime": (
+        True,
+        lambda s: bool(s.reached_upstream.get("use_python_runtime")) != upstream.at_least("2.13"),
+    ),
+    "input_signature": (
+        (X,),
+        lambda s: s.reached_upstream.get("input_signature") is None and s.inputs_given,
+    ),
     "torch_executed_ops": (
         ["aten::index_put_"],
         lambda s: executes_in_pytorch(s, aten.index_put.default),
@@ -232,21 +258,30 @@ def test_input_signature_keeps_its_nesting():
     torch.testing.assert_close(compiled((X, X + 1), X), X - (X + 1) * X)
 
 
-def test_a_traced_module_is_converted():
-    traced = torch.jit.trace(lambda x: x.long().cumsum(0), (X,))
-    compiled = torch_tensorrt.compile(traced, ir="dynamo", inputs=[X], **OPTIONS)
-    assert torch.equal(compiled(X), traced(X))
-    assert "cumsum" in seen.converted
+@pytest.mark.parametrize("entry", ["dynamo.compile", "torch.compile"])
+@pytest.mark.parametrize("option", ROWS)
+def test_no_row_holds_by_itself(option, entry):
+    value, holds = ROWS[option]
+    kept_by_stock = {
+        "use_python_runtime": not upstream.at_least("2.13"),
+        "truncate_long_and_double": True,
+        "debug": entry == "torch.compile",
+    }
+    trt_patches.apply(skip="options")
+    try:
+        held = holds(settings_of(entry, **{option: value}))
+    except (AssertionError, ValueError):
+        held = False
+    assert bool(held) == kept_by_stock.get(option, False)
 
 
-def test_the_torchscript_frontend_warns_once():
-    from trt_patches.patches.entry import torchscript
+def test_refit_false_makes_the_mutable_module_immutable():
+    with pytest.warns(PatchWarning):
+        assert settings_of("mutable", refit=False).immutable_weights
+    assert not settings_of("mutable").immutable_weights
 
-    torchscript._warn_once.cache_clear()
-    with warnings.catch_warnings(record=True) as caught, Edits(rank=1) as edits:
-        warnings.simplefilter("always")
-        edits.intercept(upstream.hook("compile"), lambda inner, *args, **kwargs: None)
-        for _ in range(2):
-            torch_tensorrt.compile(torch.jit.script(Model()), inputs=[X])
-    [warning] = [w for w in caught if w.category is PatchWarning]
-    assert 'ir="dynamo"' in str(warning.message)
+
+def test_int8_beside_fp16_under_torch_compile():
+    with pytest.warns(PatchWarning, match="int8 .* ModelOpt"):
+        settings = settings_of("torch.compile", enabled_precisions={torch.int8, torch.half})
+    assert half_type(settings) == torch.float16

@@ -35,12 +35,17 @@ def scale(x, factor):
 
 def test_a_position_is_read_at_each_call():
     samples = [(rand(6), torch.tensor(n)) for n in (2, 4)]
-    check(write, samples, frontend="torch.compile", ours="cumsum", pytorch=None)
+    check(write, samples, frontend="torch.compile", ours="cumsum", pytorch=["select"])
 
 
 def test_a_float_is_read_at_each_call():
     samples = [(rand(6), torch.tensor(n)) for n in (2.0, 0.5)]
-    check(scale, samples, frontend="torch.compile", pytorch=None)
+    check(
+        scale,
+        samples,
+        frontend="torch.compile",
+        pytorch=[] if upstream.at_least("2.15") else ["mul"],
+    )
 
 
 @pytest.mark.parametrize("dynamic", [None, True])
@@ -55,7 +60,7 @@ def test_a_python_float_can_change(dynamic):
 
 
 def test_a_buffer_is_read_at_each_call():
-    check(Counter(), [(rand(6),)] * 3, frontend="torch.compile", pytorch=None)
+    check(Counter(), [(rand(6),)] * 3, frontend="torch.compile", pytorch=["mul"])
 
 
 @pytest.mark.skipif(not upstream.at_least("2.12"), reason="2.11 folds nothing")

@@ -1,21 +1,27 @@
 """Which layers of the built network are half, and which float32."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support.harness import (
+    DEVICE,
     FRONTENDS,
-    RELEASE,
     as_module,
     check,
     compile_model,
     dim,
+    export,
     on_device,
     rand,
     seen,
     upstream,
 )
 from torch import nn
+
+from trt_patches.fx.families import PRODUCTS
+from trt_patches.fx.nodes import packet_of
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
@@ -215,20 +221,16 @@ def test_attention_is_half_and_its_mask_gives_no_nan():
     assert {layer.output for layer in seen.of_kind("MATRIX_MULTIPLY", "ATTENTION_OUTPUT")} == {F16}
 
 
-@pytest.mark.usefixtures("gpu_attention")
-def test_a_padding_mask_is_not_taken_for_a_causal_one():
-    mask = (torch.arange(16) < torch.tensor([[16], [9]]))[:, None, None]
-    check(
-        lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
-        [(rand(2, 4, 16, 32), mask)],
-        frontend="torch.compile",
-        atol=0.02,
-    )
-    assert seen.settings[0].attn_bias_is_causal == (
-        "proven" if upstream.at_least("2.15") else False
-    ), RELEASE
-
-
-def test_an_explicit_attn_bias_is_causal_wins():
-    compile_model(lambda x: x * 2, (rand(4),), attn_bias_is_causal=True)
-    assert seen.settings[0].attn_bias_is_causal is True
+@pytest.mark.skipif(not upstream.at_least("2.15"), reason="earlier settings keep the data itself")
+def test_refit_remembers_the_calibration():
+    """Refit lowers the new program under a copy of the engine's settings, which has no data."""
+    model = as_module(with_weights(lambda m, x: m.layers[1](m.layers[0](x).relu() * 1e6)))
+    x = rand(4, 16).to(DEVICE)
+    compile_model(model, (x,), **autocast(autocast_calibration_dataloader=[(x,)]))
+    settings = pickle.loads(pickle.dumps(seen.settings[0]))
+    assert settings.autocast_calibration_dataloader is None
+    program = upstream.hook("pre_lowering")(export(model, (x,)), settings)
+    decomposed = program.run_decompositions(upstream.hook("decompositions")(False))
+    graph = upstream.hook("post_lowering")(decomposed.module(), settings).graph
+    again = [n.meta["val"].dtype for n in graph.nodes if packet_of(n) in PRODUCTS]
+    assert again == products() == [F16, F32]

@@ -1,5 +1,7 @@
 """Compiled modules have eager's side effects."""
 
+import pickle
+
 import pytest
 import torch
 from support.harness import (
@@ -124,14 +126,11 @@ def test_inputs(model, frontend):
 @pytest.mark.parametrize("model", [indexed, through_views, sliced, masked])
 @pytest.mark.parametrize("frontend", ["top", "torch.compile"])
 def test_inputs_of_dynamic_size(model, frontend):
-    if (model, frontend) == (through_views, "torch.compile") and not upstream.at_least("2.12"):
-        pytest.skip("the stock backend mixes up its inputs when two of them bring a dynamic size")
     check(
         model,
         [sample(9), sample(12)],
         [{1: dim("n", 8, 16)}, None, None],
         frontend=frontend,
-        pytorch=None,
     )
     assert seen.layers
 
@@ -215,21 +214,21 @@ def test_upstreams_aliased_cache_update_is_kept():
 
 
 def test_a_write_survives_when_everything_falls_back():
-    check(returned, [sample()], min_block_size=50, pytorch=None)
-    check(returned, [sample()], min_block_size=50, pytorch=None, frontend="torch.compile")
+    check(returned, [sample()], min_block_size=50, pytorch=["mul"])
+    check(returned, [sample()], min_block_size=50, pytorch=["mul"], frontend="torch.compile")
     assert not seen.layers
 
 
 def test_a_write_survives_a_failed_build_under_torch_compile(monkeypatch):
     from trt_patches.network import Net
 
-    monkeypatch.setattr(Net, "constant", None)
+    monkeypatch.setattr(Net, "weights", None)
     check(
         read_before_and_after,
         [sample()],
         frontend="torch.compile",
         pass_through_build_failures=False,
-        pytorch=None,
+        pytorch=["mul", "setitem", "clone"],
     )
 
 
@@ -268,18 +267,6 @@ def test_cuda_graphs(frontend):
         torch_tensorrt.runtime.set_cudagraphs_mode(False)
 
 
-@pytest.mark.parametrize("frontend", FRONTENDS)
-def test_returning_whole_views_of_written_tensors(frontend):
-    def model(x):
-        y = x * 2
-        taken_before = y[...]
-        y[0] = 1
-        x[:, 1] += y[:, :][:, 0]
-        return taken_before, x[:, :]
-
-    check(model, [(rand(3, 4),)] * 2, frontend=frontend)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("model", "samples"),
@@ -291,3 +278,62 @@ def test_cuda_graphs_context(model, samples):
     with torch_tensorrt.runtime.enable_cudagraphs(compile_model(model, samples[0])) as captured:
         for key in samples:
             torch.testing.assert_close(captured(*on_device(key)), eager(*on_device(key)))
+
+
+class Keys(nn.Module):
+    def __init__(self, keys):
+        super().__init__()
+        self.register_buffer("keys", keys)
+
+    def forward(self, position, key):
+        self.keys.index_copy_(2, position, key)
+        return self.keys.sum(-1) * 2
+
+
+STEPS = [(torch.tensor([position]), rand(1, 4, 1, 16)) for position in range(3)]
+
+
+def test_a_buffer_that_is_not_contiguous():
+    check(Keys(torch.zeros(1, 8, 4, 16).transpose(1, 2)), STEPS)
+
+
+def test_compiled_in_inference_mode_and_called_outside():
+    eager = as_module(Keys(torch.zeros(1, 4, 8, 16)))
+    with torch.inference_mode():
+        compiled = compile_model(eager, STEPS[0])
+    for step in map(on_device, STEPS):
+        torch.testing.assert_close(compiled(*step), eager(*step))
+
+
+def bump(a, b):
+    a.add_(1)
+    return b * 2
+
+
+@pytest.mark.parametrize("frontend", FRONTENDS)
+def test_inputs_that_overlap_only_in_a_later_call(frontend):
+    compiled = compile_model(bump, (rand(4), rand(4)), frontend=frontend)
+    compiled(*on_device((rand(4), rand(4))))
+    x = torch.zeros(8, device=DEVICE)
+    with pytest.raises(ValueError, match="shares memory"):
+        compiled(x[:4], x[3:7])
+    assert not x.any()
+    assert compiled(x[:4], x[4:]).tolist() == [0] * 4
+
+
+def test_interleaved_views_do_not_overlap():
+    x = torch.zeros(4, 2, device=DEVICE)
+    assert compile_model(bump, (rand(4), rand(4)))(x[:, 0], x[:, 1]).tolist() == [0] * 4
+    assert x.tolist() == [[1, 0]] * 4
+
+
+def test_a_view_of_the_modules_own_buffer_as_an_input():
+    compiled = compile_model(Keys(torch.zeros(1, 4, 8, 16)), STEPS[0])
+    with pytest.raises(ValueError, match="writes to keys, which shares memory with key"):
+        compiled(on_device(STEPS[0])[0], key=compiled.keys[:, :, :1])
+
+
+def test_the_check_leaves_no_trace_in_a_pickle():
+    hooks = compile_model(bump, (rand(4), rand(4)))._forward_pre_hooks
+    assert hooks
+    assert b"trt_patches" not in pickle.dumps(hooks)

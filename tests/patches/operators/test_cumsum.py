@@ -110,3 +110,12 @@ def test_refittable_engines_leave_it_to_pytorch_before_rtx_1_7():
     if not upstream.is_rtx() or upstream.tensorrt_at_least("1.7"):
         pytest.skip("this TensorRT takes it")
     check(lambda x: x.cumsum(0), [(rand(5),)], pytorch=["cumsum"], immutable_weights=False)
+
+
+def test_float64_runs_in_pytorch_unless_truncated():
+    check(lambda x: x.cumsum(0), [(rand(5).double(),)], pytorch=["cumsum"])
+
+
+def test_a_refittable_engine_takes_a_dynamic_length():
+    samples = [(rand(n, dtype=torch.int32),) for n in (5, 9)]
+    check(lambda x: x.cumsum(0), samples, [{0: dim()}], ours="cumsum", immutable_weights=False)

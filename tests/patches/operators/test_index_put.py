@@ -3,7 +3,6 @@
 import pytest
 import torch
 from support.harness import (
-    DEVICE,
     assigned,
     check,
     compile_model,
@@ -13,15 +12,7 @@ from support.harness import (
     seen,
     upstream,
 )
-
-ALL = slice(None)
-
-
-def assign(key):
-    def model(x, values, *indices):
-        return assigned(x, key(*indices), values)
-
-    return model
+from support.samples import ALL, assign, masks
 
 
 def distinct(count, below):
@@ -90,16 +81,6 @@ def test_whole_rows_are_scattered():
     assert not seen.of_kind("FILL"), "no coordinates are made for the free axis"
 
 
-def test_augmented_assignment_with_negative_indices():
-    def model(x, i, j):
-        y = x.clone()
-        y[i, :, j] += 1
-        return y, x[:, i, j[:, None]]
-
-    samples = [(rand(n, 4, 5), torch.tensor([-1, 1]), torch.tensor([2, -5])) for n in (3, 6)]
-    check(model, samples, [{0: dim("n", 3)}, None, None], ours="index index_put")
-
-
 def test_no_indices():
     check(assign(lambda i: i), [(rand(4, 3), rand(0, 3), torch.zeros(0).long())], ours="index_put")
 
@@ -114,10 +95,6 @@ def test_a_write_out_of_range_is_dropped(accumulate, width):
     compiled = compile_model(model, (x, torch.arange(4), v))
     result = compiled(*on_device((x, torch.tensor([4, -5, 2**32 + 1, 2]), v)))
     assert result[..., 0].tolist() == [[0, 0, 1, 0]] * 2
-
-
-def masks(*shape):
-    return [rand(*shape, dtype=torch.bool), torch.ones(shape).bool(), torch.zeros(shape).bool()]
 
 
 @pytest.mark.parametrize(("axis", "rank"), [(0, 1), (0, 3), (1, 1), (1, 2), (2, 1)])
@@ -159,12 +136,6 @@ def test_mask_that_is_all_false_with_no_values():
 def test_mask_beside_an_index_runs_in_pytorch():
     sample = (rand(4, 5), rand(2), torch.tensor([True, False, True, False]), distinct(2, 5))
     check(assign(lambda mask, i: (mask, i)), [sample], pytorch=["index_put"])
-
-
-def test_masked_scatter():
-    samples = [(rand(n, 4), mask, rand(60)) for n in (5, 15) for mask in masks(n, 1)]
-    n = dim("n", 2, 15)
-    check(torch.masked_scatter, samples, [{0: n}, {0: n}, None], ours="masked_scatter")
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.float32, torch.float16, torch.bool], ids=str)
@@ -261,113 +232,3 @@ def test_index_fill_of_a_strided_tensor():
         return x.t().index_fill(-1, index, 7), x[:, 0].index_fill(0, index[0], x[0, 1])
 
     check(model, [(rand(5, 4), torch.tensor([3, 1]))], ours="index_put")
-
-
-def test_scatter_and_scatter_add():
-    def model(x, index, source):
-        return (
-            x.scatter(1, index[:, :1], 0.75),
-            x.scatter(1, index[:, :1], source),
-            x.scatter_add(1, index, source),
-        )
-
-    samples, n = (
-        [(rand(n, 5).half(), torch.randint(5, (n, 3)), rand(n, 4).half()) for n in (4, 9)],
-        dim(),
-    )
-    check(model, samples, [{0: n}] * 3, ours="scatter scatter_add")
-
-
-@pytest.mark.parametrize(
-    "key",
-    [
-        slice(1, None),
-        slice(-3, -1),
-        slice(1, None, 3),
-        slice(None, 100),
-        -1,
-        (ALL, 2),
-        (slice(2, 4), slice(None, None, 2)),
-    ],
-    ids=str,
-)
-def test_slice_and_select_assignment(key):
-    def model(x):
-        y = x * 2
-        y[key] = x[key] + 1
-        return y
-
-    check(model, [(rand(n, 6),) for n in (9, 7, 20)], [{0: dim("n", 7, 20)}])
-    assert seen.converted & {"slice_scatter", "select_scatter", "copy"}
-
-
-@pytest.mark.parametrize("step", [1, 3])
-@pytest.mark.parametrize("example", [4, 9])
-def test_slice_assignment_takes_every_exported_size(step, example):
-    def model(x):
-        y = x * 2
-        y[:, 1::step] = 7
-        y[1:].mul_(x[:-1])
-        x[:, :-1:step].zero_()
-        return y
-
-    samples = [(rand(*size),) for size in ((3, example), (2, 2), (5, 3), (2, 16))]
-    check(model, samples, [dict.fromkeys((0, 1), torch.export.Dim.AUTO(max=16))])
-
-
-def test_filling_an_empty_tensor():
-    def model(x):
-        y = torch.empty(x.shape[0], 4, dtype=x.dtype, device=DEVICE)
-        y[:, ::2], y[:, 1::2] = x, 7
-        return y
-
-    check(
-        model,
-        [(rand(n, 2, dtype=torch.int64),) for n in (3, 8)],
-        [{0: dim()}],
-        ours="slice_scatter",
-    )
-
-
-def test_out_of_place_cache_write_leaves_the_input_alone():
-    def model(cache, position, key):
-        return cache.index_copy(2, position, key), cache.slice_scatter(key, 2, 3, 4)
-
-    check(
-        model,
-        [(rand(1, 2, 8, 4), torch.tensor([5]), rand(1, 2, 1, 4))],
-        ours="index_copy slice_scatter",
-    )
-
-
-def test_data_dependent_rows_with_another_count():
-    def model(x, scores):
-        y = x * 2
-        rows = torch.where(scores > 0)[0]
-        y[rows] = x[rows].relu()
-        return y.clone().half()
-
-    samples = [(rand(8, 3), torch.arange(8.0) - n) for n in (3, 6, -1, 9)]
-    check(model, samples, pytorch=None)
-
-
-@pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.bool], ids=str)
-def test_masked_fill_and_where_keep_their_type(dtype):
-    value = {torch.int64: 2**62, torch.bfloat16: 0.375, torch.bool: True}[dtype]
-
-    def model(x, mask):
-        return x.masked_fill(mask, value), torch.where(mask, x, x.flip(1)), x.where(mask, mask)
-
-    samples = [(rand(n, 3, dtype=dtype), rand(n, 3, dtype=torch.bool)) for n in (5, 9)]
-    check(model, samples, [{0: dim()}] * 2)
-
-
-def test_a_constant_scalar_index_beside_a_list():
-    """PyTorch records the result of this read as a scalar."""
-
-    def model(x):
-        key = [torch.tensor([0, -1], device=DEVICE), torch.tensor(0, device=DEVICE)]
-        picked = torch.ops.aten.index(x.flip(0), key)
-        return picked, torch.ops.aten.index_put(x, key, picked)
-
-    check(model, [(rand(n, 5),) for n in (3, 4)], [{0: dim()}], ours="index index_put")

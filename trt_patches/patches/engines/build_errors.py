@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from trt_patches import upstream
-from trt_patches.errors import ConversionError
+from trt_patches.errors import ConversionError, one_line
 from trt_patches.fx.nodes import describe
+from trt_patches.patching.case import Case, Compile, rows
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.registry import override_converter
+
+PATCH = Patch(
+    fault="A failed build raises an error that names no node.",
+    fix="Names the nodes, their shapes and TensorRT's own message.",
+)
 
 _MOST_NODES = 5
 
@@ -26,24 +35,49 @@ def _explain(graph: Any, errors: list[str]) -> ConversionError:
     return ConversionError(f"TensorRT could not build the engine: {said}\n{which}:{nodes}")
 
 
-@contextmanager
-def explained(graph: Any) -> Iterator[None]:
+def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
     with interpreter.logged_errors() as errors:
         try:
-            yield
+            return inner(owner, *args, **kwargs)
         except ConversionError:
             raise
         except (AssertionError, AttributeError, RuntimeError, TypeError, ValueError) as error:
             if not errors:
                 raise
-            raise _explain(graph, errors) from error
-
-
-def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-    with explained(owner.module.graph):
-        return inner(owner, *args, **kwargs)
+            raise _explain(owner.module.graph, errors) from error
 
 
 def install(edits: Edits) -> None:
     interpreter.observe(edits)
     edits.intercept(upstream.hook("interpreter").run, _run)
+
+
+def _refused(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
+    """A converter whose layer TensorRT refuses only once it builds."""
+    layer = ctx.net.add_shuffle(args[0])
+    layer.name, layer.reshape_dims = f"[{name}]", (5,)
+    return layer.get_output(0)
+
+
+def _names_the_node(case: Case, compile: Compile) -> str | None:
+    with Edits() as edits:
+        target = torch.ops.aten.lgamma.default
+        override_converter(edits, target, _refused, lambda *_: True, lambda node: False)
+        try:
+            compile(case)
+        except Exception as error:
+            named = isinstance(error, ConversionError) and f"{target}(float32[6, 4])" in str(error)
+            return None if named else f"the error names no node: {one_line(error)}"
+    return "the build did not fail"
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "a build that fails",
+            torch.lgamma,
+            rows()[:1],
+            options={"require_full_compilation": True},
+            inspect=_names_the_node,
+        )
+    ]

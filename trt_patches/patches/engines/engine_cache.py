@@ -6,17 +6,27 @@ import hashlib
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch.fx import GraphModule
 from torch.fx.node import map_arg
 
 from trt_patches import state, upstream, version
 from trt_patches.fx.nodes import tensors_of
+from trt_patches.patching import installed
+from trt_patches.patching.case import Case, Compile, rows
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="The cache key ignores which converters built the engine, and through 2.14 the "
+    "arguments of nodes.",
+    fix="Adds this library's version, the active patches and the arguments to the key.",
+)
 
 
 def _key(inner: Callable[..., str], gm: GraphModule, *args: Any, **kwargs: Any) -> str:
     numbers = {node: f"%{number}" for number, node in enumerate(gm.graph.nodes)}
-    parts: list[Any] = [inner(gm, *args, **kwargs), version.__version__, state.active()]
+    parts: list[Any] = [inner(gm, *args, **kwargs), version.__version__, installed.active()]
     for node in gm.graph.nodes:
         wiring = map_arg((node.args, node.kwargs), numbers.__getitem__)
         # The names of symbols differ between traces; the stock key has their ranges.
@@ -29,3 +39,23 @@ def _key(inner: Callable[..., str], gm: GraphModule, *args: Any, **kwargs: Any) 
 
 def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("cache_key"), _key)
+
+
+def _differs_from_stock(case: Case, compile: Compile) -> str | None:
+    keys = []
+
+    def record(inner: Any, module: Any, inputs: Any, settings: Any, **rest: Any) -> Any:
+        key = upstream.hook("cache_key")
+        keys.append(key(module, inputs, settings))
+        with state.disabled():
+            keys.append(key(module, inputs, settings))
+        return inner(module, inputs, settings, **rest)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("convert_module"), record, outermost=True)
+        compile(case)
+    return "an engine that stock built would be reused" if keys[0] == keys[1] else None
+
+
+def cases() -> list[Case]:
+    return [Case("the key of a cached engine", torch.relu, rows()[:1], inspect=_differs_from_stock)]

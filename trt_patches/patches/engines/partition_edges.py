@@ -9,15 +9,24 @@ from typing import Any
 import tensorrt as trt
 import torch
 from torch.fx import GraphModule, Node
-from torch.utils._pytree import tree_leaves
 
 from trt_patches import upstream
-from trt_patches.conversion.register import Call, register
+from trt_patches.conversion.register import Call, current_net, register
 from trt_patches.fx.nodes import value_of
-from trt_patches.network import HELD, Tensor
+from trt_patches.network import HELD, Tensor, wrap
+from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.compiled import is_engine
+from trt_patches.upstream.pytorch import tree_leaves
+
+PATCH = Patch(
+    fault="A clone or cast at the edge of an engine aborts the build or falls back. Through "
+    "2.14 a scalar output gains an axis, a size reaches PyTorch as a tensor, and an "
+    "output that repeats or is an input is lost.",
+    fix="Converts them, and gives every output a tensor of its own, with PyTorch's type and rank.",
+)
 
 
 def same_values(call: Call, x: Tensor, **options: Any) -> Tensor:
@@ -25,9 +34,10 @@ def same_values(call: Call, x: Tensor, **options: Any) -> Tensor:
     return x
 
 
-def _stays_on_device(node: Node, settings: Any) -> bool:
+def _only_moves(node: Node, settings: Any) -> str | None:
     """A cast that also moves is let in, since the stock converter takes it inside an engine."""
-    return "dtype" in node.kwargs or value_of(node).device == value_of(node.args[0]).device
+    moves = value_of(node).device != value_of(node.args[0]).device
+    return "it moves a tensor to another device" if moves and "dtype" not in node.kwargs else None
 
 
 def _distinct_outputs(
@@ -35,14 +45,14 @@ def _distinct_outputs(
 ) -> Any:
     """An output needs a tensor of its own, of the promised type and rank."""
     outputs = list(args[0]) if isinstance(args[0], (list, tuple)) else [args[0]]
-    net = interpreter.network(owner, "output")
+    net = current_net("output")
     dtypes = interpreter.output_dtypes(owner)
     recorded = tree_leaves(value_of(owner.module.graph.output_node().args))
     taken = interpreter.aliased_tensors(owner)
     for number, raw in enumerate(outputs):
         if not isinstance(raw, trt.ITensor):
             continue
-        tensor = net.wrap(raw)
+        tensor = wrap(net, raw)
         if dtypes and len(dtypes) == len(outputs) and dtypes[number] in HELD and tensor.is_held:
             tensor = tensor.cast(dtypes[number])
         if (
@@ -92,8 +102,47 @@ def _from_engine(node: Any) -> bool:
 def install(edits: Edits) -> None:
     # The stock validators change their verdict once partitioning has put a node at an edge.
     aten = torch.ops.aten
-    register(edits, aten.clone.default, same_values, stock=lambda node: True)
-    register(edits, aten._to_copy.default, same_values, _stays_on_device, stock=lambda node: True)
+    register(edits, aten.clone.default, same_values, stock=lambda node: True, any_volume=True)
+    register(
+        edits,
+        aten._to_copy.default,
+        same_values,
+        _only_moves,
+        stock=lambda node: True,
+        any_volume=True,
+    )
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
     if not upstream.at_least("2.15"):  # whose runtime does it
         edits.intercept(upstream.hook("compile_module"), _sizes_as_numbers)
+
+
+def _twice(x: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    y = x.relu()
+    return y, y.clone(), x.clone()
+
+
+def _steps(x: torch.Tensor) -> torch.Tensor:
+    return torch.arange(x.shape[0], dtype=torch.float16, device=x.device) * 2
+
+
+def cases() -> list[Case]:
+    return [
+        Case("outputs that are clones", _twice, rows()[:1]),
+        Case(
+            "a size that leaves the engine",
+            _steps,
+            rows(),
+            length(64),
+            {"torch_executed_ops": {torch.ops.aten.arange.start_step}},
+            may_fall_back=True,
+        ),
+        Case(
+            "a clone between fall-backs",
+            lambda x: (x.sin().clone(memory_format=torch.contiguous_format).sin(), x * 2),
+            rows(),
+            length(),
+            {"torch_executed_ops": {torch.ops.aten.sin.default}},
+            may_fall_back=True,
+        ),
+        Case("a scalar output", lambda x: x.sum() + 1, rows()[:1]),
+    ]

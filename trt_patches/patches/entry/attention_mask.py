@@ -7,11 +7,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from trt_patches import upstream
+from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import entries
+
+PATCH = Patch(
+    fault="`attn_bias_is_causal` defaults to True, which turns a padding mask into a causal one.",
+    fix='The default becomes "proven" where the release has it, else False.',
+)
 
 Inner = Callable[..., Any]
 _OPTION = "attn_bias_is_causal"
@@ -52,3 +60,15 @@ def install(edits: Edits) -> None:
         edits.intercept(upstream.hook(point), _function)
     edits.intercept(upstream.hook("backend_options"), _backend)
     edits.intercept(upstream.hook("force_causal"), _drop_unused_statistics)
+
+
+def cases() -> list[Case]:
+    padding = (torch.arange(16) < torch.tensor([[16], [9]]))[:, None, None]
+    return [
+        Case(
+            "attention with a padding mask",
+            lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
+            [(torch.randn(2, 4, 16, 32), padding)],
+            frontend="torch.compile",
+        )
+    ]

@@ -14,8 +14,18 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches import upstream
+from trt_patches.patching.case import Case, rows
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream.registry import change_decompositions
+
+PATCH = Patch(
+    fault="Returning a view of a whole tensor, such as `y[:, :]`, fails in tracing if the "
+    "model wrote to that tensor.",
+    fix="Drops the view after tracing instead of during it.",
+    last="2.14",
+)
 
 _ALIAS = torch.ops.aten.alias.default
 # Some passes trace again. Nothing would drop what they keep, and their graphs have no writes.
@@ -26,11 +36,8 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
     for part in gm.modules():
         if isinstance(part, GraphModule):
             _drop_aliases(part)
-    token = _lowering.set(True)
-    try:
+    with bound_to(_lowering, True):
         return inner(gm, *args, **kwargs)
-    finally:
-        _lowering.reset(token)
 
 
 def _drop_aliases(gm: GraphModule) -> None:
@@ -45,3 +52,13 @@ def _drop_aliases(gm: GraphModule) -> None:
 def install(edits: Edits) -> None:
     change_decompositions(edits, {_ALIAS: lambda stock: stock if _lowering.get() else None})
     edits.intercept(upstream.hook("post_lowering"), _lower)
+
+
+def _view_after_write(x: torch.Tensor) -> torch.Tensor:
+    y = x * 2
+    y[0] += 1
+    return y[:, :]
+
+
+def cases() -> list[Case]:
+    return [Case("y[:, :] after a write", _view_after_write, rows()[:1])]

@@ -15,7 +15,14 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import arguments, example_size, known_equal, value_of
+from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Joining tables that are expanded over a grid, as for video rotary angles, is slow.",
+    fix="Stores each table once, and selects among them.",
+)
 
 aten = torch.ops.aten
 _LEAST_ELEMENTS = 2**21  # storing a table costs about 2 microseconds
@@ -99,3 +106,35 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
 
 def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("post_lowering"), _lower)
+
+
+def _grid(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
+    shape = (rows.shape[0], columns.shape[0], -1)
+    return torch.cat([rows.sin()[:, None].expand(shape), columns.cos()[None].expand(shape)], -1)
+
+
+def _joins_no_grid(case: Case, compile: Compile) -> str | None:
+    """A timing would depend on the machine, so this looks for the slow form."""
+    joined: list[int] = []
+
+    def record(inner: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        cats = gm.graph.find_nodes(op="call_function", target=aten.cat.default)
+        joined.extend(map(_typical_size, cats))
+        return inner(gm, *args, **kwargs)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("convert_module"), record, outermost=True)
+        compile(case)
+    slow = max(joined, default=0) >= _LEAST_ELEMENTS
+    return "every point of the grid works out each table" if slow else None
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "tables joined over a grid",
+            _grid,
+            [(torch.randn(256, 32), torch.randn(256, 32))],
+            inspect=_joins_no_grid,
+        )
+    ]

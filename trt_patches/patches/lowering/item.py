@@ -6,11 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, install_guard
 from torch.fx import Node
 
 from trt_patches import upstream
+from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.pytorch import guard_on_value
+
+PATCH = Patch(
+    fault="Under torch.compile, a Python float that varies, or a captured `.item()` of an "
+    "input or a buffer, keeps one value for good.",
+    fix="Compiles again for another float, and reads `.item()` at each call.",
+    first="2.12",
+)
 
 
 def _constant(inner: Callable[..., Any], origin: Node, *args: Any, **kwargs: Any) -> Any:
@@ -18,10 +27,21 @@ def _constant(inner: Callable[..., Any], origin: Node, *args: Any, **kwargs: Any
     value, argument = inner(origin, *args, **kwargs), origin.meta.get("grapharg")
     if argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor:
         # Dynamo passes a Python float this way. Have it compile again for another value.
-        install_guard(argument.source.make_guard(GuardBuilder.EQUALS_MATCH))
+        guard_on_value(argument.source)
         return value
     return value if origin.op == "get_attr" or isinstance(value, torch.nn.Parameter) else None
 
 
 def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("item_source"), _constant)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "a Python float that changes",
+            lambda x, temperature: (x / temperature).relu(),
+            [(torch.ones(3), t) for t in (0.5, 2.0, 0.25, 4.0)],
+            frontend="torch.compile",
+        )
+    ]

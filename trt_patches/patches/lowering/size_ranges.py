@@ -12,19 +12,24 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from trt_patches import upstream
+from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import entries
+
+PATCH = Patch(
+    fault="Writing to a slice, as in `y[:, 1:] = 0`, narrows the exported range of a size, so"
+    " the engine refuses inputs for which the slice is short.",
+    fix="Forgets what tracing assumes only to lay tensors out.",
+)
 
 Inner = Callable[..., Any]
 aten = torch.ops.aten
 _SHAPED_AS_THEIR_TARGET = (aten.copy, aten.copy_, aten.fill, aten.slice_scatter)
-_LAYING_OUT = (FunctionalTensor.__new__, compute_elementwise_output_logical_to_physical_perm)
+_LAYING_OUT = ("functional_tensor", "elementwise_layout")
 
 
 class _Trace:
@@ -34,7 +39,7 @@ class _Trace:
         self._thread = threading.get_ident()
         self._sizes: ShapeEnv | None = None
 
-    def dispatch(self, inner: Inner, mode: FakeTensorMode, op: Any, *args: Any, **kw: Any) -> Any:
+    def dispatch(self, inner: Inner, mode: Any, op: Any, *args: Any, **kw: Any) -> Any:
         if threading.get_ident() == self._thread:
             self._sizes = mode.shape_env
         if getattr(op, "overloadpacket", None) in _SHAPED_AS_THEIR_TARGET:
@@ -51,12 +56,27 @@ class _Trace:
 def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     trace = _Trace()
     with Edits() as edits:
-        edits.intercept(FakeTensorMode.dispatch, trace.dispatch)
-        for function in _LAYING_OUT:
-            edits.intercept(function, trace.without_guards)
+        edits.intercept(upstream.hook("fake_dispatch"), trace.dispatch)
+        for name in _LAYING_OUT:
+            edits.intercept(upstream.hook(name), trace.without_guards)
         return inner(*args, **kwargs)
 
 
 def install(edits: Edits) -> None:
+    for name in ("fake_dispatch", *_LAYING_OUT):
+        upstream.hook(name)
     for name in entries.DYNAMO:
         edits.intercept(upstream.hook(name), _compile)
+
+
+def _fill_tail(x: torch.Tensor) -> torch.Tensor:
+    y = x * 2
+    y[:, 1::3] = 7
+    y[1:].mul_(x[:-1])
+    return y
+
+
+def cases() -> list[Case]:
+    samples = [(torch.randn(shape),) for shape in ((3, 9), (2, 2))]
+    sizes = (dict.fromkeys((0, 1), torch.export.Dim.AUTO(max=16)),)
+    return [Case("y[1:] = 1, at the least size", _fill_tail, samples, sizes)]

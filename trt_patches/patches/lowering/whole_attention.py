@@ -6,12 +6,23 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.export import Dim
 
 from trt_patches.fx.nodes import known_equal
 from trt_patches.network import HALVES
+from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream.registry import change_decompositions
+
+PATCH = Patch(
+    fault="Half-precision attention, once traced to one of PyTorch's kernels, can give an "
+    "engine that does not launch.",
+    fix="Converts it whole, as later releases do.",
+    last="2.11",
+)
 
 
 def _converter_takes(
@@ -34,3 +45,20 @@ def install(edits: Edits) -> None:
     change_decompositions(
         edits, {torch.ops.aten.scaled_dot_product_attention.default: _unless_taken}
     )
+
+
+def _attend(x: torch.Tensor) -> torch.Tensor:
+    heads = x.transpose(1, 2)
+    mask = (x[:, None, :, :1, 0] < 99).expand(-1, 1, 17, 17)  # as in ViT
+    return F.scaled_dot_product_attention(heads, heads, heads, mask, scale=0.2)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "attention in half precision",
+            _attend,
+            [(torch.randn(n, 17, 4, 32).half(),) for n in (2, 1, 8)],
+            ({0: Dim("batch", min=1, max=8)},),
+        )
+    ]

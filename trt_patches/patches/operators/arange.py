@@ -13,11 +13,19 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import arguments, bounds, value_of
-from trt_patches.network import Dim, Size, Tensor, ceil_div, lowest, maximum
+from trt_patches.network import Dim, Size, Tensor, ceil_div, iota, lowest, maximum
+from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
-from trt_patches.upstream.registry import keep_in_pytorch
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="With symbolic bounds: wrong lengths and types, and failed builds for half types, "
+    "fractional steps and values beyond int32.",
+    fix="An exact length, and values computed in int64 or float32.",
+)
 
 Number = float | Dim
 _MAX_DENOMINATOR = 2**20
@@ -29,7 +37,7 @@ def arange(call: Call, start: Number, end: Number, step: Number = 1, **options: 
     if whole:
         start, step = (int(n) if isinstance(n, float) else n for n in (start, step))
     dtype = torch.int64 if whole else torch.float32
-    return call.net.iota(_length(start, end, step)).cast(dtype) * step + start
+    return iota(call.net, _length(start, end, step)).cast(dtype) * step + start
 
 
 def _length(start: Number, end: Number, step: Number) -> Size:
@@ -53,21 +61,22 @@ def _scale(numbers: Any) -> int:
     return math.lcm(*(_ratio(n).denominator for n in numbers if isinstance(n, float)))
 
 
-def _accepts(node: Node, settings: Any) -> bool:
+def _declines(node: Node, settings: Any) -> str | None:
     start, end, step = numbers = [
         value_of(arguments(node)[key]) for key in ("start", "end", "step")
     ]
     if not all(isinstance(n, (int, float, torch.SymInt)) for n in numbers):
-        return False
+        return "a bound is a float that is known only at run time"
     if isinstance(step, torch.SymInt) and bounds(step)[0] < 0 < bounds(step)[1]:
-        return False
+        return "the sign of its step is known only at run time"
     floats = [n for n in numbers if isinstance(n, float)]
     if not value_of(node).is_floating_point() and not all(n.is_integer() for n in floats):
-        return False
+        return "it makes integers from fractions"
     symbolic = any(isinstance(n, torch.SymInt) for n in numbers)
     if not symbolic or all(_ratio(n) == n for n in floats):
-        return True
-    return not isinstance(step, torch.SymInt) and _rounds_alike(start, end, step)
+        return None
+    alike = not isinstance(step, torch.SymInt) and _rounds_alike(start, end, step)
+    return None if alike else "its length depends on rounding in float64"
 
 
 def _rounds_alike(start: Any, end: Any, step: float) -> bool:
@@ -84,7 +93,7 @@ def _rounds_alike(start: Any, end: Any, step: float) -> bool:
     return bool(np.all(-((first - stop) // stride) == np.ceil((plain[1] - plain[0]) / step)))
 
 
-def _on_sizes(node: Node, settings: Any = None) -> bool:
+def _on_sizes(node: Node) -> bool:
     return all(isinstance(n, (int, torch.SymInt)) for n in value_of((node, *node.args)))
 
 
@@ -110,9 +119,29 @@ def _feeds_arange_a_float(node: Node) -> bool:
     return isinstance(value_of(node), torch.SymFloat) and any(readers)
 
 
+def _float_for_arange(node: Node, settings: Any) -> str | None:
+    return "a length depends on this float's last digits" if _feeds_arange_a_float(node) else None
+
+
 def install(edits: Edits) -> None:
-    keep_in_pytorch(edits, _feeds_arange_a_float)
-    register(edits, torch.ops.aten.arange.start_step, arange, _accepts)
+    keep_in_pytorch(edits, _float_for_arange)
+    register(edits, torch.ops.aten.arange.start_step, arange, _declines)
     for operation in (operator.add, operator.sub, operator.mul, operator.neg):
         wide = functools.partial(_arithmetic, operation)
-        register(edits, operation, wide, _on_sizes, stock=_fits_int32)
+        register(edits, operation, wide, takes=_on_sizes, stock=_fits_int32)
+
+
+def _steps(x: torch.Tensor) -> torch.Tensor:
+    return torch.arange(x.shape[0], dtype=torch.float16, device=x.device) * 2
+
+
+def cases() -> list[Case]:
+    return [
+        Case("arange in fp16, dynamic", _steps, rows(), length(64)),
+        Case(
+            "arange with a step, dynamic",
+            lambda x: torch.arange(0, x.shape[0], 4, device=x.device),
+            rows()[::2],
+            ({0: torch.export.Dim("length", min=5, max=64)},),
+        ),
+    ]

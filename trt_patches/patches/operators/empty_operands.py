@@ -9,11 +9,17 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.conversion.register import Call, register
+from trt_patches.conversion.register import Call, current_net, register
 from trt_patches.fx.nodes import known_equal, tensors_of
-from trt_patches.network import Tensor
+from trt_patches.network import Tensor, wrap
+from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
-from trt_patches.upstream import interpreter
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Arithmetic on an empty tensor, such as an empty slice, or flipping one fails the build.",
+    fix="Broadcasts a size of 0 like any other, and skips the flip.",
+)
 
 
 def _broadcast(
@@ -22,9 +28,9 @@ def _broadcast(
     """The stock code takes the greater size, which is wrong for 0 and 1. The layer manages."""
     if not any(0 in tuple(raw.shape) for raw in pair):
         return inner(ctx, target, ir, name, *pair)
-    net = interpreter.network(interpreter.current(), name)
+    net = current_net(name)
     rank = max(len(raw.shape) for raw in pair)
-    return tuple(net.wrap(raw).with_rank(rank).raw for raw in pair)
+    return tuple(wrap(net, raw).with_rank(rank).raw for raw in pair)
 
 
 def _prepend_ones(
@@ -33,7 +39,7 @@ def _prepend_ones(
     """In the stock reshape, a size of 0 stands for the input's size at that place."""
     if 0 not in tuple(tensor.shape):
         return inner(ctx, tensor, name, num_prepend_ones)
-    empty = interpreter.network(interpreter.current(), name).wrap(tensor)
+    empty = wrap(current_net(name), tensor)
     return empty.with_rank(empty.rank + num_prepend_ones).raw
 
 
@@ -42,13 +48,17 @@ def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
-def _has_elements(node: Node) -> bool:
-    return not any(known_equal(size, 0) for t in tensors_of(node) for size in t.shape)
+def _is_empty(node: Node) -> bool:
+    return any(known_equal(size, 0) for t in tensors_of(node) for size in t.shape)
 
 
 def install(edits: Edits) -> None:
-    register(
-        edits, torch.ops.aten.flip.default, flip, lambda n, _: not _has_elements(n), _has_elements
-    )
+    register(edits, torch.ops.aten.flip.default, flip, takes=_is_empty)
     edits.intercept(upstream.hook("prepend_ones"), _prepend_ones)
     edits.intercept(upstream.hook("broadcast"), _broadcast)
+
+
+def cases() -> list[Case]:
+    return [
+        Case("arithmetic on an empty slice", lambda x: torch.cat([x[4:2] + 1, x * 2]), rows()[:1])
+    ]

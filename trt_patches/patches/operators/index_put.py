@@ -4,23 +4,31 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from trt_patches.conversion.indexing import put, put_masked
+from trt_patches import upstream
+from trt_patches.conversion.indexing import aligned_sizes, cannot_accumulate, put, put_masked
+from trt_patches.conversion.limits import MAX_VOLUME, cannot_scan, largest_size, largest_volume
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.nodes import arguments, bounds, known_equal, value_of
+from trt_patches.fx.nodes import arguments, known_equal, value_of
 from trt_patches.network import MAX_RANK, Tensor
-from trt_patches.network.duplicates import MAX_KEYS
+from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream.registry import change_decompositions
 
-from .cumsum import can_scan
+PATCH = Patch(
+    fault="Broadcast values and gaps between indices give wrong values or crash; masks and "
+    "`accumulate` fall back, crash or lose repeated indices; a dynamic engine drops "
+    "writes when the indices outnumber the rows.",
+    fix="Scatters whole rows, selects by mask, and adds repeated indices up first.",
+)
 
 aten = torch.ops.aten
+_INDEX_TYPES = (torch.int32, torch.int64)
 
 
 def index_put(
@@ -37,24 +45,33 @@ def index_put(
     return put(x, given, values, accumulate)
 
 
-def most_indices(*indices: torch.Tensor) -> float:
-    """The greatest number of positions that the broadcast indices can name."""
-    axes = zip_longest(*(reversed(index.shape) for index in indices), fillvalue=1)
-    return math.prod(max(bounds(size)[1] for size in sizes) for sizes in axes)
-
-
-def _accepts(node: Node, settings: Any) -> bool:
+def _declines(node: Node, settings: Any) -> str | None:
     x, indices, values, accumulate = value_of(list(arguments(node).values()))
-    given = [index for index in indices if index is not None]
-    if len(given) == 1 and given[0].dtype == torch.bool and given[0].dim() > 0:
-        behind = x.dim() - given[0].dim() - [i is None for i in indices].index(False)
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if not given or not x.dim():
+        return "it indexes no axis"
+    axis, first = next(iter(given.items()))
+    if len(given) == 1 and first.dtype == torch.bool and first.dim() > 0:
+        behind = x.dim() - first.dim() - axis
         one_for_all = values.dim() <= behind or known_equal(values.shape[-1 - behind], 1)
-        return one_for_all or can_scan(node, settings)
-    # A mask beside other indices needs nonzero.
-    if not given or any(index.dtype not in (torch.int32, torch.int64) for index in given):
-        return False
-    rank = x.dim() - len(given) + max(2, *(index.dim() for index in given))
-    return x.dim() > 0 and rank <= MAX_RANK and not (accumulate and most_indices(*given) > MAX_KEYS)
+        return None if one_for_all else cannot_scan(node, settings)
+    if any(index.dtype not in _INDEX_TYPES for index in given.values()):
+        return "a mask beside other indices needs nonzero"
+    shape = [max(map(largest_size, sizes)) for sizes in aligned_sizes(given.values())]
+    free = [size for axis, size in enumerate(x.shape) if axis not in given]
+    if len(free) + max(2, len(shape)) > MAX_RANK:
+        return f"its updates have more than {MAX_RANK} axes"
+    if math.prod(shape) * largest_volume(free) > MAX_VOLUME:
+        return "the positions of its updates could exceed int32"
+    return cannot_accumulate(x, given) if accumulate else None
+
+
+def _suits_the_plugin(node: Node) -> bool:
+    """Upstream's ScatterAdd plugin calls PyTorch, but forgets gaps and holds only floats."""
+    x, indices, _, accumulate = value_of(list(arguments(node).values()))
+    plain = all(index is not None and index.dtype in _INDEX_TYPES for index in indices)
+    suits = accumulate and plain and x.is_floating_point()
+    return bool(suits and upstream.has("plugin_is_loaded") and upstream.hook("plugin_is_loaded")())
 
 
 def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> torch.Tensor:
@@ -68,6 +85,34 @@ def _index_fill(x: torch.Tensor, dim: int, index: torch.Tensor, value: Any) -> t
 
 
 def install(edits: Edits) -> None:
-    register(edits, aten.index_put.default, index_put, _accepts)
+    register(edits, aten.index_put.default, index_put, _declines, stock=_suits_the_plugin)
     fills = (aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
     change_decompositions(edits, dict.fromkeys(fills, lambda stock: _index_fill))
+
+
+def _assign_columns(x: torch.Tensor, columns: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    y = x.clone()
+    y[:, columns] = values
+    return y
+
+
+def _assign_masked(x: torch.Tensor) -> torch.Tensor:
+    y = x * 2
+    y[x > 0] = 0.5
+    return y
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "x[:, i] = row",
+            _assign_columns,
+            [(torch.randn(2, 4), torch.tensor([0, 1]), torch.randn(2))],
+        ),
+        Case("x[mask] = number", _assign_masked, rows(), length()),
+        Case(
+            "index_add with repeats",
+            lambda x, i, v: x.index_add(0, i, v),
+            [(torch.randn(5, 4), torch.tensor([0, 3, 0]), torch.randn(3, 4))],
+        ),
+    ]

@@ -9,8 +9,10 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.conversion.indexing import pick, put, spread
+from trt_patches.conversion.indexing import cannot_accumulate, pick, put, spread
+from trt_patches.conversion.limits import cannot_scan
 from trt_patches.conversion.register import Call, register
+from trt_patches.conversion.slicing import extent
 from trt_patches.fx.nodes import value_of
 from trt_patches.network import (
     Dim,
@@ -18,20 +20,28 @@ from trt_patches.network import (
     Tensor,
     broadcast_shapes,
     concat,
+    full,
     highest,
+    iota,
     maximum,
     minimum,
+    put_along,
     same,
     where,
 )
 from trt_patches.network.duplicates import MAX_KEYS
+from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import aliasing
 from trt_patches.upstream.registry import change_decompositions
 
-from .cumsum import can_scan
-from .index_put import most_indices
-from .slice import extent
+PATCH = Patch(
+    fault="Slice, select, masked and scalar assignment fail with dynamic sizes or steps, and "
+    "from 2.14 an out-of-place cache write changes the caller's tensor.",
+    fix="Converters for `slice_scatter`, `select_scatter`, `index_copy`, `scatter`, "
+    "`scatter_add`, `masked_scatter`, `copy` and `empty`.",
+)
 
 aten = torch.ops.aten
 
@@ -54,7 +64,7 @@ def slice_scatter(
         stop = first + length
         joined = concat([x.window(dim, 0, first), src, x.window(dim, stop, size - stop)], dim)
         return joined.reshape(x.shape)
-    offset = call.net.iota(size) - first
+    offset = iota(call.net, size) - first
     number = offset // step
     written = (offset % step).equals(0) & (number > -1) & (number < length)
     return where(written.along(dim, x.rank), pick(src, dim, number), x)
@@ -75,14 +85,16 @@ def scatter(call: Call, x: Tensor, dim: int, index: Tensor, src: Tensor | float 
     if any(highest(size) == 0 for size in index.shape):
         return x
     rows, index, values = _scatter_operands(call, x, index, src)
-    return rows.put_along(dim % rows.rank, index, values).reshape(x.shape)
+    return put_along(rows, dim % rows.rank, index, values).reshape(x.shape)
 
 
 def scatter_add(call: Call, x: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     if any(highest(size) == 0 for size in index.shape):
         return x
     rows, index, values = _scatter_operands(call, x, index, src)
-    indices = {axis: call.net.iota(n).along(axis, index.rank) for axis, n in enumerate(index.shape)}
+    indices = {
+        axis: iota(call.net, n).along(axis, index.rank) for axis, n in enumerate(index.shape)
+    }
     return put(rows, indices | {dim % rows.rank: index}, values, True).reshape(x.shape)
 
 
@@ -93,7 +105,7 @@ def _scatter_operands(
     rank = max(x.rank, 1)
     x, index = x.with_rank(rank), index.with_rank(rank)
     if not isinstance(src, Tensor):
-        return x, index, call.net.full(index.shape, src, x.dtype)
+        return x, index, full(call.net, index.shape, src, x.dtype)
     src = src.with_rank(rank).cast(x.dtype)
     for axis, size in enumerate(index.shape):
         src = src.window(axis, 0, size)
@@ -112,15 +124,17 @@ def copy(call: Call, x: Tensor, src: Tensor, non_blocking: bool = False) -> Tens
 
 
 def empty(call: Call, size: Sequence[Size], **options: Any) -> Tensor:
-    return call.net.full(size, 0, call.dtype)
+    return full(call.net, size, 0, call.dtype)
 
 
-def _no_float_symbols(node: Node, settings: Any) -> bool:
-    return not any(isinstance(value, torch.SymFloat) for value in value_of(node.args))
+def _float_symbol(node: Node, settings: Any) -> str | None:
+    symbolic = isinstance(value_of(node.args[3]), torch.SymFloat)
+    return "its value is a float that is known only at run time" if symbolic else None
 
 
-def _few_indices(node: Node, settings: Any) -> bool:
-    return most_indices(value_of(node.args[2])) <= MAX_KEYS
+def _too_many(node: Node, settings: Any) -> str | None:
+    x, _, index, _ = value_of(node.args)
+    return cannot_accumulate(x, dict.fromkeys(range(max(x.dim(), 1)), index))
 
 
 def _unroll_large_static(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -144,15 +158,17 @@ def _any_layout(size: Sequence[int], layout_hint: Sequence[int], **options: Any)
 
 
 def install(edits: Edits) -> None:
-    register(edits, aten.slice_scatter.default, slice_scatter, stock=aliasing.allowed)
+    register(
+        edits, aten.slice_scatter.default, slice_scatter, stock=aliasing.allowed, any_volume=True
+    )
     register(edits, aten.index_copy.default, index_copy, stock=aliasing.allowed)
-    register(edits, aten.select_scatter.default, select_scatter)
+    register(edits, aten.select_scatter.default, select_scatter, any_volume=True)
     register(edits, aten.scatter.src, scatter)
-    register(edits, aten.scatter.value, scatter, _no_float_symbols)
-    register(edits, aten.scatter_add.default, scatter_add, _few_indices)
-    register(edits, aten.masked_scatter.default, masked_scatter, can_scan)
-    register(edits, aten.copy.default, copy)
-    register(edits, aten.empty.memory_format, empty)
+    register(edits, aten.scatter.value, scatter, _float_symbol)
+    register(edits, aten.scatter_add.default, scatter_add, _too_many)
+    register(edits, aten.masked_scatter.default, masked_scatter, cannot_scan)
+    register(edits, aten.copy.default, copy, any_volume=True)
+    register(edits, aten.empty.memory_format, empty, any_volume=True)
     whole = (aten.slice_scatter, aten.select_scatter, aten.masked_scatter, aten.index_copy)
     changes: dict[Any, Callable[[Any], Any]] = {op.default: lambda stock: None for op in whole}
     changes[aten.scatter_add.default] = _unroll_large_static
@@ -161,3 +177,13 @@ def install(edits: Edits) -> None:
     change_decompositions(edits, changes)
     if upstream.has("rewrite_slice_scatter"):  # it counts a negative start from the front
         edits.intercept(upstream.hook("rewrite_slice_scatter"), lambda inner, graph, *_: graph)
+
+
+def _interleave(x: torch.Tensor) -> torch.Tensor:
+    y = torch.empty_like(x)
+    y[:, ::2], y[:, 1::2] = -x[:, 1::2], x[:, ::2]
+    return y
+
+
+def cases() -> list[Case]:
+    return [Case("x[:, ::2] = y, dynamic", _interleave, rows(), length())]

@@ -9,7 +9,15 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import tensors_of
+from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Sorting along the default axis, or sorting a scalar, crashes.",
+    fix="Names the last axis, and leaves a scalar to PyTorch.",
+    last="2.13",
+)
 
 
 def _validate(inner: Callable[..., bool], node: Node, settings: Any = None) -> bool:
@@ -22,3 +30,7 @@ def _validate(inner: Callable[..., bool], node: Node, settings: Any = None) -> b
 
 def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("sort_validator"), _validate)
+
+
+def cases() -> list[Case]:
+    return [Case("sort along the default axis", lambda x: x.sort().values, rows()[:1])]

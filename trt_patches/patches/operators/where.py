@@ -8,9 +8,19 @@ from typing import Any
 import torch
 
 from trt_patches import upstream
+from trt_patches.conversion.register import current_net
 from trt_patches.fx.nodes import packet_of
+from trt_patches.network import wrap
+from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="`where` and `masked_fill` cut int64 values down to int32, and through 2.13 "
+    "bfloat16 values too.",
+    fix="Selects in PyTorch's type.",
+)
 
 _NARROWED = {torch.int64, torch.bfloat16}
 
@@ -18,8 +28,8 @@ _NARROWED = {torch.int64, torch.bfloat16}
 def _promote(inner: Callable[..., Any], ctx: Any, lhs: Any, rhs: Any, name: str) -> Any:
     """The stock rule makes int32 of whatever it does not know as a float."""
     if packet_of(interpreter.current_node()) is torch.ops.aten.where:
-        net = interpreter.network(interpreter.current(), f"{name}_promote")
-        a, b = net.wrap(lhs), net.wrap(rhs)
+        net = current_net("promote")
+        a, b = wrap(net, lhs), wrap(net, rhs)
         if a.is_held and b.is_held and _NARROWED & {a.dtype, b.dtype}:
             dtype = torch.promote_types(a.dtype, b.dtype)
             return a.cast(dtype).raw, b.cast(dtype).raw
@@ -29,3 +39,13 @@ def _promote(inner: Callable[..., Any], ctx: Any, lhs: Any, rhs: Any, name: str)
 def install(edits: Edits) -> None:
     interpreter.observe(edits)
     edits.intercept(upstream.hook("promote_choices"), _promote)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "masked_fill of large integers",
+            lambda x: x.masked_fill(x < 0, 2**62),
+            [(torch.tensor([2**40, -1, 1]),)],
+        )
+    ]

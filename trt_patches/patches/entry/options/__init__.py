@@ -10,15 +10,23 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
-from trt_patches import state, upstream
+from trt_patches import upstream
 from trt_patches.errors import complain, warn
+from trt_patches.patching import installed
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import entries
 from trt_patches.upstream.calls import by_name, uses_old_frontend
+from trt_patches.upstream.pytorch import tree_map
 
+from .models import cases as cases
 from .table import NO_REFIT, TABLE, Request
+
+PATCH = Patch(
+    fault="Old options crash or are silently ignored, as are misspelt ones.",
+    fix="Translates them, with a warning that gives the modern spelling.",
+)
 
 Inner = Callable[..., Any]
 _BACKEND = "backend_options"
@@ -28,7 +36,7 @@ def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """A new dict of options that this release acts on."""
     if given.get("refit") == NO_REFIT:
         given = {k: v for k, v in given.items() if k != "refit"} | {"immutable_weights": True}
-    request = Request(entries.entry(point, "mixed_precision" in state.active()), given)
+    request = Request(entries.entry(point, "mixed_precision" in installed.active()), given)
     translations = {
         row.name: translation
         for row in TABLE

@@ -8,13 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
-from trt_patches import state, upstream
+from trt_patches import upstream
 from trt_patches.errors import complain
 from trt_patches.fx.spelling import operator_names, resolve
+from trt_patches.patching import installed
 from trt_patches.patching.values import flag, precisions, several
 from trt_patches.upstream.entries import Entry, has_weak_typing, serves_quantized
+from trt_patches.upstream.pytorch import OpOverload
 
 ANNOUNCED = "announced"  # debug=True, handed on to a later compile that need not warn again
 NO_REFIT = ""  # refit=False, likewise; it overrules what the mutable module adds to that compile
@@ -61,7 +62,9 @@ def _left_to_upstream(request: Request) -> bool:
     if asked & _QUANTIZED:
         return serves_quantized(request.entry, request.options, asked)
     return (
-        has_weak_typing() and bool(asked & set(_HALF)) and "mixed_precision" not in state.active()
+        has_weak_typing()
+        and bool(asked & set(_HALF))
+        and "mixed_precision" not in installed.active()
     )
 
 
@@ -80,7 +83,7 @@ def _precisions(name: str, value: Any, request: Request) -> Translation | None:
             raise ValueError(f"{name}={value!r} conflicts with enabled_precisions={other!r}")
         return Translation("leave it out")
     halves = [kind for kind in _HALF if kind in asked]
-    if halves and "mixed_precision" not in state.active():
+    if halves and "mixed_precision" not in installed.active():
         translation = Translation("it has no effect while the mixed_precision patch is off")
     elif halves:
         chosen = request.options.get("autocast_low_precision_type")

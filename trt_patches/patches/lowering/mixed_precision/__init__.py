@@ -13,76 +13,32 @@ from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
-from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map_only
 
 from trt_patches import upstream
 from trt_patches.errors import warn
-from trt_patches.fx.nodes import ATTENTION, packet_of, value_of
 from trt_patches.fx.spelling import operator_names
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.patching.values import several
-from trt_patches.upstream.autocast import calibrated_exclusions
+from trt_patches.upstream.autocast import calibrated_exclusions, copy_record, is_calibrated
 from trt_patches.upstream.compiled import half_type
 
-from .rules import declared_float32, float_inputs, half_nodes
+from .casts import insert_casts
+from .models import cases as cases
+from .rules import declared_float32, half_nodes
 
-aten = torch.ops.aten
+PATCH = Patch(
+    fault="Autocast crashes on dynamic sizes, casts indices, and rounds rotary angles and the"
+    " inputs of norms.",
+    fix="Half precision for matrix products, convolutions and attention, found by data flow.",
+)
+
 Inner = Callable[..., Any]
 _MARK = "trt_patches_float32"  # in meta["custom"], which decomposition hands on
 _MARKED = "_trt_patches_marked"  # on the settings, from before decomposition until after
 
 _dropped_options: ContextVar[dict[str, Any] | None] = ContextVar("dropped_options", default=None)
-
-
-def insert_casts(gm: GraphModule, half: set[Node], dtype: torch.dtype) -> None:
-    graph = gm.graph
-    casts: dict[tuple[Node, torch.dtype], Node] = {}
-
-    def emit(op: Any, source: Node, to: torch.dtype, *args: Any, **kwargs: Any) -> Node:
-        node = graph.call_function(op, (source, *args), kwargs)
-        node.meta["val"] = value_of(source).to(to)
-        return node
-
-    def cast(source: Node, to: torch.dtype) -> Node:
-        if (source, to) not in casts:
-            casts[source, to] = emit(aten._to_copy.default, source, to, dtype=to)
-        return casts[source, to]
-
-    for node in list(graph.nodes):
-        with graph.inserting_before(node):
-            if node in half:
-                sources = {source: source for source in float_inputs(node) if source not in half}
-                mask = _attention_mask(node)
-                if mask in sources:  # float32's lowest would become -inf, and a full row of it NaN
-                    floor = torch.finfo(dtype).min / 2
-                    sources[mask] = emit(aten.clamp.default, mask, torch.float32, floor)
-                changed = {old: cast(new, dtype) for old, new in sources.items()}
-                node.meta["val"] = _retyped(node, dtype)
-                node.meta.pop("tensor_meta", None)
-            elif isinstance(value_of(node), torch.SymInt):
-                continue
-            else:
-                sources = {
-                    s: s for s in node.all_input_nodes if s in half and torch.is_tensor(value_of(s))
-                }
-                changed = {source: cast(source, torch.float32) for source in sources}
-        node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: changed.get(n, n))  # noqa: B023
-    graph.lint()
-    gm.recompile()
-
-
-def _attention_mask(node: Node) -> Any:
-    if packet_of(node) not in ATTENTION:
-        return None
-    return node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
-
-
-def _retyped(node: Node, dtype: torch.dtype) -> Any:
-    value = value_of(node)
-    if packet_of(node) in ATTENTION and isinstance(value, (tuple, list)):
-        return (value[0].to(dtype), *value[1:])
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(dtype), value)
 
 
 def _excluded_names(settings: Any) -> set[Any]:
@@ -147,8 +103,10 @@ def _before_decomposition(inner: Inner, ep: Any, settings: Any = None) -> Any:
             _mark(node)
     stock = object.__new__(type(settings))  # copy.copy would leave the calibration data out
     vars(stock).update(vars(settings))
-    stock.enable_autocast = settings.autocast_calibration_dataloader is not None
-    return inner(ep, stock)
+    stock.enable_autocast = is_calibrated(settings)
+    ep = inner(ep, stock)
+    copy_record(stock, settings)
+    return ep
 
 
 def _calibrate(inner: Inner, gm: GraphModule, settings: Any) -> GraphModule:
@@ -185,11 +143,8 @@ def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) ->
 
 def _forward_options(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     """These entry points take the autocast options, but leave them out of their settings."""
-    token = _dropped_options.set({k: v for k, v in kwargs.items() if "autocast" in k})
-    try:
+    with bound_to(_dropped_options, {k: v for k, v in kwargs.items() if "autocast" in k}):
         return inner(*args, **kwargs)
-    finally:
-        _dropped_options.reset(token)
 
 
 def install(edits: Edits) -> None:

@@ -4,39 +4,33 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from trt_patches.fx.nodes import ATTENTION, packet_of, tensors_of
+from trt_patches.fx.families import ATTENTION, CONVOLUTIONS, PRODUCTS, packets
+from trt_patches.fx.nodes import packet_of, tensors_of
 
 aten = torch.ops.aten
 
 
-def _ops(names: str) -> frozenset[Any]:
-    return frozenset(getattr(aten, name) for name in names.split())
-
-
-_CONVOLUTIONS = _ops("convolution conv1d conv2d conv3d")
-PRODUCTS = ATTENTION | _CONVOLUTIONS | _ops("mm bmm addmm baddbmm linear matmul mv dot einsum")
-_ACTIVATIONS = _ops("relu gelu silu sigmoid tanh leaky_relu elu hardtanh hardsigmoid")
-_NORMS = _ops(
+_ACTIVATIONS = packets("relu gelu silu sigmoid tanh leaky_relu elu hardtanh hardsigmoid")
+_NORMS = packets(
     "native_layer_norm native_group_norm native_batch_norm batch_norm _native_batch_norm_legit "
     "_native_batch_norm_legit_no_training _fused_rms_norm _softmax"
 )
 # These stay in half precision between two products. Everything else is float32.
 _LINKS = (
     _ACTIVATIONS
-    | _ops(
+    | packets(
         "view reshape _reshape_copy permute transpose t expand slice select squeeze unsqueeze "
         "clone alias split split_with_sizes cat add sub mul neg max_pool2d avg_pool2d"
     )
     | {operator.getitem}
 )
-_ANGLES = _ops("sin cos tan polar")
-_CASTS = _ops("to type_as _to_copy")
-_NOT_POSITIONS = ATTENTION | _CONVOLUTIONS | _ACTIVATIONS | _NORMS | _ops("embedding")
+_ANGLES = packets("sin cos tan polar")
+_CASTS = packets("to type_as _to_copy")
+_NOT_POSITIONS = ATTENTION | CONVOLUTIONS | _ACTIVATIONS | _NORMS | packets("embedding")
 
 
 def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:

@@ -3,56 +3,55 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch._export.verifier import TrainingIRVerifier
 from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import complain, warn
-from trt_patches.patches.engines import full_compilation
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
 from trt_patches.upstream import aliasing
+from trt_patches.upstream.partitioning import always_partition
 
 from .backend import AliasedInputs, TracedWrites, expose_items
-from .mutations import Epilogue, may_write_in_place, spell_views_in_aten, written_tensors
+from .models import cases as cases
+from .mutations import Mutations, may_write_in_place, written_tensors
+from .replay import spell_views_in_aten
+
+PATCH = Patch(
+    fault="Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile "
+    "drops the clone that should shield a tensor from a write.",
+    fix="Replays each write after the engines, at the cost of the update.",
+)
 
 Inner = Callable[..., Any]
-_EPILOGUE = "trt_patches_epilogue"
+_MUTATIONS = "trt_patches_mutations"
 _IN_PLACE = (torch.ops.aten.copy_.default, torch.ops.aten.index_put_.default)
 
 _bare_engine: ContextVar[bool] = ContextVar("bare_engine", default=False)
 _traced: ContextVar[TracedWrites | None] = ContextVar("traced", default=None)
 
 
-@contextmanager
-def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)
-
-
 def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     if traced := _traced.get():
         traced.as_copies(gm)
     copies = written_tensors(gm)
-    epilogue = None
+    mutations = None
     if _bare_engine.get():
         _report_lost(copies)
     elif copies:
-        epilogue = Epilogue(gm, copies)
-    with _setting(_traced, None):  # branches are lowered by nested calls
+        mutations = Mutations(gm, copies)
+    with bound_to(_traced, None):  # branches are lowered by nested calls
         gm = inner(gm, *args, **kwargs)
-    if epilogue:
-        epilogue.settle(gm)
-        gm.meta[_EPILOGUE] = epilogue
+    if mutations:
+        mutations.settle(gm)
+        gm.meta[_MUTATIONS] = mutations
     return gm
 
 
@@ -73,15 +72,14 @@ def _report_lost(copies: dict[Any, Any]) -> None:
 
 
 def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    epilogue = gm.meta.pop(_EPILOGUE, None)
-    if epilogue is None:
+    mutations = gm.meta.pop(_MUTATIONS, None)
+    if mutations is None:
         compiled = inner(gm, *args, **kwargs)
     else:
         with Edits() as edits:
-            if upstream.has("may_skip_partitioning"):  # the writes need a graph to go in
-                full_compilation.install(edits)
+            always_partition(edits)  # the writes need a graph to go in
             compiled = inner(gm, *args, **kwargs) if gm.graph.output_node().all_input_nodes else gm
-        epilogue.attach(compiled)
+        mutations.attach(compiled)
     if traced := _traced.get():
         traced.compiled = True
     return compiled
@@ -90,7 +88,7 @@ def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
 def _backend(inner: Inner, gm: GraphModule, samples: Any, *args: Any, **kwargs: Any) -> Any:
     traced = TracedWrites(gm, samples)
     try:
-        with _setting(_traced, traced):
+        with bound_to(_traced, traced):
             compiled = inner(gm, samples, *args, **kwargs)
     except AliasedInputs as reason:
         warn(f"{reason}, so this graph runs in PyTorch")
@@ -99,7 +97,7 @@ def _backend(inner: Inner, gm: GraphModule, samples: Any, *args: Any, **kwargs: 
 
 
 def _convert(inner: Inner, *args: Any, **kwargs: Any) -> Any:
-    with _setting(_bare_engine, True):
+    with bound_to(_bare_engine, True):
         return inner(*args, **kwargs)
 
 
@@ -125,7 +123,9 @@ def _export(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
         return inner(gm, *args, **kwargs)
     spell_views_in_aten(gm.graph)
     with Edits() as edits:
-        program = functools.partial(torch.export.ExportedProgram, verifiers=[TrainingIRVerifier])
+        program = functools.partial(
+            torch.export.ExportedProgram, verifiers=[upstream.hook("mutable_dialect")]
+        )
         edits.set(upstream.hook("exporter"), "ExportedProgram", program)
         edits.set(upstream.hook("exporter"), "InputSpec", _input_spec)
         return inner(gm, *args, **kwargs)
@@ -150,7 +150,9 @@ def install(edits: Edits) -> None:
         ("cuda_graph_module", _cuda_graphs),
     ):
         edits.intercept(upstream.hook(name), wrapper)  # type: ignore[arg-type]
-    if upstream.at_least("2.12"):
+    upstream.hook("mutable_dialect")
+    aliasing.only_if_allowed(edits)
+    if upstream.has("strip_clones"):
         edits.intercept(upstream.hook("strip_clones"), lambda inner, gm: expose_items(gm))
-    if upstream.at_least("2.14"):
+    if upstream.has("lift_buffers"):
         edits.intercept(upstream.hook("lift_buffers"), _lift_buffers)

@@ -13,6 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches.fx.nodes import value_of
+from trt_patches.upstream.pytorch import share_storage
 
 aten = torch.ops.aten
 _SAME_VALUE = (
@@ -97,7 +98,7 @@ def expose_items(gm: GraphModule) -> None:
 
 
 def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    if not torch._C._is_alias_of(a, b):  # type: ignore[attr-defined]
+    if not share_storage(a, b):
         return False
     (a_start, a_stop), (b_start, b_stop) = _span(a), _span(b)
     return a_start < b_stop and b_start < a_stop

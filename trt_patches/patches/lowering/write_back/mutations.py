@@ -8,30 +8,24 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
+from trt_patches.fx.marks import REPLAYS_A_WRITE
 from trt_patches.fx.nodes import value_of
 from trt_patches.upstream import aliasing
+from trt_patches.upstream.pytorch import codegen_of, real_tensors, schema_of
 
-from .reinplace import View, Write, writes_between
+from .reinplace import writes_between
+from .replay import replay
+from .shared_memory import SharedMemoryCheck
 
 aten = torch.ops.aten
-_METHODS = {
-    aten.select.int: "select",
-    aten.permute.default: "permute",
-    aten.unsqueeze.default: "unsqueeze",
-    aten.squeeze.dim: "squeeze",
-    aten.squeeze.dims: "squeeze",
-}
-IN_EPILOGUE = "trt_patches_write"  # on each of its nodes
-AS_ATEN = "trt_patches_aten"  # on a view in the epilogue: its operator
 
 
 def written_tensors(gm: GraphModule) -> dict[Node, Node]:
@@ -53,7 +47,7 @@ def may_write_in_place(target: Node, copy: Node) -> bool:
     return all(user in (final, copy) or for_shape_only(user) for user in target.users)
 
 
-class Epilogue:
+class Mutations:
     """A small graph from a lowered graph's inputs and outputs to the writes and real outputs."""
 
     def __init__(self, gm: GraphModule, copies: Mapping[Node, Node]) -> None:
@@ -75,11 +69,13 @@ class Epilogue:
         for target, copy in targets.items():
             final: Any = copy.args[1]
             writes = writes_between(target, final)
-            nodes = [self._replay(write, tensors[target], fetch) for write in writes]
+            nodes = [replay(write, tensors[target], fetch) for write in writes]
             is_buffer = inputs.index(target) in self._buffers
             if may_write_in_place(target, copy):
                 aliasing.allow(final)
-                self._in_place[target.name] = nodes if is_buffer else []
+                # Of a strided tensor, as a caller may pass, an engine writes only to a copy.
+                reached = is_buffer and self._buffers[inputs.index(target)][1].is_contiguous()
+                self._in_place[target.name] = nodes if reached else []
             # `self.state = new` looks like a write, but later calls must not change `new`.
             rebound = is_buffer and any(not w.path and w.op is aten.copy_.default for w in writes)
             copy.replace_all_uses_with(final)
@@ -93,7 +89,7 @@ class Epilogue:
             self._route_one_operand(tensors, targets, needed)
         self._results = list(needed.values())
         output.args = (tuple(needed),)
-        self._codegen = gm.graph._codegen  # it nests the real inputs and outputs
+        self._codegen = codegen_of(gm.graph)  # it nests the real inputs and outputs
         gm.graph.set_codegen(CodeGen())
         gm.graph.eliminate_dead_code()
         gm.recompile()
@@ -107,7 +103,7 @@ class Epilogue:
         results: Any = output.args[0]
         for stand_in, node in zip(self._results, results, strict=True):
             if node.op == "get_attr":
-                with _disable_current_modes():  # torch.compile lowers under a fake mode
+                with real_tensors():  # torch.compile lowers under a fake mode
                     self._constants[stand_in] = operator.attrgetter(node.target)(gm).detach()
             elif _viewed_tensor(node) in written:  # in PyTorch it would change with the write
                 with gm.graph.inserting_before(output):
@@ -130,9 +126,11 @@ class Epilogue:
             self._graph.erase_node(write)
         self._graph.eliminate_dead_code()
         for node in self._graph.nodes:
-            node.meta[IN_EPILOGUE] = True
+            node.meta[REPLAYS_A_WRITE] = True
 
-        with _behind_inputs(graph), _disable_current_modes():
+        names = [node.name for node in inputs]
+        # State that was made in inference mode could be written only there.
+        with _behind_inputs(graph), real_tensors(), torch.inference_mode(False):
             for position, (name, tensor) in self._buffers.items():
                 # Like the weights, the state is the compiled module's own from here on.
                 buffer = _hold(compiled, name, tensor.detach().clone(), inputs[position])
@@ -148,6 +146,9 @@ class Epilogue:
         graph.set_codegen(self._codegen)
         graph.lint()
         compiled.recompile()
+        own = [name for name, _ in self._buffers.values()]
+        check = SharedMemoryCheck(names[: len(names) - len(own)], own, self._written)
+        compiled.register_forward_pre_hook(check, with_kwargs=True)
 
     def _as_input(self, gm: GraphModule, target: Node) -> Node:
         if target.op == "placeholder":
@@ -186,25 +187,6 @@ class Epilogue:
             needed[node] = self._stand_in(node)
         return needed[node]
 
-    def _replay(self, write: Write, tensor: Node, fetch: Any) -> Node:
-        for view in write.path:
-            tensor = self._view(tensor, view, map_arg(view.args, fetch))
-        args = [list(arg) if isinstance(arg, tuple) else arg for arg in map_arg(write.args, fetch)]
-        node = self._graph.call_function(write.op, (tensor, *args))
-        node.meta["val"] = value_of(tensor)
-        return node
-
-    def _view(self, tensor: Node, view: View, args: Sequence[Any]) -> Node:
-        """Spelt as in eager code, which is the cheapest way to take a view from Python."""
-        op = view.op if view.op in (*_METHODS, aten.slice.Tensor) else aten.view.default
-        if op is aten.slice.Tensor:
-            index = (*[slice(None)] * (args[0] % view.before.dim()), slice(*args[1:]))
-            node = self._graph.call_function(operator.getitem, (tensor, index))
-        else:
-            node = self._graph.call_method(_METHODS.get(op, "view"), (tensor, *args))
-        node.meta.update({"val": view.after, AS_ATEN: str(op).removeprefix("aten.")})
-        return node
-
     def _route_one_operand(
         self, tensors: dict[Node, Node], targets: Mapping[Node, Node], needed: dict[Node, Node]
     ) -> None:
@@ -214,19 +196,6 @@ class Epilogue:
             tensors[node].replace_all_uses_with(needed[node])
 
 
-def spell_views_in_aten(graph: Graph) -> None:
-    """For an exporter that takes the graph as it is, without tracing it."""
-    for node in graph.nodes:
-        if name := node.meta.pop(AS_ATEN, None):
-            if node.target is operator.getitem:
-                *before, part = node.args[1]
-                node.args = (node.args[0], len(before), part.start, part.stop, part.step)
-            with graph.inserting_before(node):
-                spelt = graph.call_function(operator.attrgetter(name)(aten), node.args)
-            node.replace_all_uses_with(spelt, propagate_meta=True)
-            graph.erase_node(node)
-
-
 def _behind_inputs(graph: Graph) -> Any:
     inputs = graph.find_nodes(op="placeholder")
     return graph.inserting_before(inputs[-1].next if inputs else None)
@@ -234,7 +203,7 @@ def _behind_inputs(graph: Graph) -> Any:
 
 def _viewed_tensor(node: Node) -> Node:
     while node.op == "call_function" and node.args and isinstance(node.args[0], Node):
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         is_view = schema is not None and any(r.alias_info is not None for r in schema.returns)
         if not is_view and node.target is not operator.getitem:
             break

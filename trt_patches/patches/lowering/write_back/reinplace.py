@@ -48,13 +48,13 @@ class Write:
 
 
 @dataclass(frozen=True)
-class History:
+class Version:
     """A node's value is the target after `writes`, seen through `path`."""
 
     path: tuple[View, ...] = ()
     writes: tuple[Write, ...] = ()
 
-    def write(self, op: Any, *args: Any) -> History:
+    def write(self, op: Any, *args: Any) -> Version:
         overwritten = op is aten.copy_.default and not self.path
         return replace(
             self, writes=(*(() if overwritten else self.writes), Write(self.path, op, args))
@@ -63,61 +63,61 @@ class History:
 
 def writes_between(target: Node, final: Node) -> tuple[Write, ...]:
     """In-place operations that turn `target` into `final`: at worst, one copy."""
-    known = {target: History()}
+    known = {target: Version()}
     node = target
     while node is not final and node.op != "output" and not value_of(target).is_complex():
         node = node.next
         base = node.args[0] if node.op == "call_function" and node.args else None
         if isinstance(base, Node) and base in known and (found := _extend(known, node, base)):
             known[node] = found
-    history = known.get(final)
-    if history is None or history.path:
-        history = History().write(aten.copy_.default, final)
-    return history.writes
+    version = known.get(final)
+    if version is None or version.path:
+        version = Version().write(aten.copy_.default, final)
+    return version.writes
 
 
-def _extend(known: dict[Node, History], node: Node, base: Node) -> History | None:
-    history, op = known[base], node.target
+def _extend(known: dict[Node, Version], node: Node, base: Node) -> Version | None:
+    version, op = known[base], node.target
     if op is aten.alias.default:
-        return history
+        return version
     if op in _RESHAPES or op in (aten.permute.default, *_SCATTERED_VIEW.values()):
         args = tuple(arguments(node).values())[1:]
-        return _viewed(history, View(op, args, value_of(base), value_of(node)))
+        return _viewed(version, View(op, args, value_of(base), value_of(node)))
     if op is aten.copy.default:
-        return history.write(aten.copy_.default, node.args[1])
+        return version.write(aten.copy_.default, node.args[1])
     if op is aten.index_put.default:
         _, indices, values, accumulate = arguments(node).values()
         given = value_of([index for index in indices if index is not None])
         if any(index.dtype not in (torch.int32, torch.int64) for index in given):
             return None  # replaying a mask would wait for the GPU to count it
-        return history.write(aten.index_put_.default, tuple(indices), values, accumulate)
+        return version.write(aten.index_put_.default, tuple(indices), values, accumulate)
     if op is aten.index_copy.default and value_of(node).dim() and value_of(node.args[3]).dim():
         _, dim, index, source = arguments(node).values()
         gap = (None,) * (dim % value_of(node).dim())
         return (
-            history.write(aten.index_put_.default, (*gap, index), source, False)
+            version.write(aten.index_put_.default, (*gap, index), source, False)
             if value_of(index).dim()
             else None
         )
     if op in _SCATTERED_VIEW:
         _, source, *where = arguments(node).values()
         view = View(_SCATTERED_VIEW[op], tuple(where), value_of(base), value_of(source))
-        part = _viewed(history, view)
+        part = _viewed(version, view)
         inner = known.get(source)
         if inner is None or not _continues(part, inner):
             inner = part.write(aten.copy_.default, source)
-        return replace(history, writes=inner.writes)
+        return replace(version, writes=inner.writes)
     return None
 
 
-def _viewed(history: History, view: View) -> History:
+def _viewed(version: Version, view: View) -> Version:
     if view.op in (*_RESHAPES, aten.slice.Tensor) and known_equal(
         view.before.shape, view.after.shape
     ):
-        return history
-    if history.path and _undoes(history.path[-1], view):
-        return replace(history, path=history.path[:-1])
-    return replace(history, path=(*history.path, view))
+        return version
+    if version.path and _undoes(version.path[-1], view):
+        return replace(version, path=version.path[:-1])
+    return replace(version, path=(*version.path, view))
 
 
 def _undoes(first: View, second: View) -> bool:
@@ -128,7 +128,7 @@ def _undoes(first: View, second: View) -> bool:
     return both_reshape and known_equal(first.before.shape, second.after.shape)
 
 
-def _continues(part: History, later: History) -> bool:
+def _continues(part: Version, later: Version) -> bool:
     """Whether `later` is `part` with more writes, all of them inside it."""
     count = len(part.writes)
     inside = all(write.path[: len(part.path)] == part.path for write in later.writes[count:])

@@ -1,0 +1,18 @@
+import torch
+from support.harness import check
+from support.samples import BOTH, GRIDS
+
+
+def test_outputs_that_repeat_or_are_inputs():
+    def model(x):
+        y = x * 2
+        return y, y.clone(), x.clone(), x[:], y.argmax(-1)
+
+    check(model, GRIDS, BOTH)
+
+
+def test_clone_and_cast_next_to_an_operator_in_pytorch():
+    def model(x):
+        return (x.cumprod(0).clone().half() * 2).clone().float().cumprod(0)
+
+    check(model, [(torch.full((3, 4), 0.5),)], pytorch=["cumprod"])

@@ -1,0 +1,29 @@
+"""Leaving nodes to PyTorch, and saying why."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import Node
+
+from trt_patches.errors import LOG
+from trt_patches.fx.marks import DECLINED
+from trt_patches.fx.nodes import describe
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream.registry import hide_converters
+
+Declines = Callable[[Node, Any], str | None]  # of a node and the settings: the reason, if any
+
+
+def declined(node: Node, reason: str | None) -> bool:
+    """Logs a reason once, though a node is looked up many times."""
+    if reason and node.meta.get(DECLINED) != reason:
+        node.meta[DECLINED] = reason
+        LOG.debug("%s runs in PyTorch: %s", describe(node), reason)
+    return bool(reason)
+
+
+def keep_in_pytorch(edits: Edits, declines: Declines) -> None:
+    """For nodes of any operator. It overrules every converter, the user's too."""
+    hide_converters(edits, lambda node, settings: declined(node, declines(node, settings)))

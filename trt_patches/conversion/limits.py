@@ -1,0 +1,57 @@
+"""What an engine cannot hold. Each function gives the reason, or None."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.fx.nodes import bounds, tensors_of
+from trt_patches.network import HELD, MAX_RANK
+
+MAX_VOLUME = 2**31 - 1
+
+
+def unholdable(node: Node, settings: Any) -> str | None:
+    # Torch-TensorRT rewrites complex tensors as real ones, and the records may lag behind.
+    held = set(HELD) | {torch.complex64}
+    if getattr(settings, "truncate_double", False):
+        held.add(torch.float64)
+    if not upstream.tensorrt_at_least("11.2"):  # before, int8 is only for quantized values
+        held.remove(torch.int8)
+    results = tensors_of(node)
+    if any(t.dtype == torch.uint8 for t in results) and any(u.op != "output" for u in node.users):
+        return "an engine holds uint8 only at its inputs and outputs"
+    for tensor in results + tensors_of((node.args, node.kwargs)):
+        if tensor.dtype not in held:
+            return f"an engine cannot hold {tensor.dtype}"
+        if tensor.dim() > MAX_RANK:
+            return f"an engine cannot hold more than {MAX_RANK} axes"
+    return None
+
+
+def too_large(node: Node) -> str | None:
+    tensors = tensors_of((node, node.args, node.kwargs))
+    if any(largest_volume(tensor.shape) > MAX_VOLUME for tensor in tensors):
+        return "its positions could exceed int32"
+    return None
+
+
+def largest_volume(shape: Iterable[int | torch.SymInt]) -> float:
+    return math.prod(map(largest_size, shape))
+
+
+def largest_size(size: int | torch.SymInt) -> float:
+    """That an engine's profile allows."""
+    low, high = bounds(size)
+    return high if high < math.inf else upstream.guessed_maximum(low)
+
+
+def cannot_scan(node: Node, settings: Any) -> str | None:
+    if not getattr(settings, "immutable_weights", True) and not upstream.refits_static_scans():
+        return "TensorRT-RTX before 1.7 cannot refit an engine with a scan of a static length"
+    return None

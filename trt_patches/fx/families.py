@@ -1,0 +1,25 @@
+"""Families of ATen operators, without their overloads."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+
+def packets(names: str) -> frozenset[Any]:
+    return frozenset(getattr(torch.ops.aten, name) for name in names.split())
+
+
+ATTENTION = frozenset(
+    {
+        torch.ops.aten.scaled_dot_product_attention,
+        torch.ops.aten._scaled_dot_product_flash_attention,
+        torch.ops.aten._scaled_dot_product_efficient_attention,
+        torch.ops.aten._scaled_dot_product_cudnn_attention,
+    }
+)
+
+
+CONVOLUTIONS = packets("convolution conv1d conv2d conv3d")
+PRODUCTS = ATTENTION | CONVOLUTIONS | packets("mm bmm addmm baddbmm linear matmul mv dot einsum")

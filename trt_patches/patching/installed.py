@@ -1,0 +1,63 @@
+"""Installs and removes patches. The caller holds the lock."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Sequence
+
+from trt_patches.errors import LOG, PatchError, strict, warn
+
+from . import catalog, order
+from .edits import Edits
+
+applied: dict[str, Edits] = {}
+failed: dict[str, str] = {}  # name: why
+not_needed: dict[str, str] = {}
+_reported: set[str] = set()
+
+
+def active() -> list[str]:
+    return [name for name in catalog.NAMES if name in applied]
+
+
+def reconcile(wanted: Sequence[str], caveats: Sequence[str]) -> None:
+    """Leaves just the wanted patches in. In strict mode, any problem leaves all as it was."""
+    added = [name for name in wanted if name not in applied and _install(name)]
+    problems = [*caveats, *(f"{n} is not applied: {failed[n]}" for n in wanted if n in failed)]
+    if problems and strict():
+        _remove(added)
+        raise PatchError(f"trt_patches: {'; '.join(problems)}")
+    removed = [name for name in applied if name not in wanted]
+    _remove(removed)
+    if added or removed:
+        # torch.compile must not hand back a graph that was built under other patches.
+        importlib.import_module("trt_patches.upstream.pytorch").forget_compiled_graphs()
+    if news := [problem for problem in problems if problem not in _reported]:
+        _reported.update(news)
+        warn(f"{'; '.join(news)}. See trt_patches.status().")
+
+
+def _install(name: str) -> bool:
+    edits = Edits(rank=order.rank(name))
+    failed.pop(name, None)
+    not_needed.pop(name, None)
+    try:
+        module = catalog.load(name)
+        if reason := getattr(module, "not_needed", lambda: None)():
+            not_needed[name] = reason
+            return False
+        module.install(edits)
+    except BaseException as error:
+        edits.close()
+        if not isinstance(error, Exception):
+            raise
+        LOG.debug("%s could not be applied", name, exc_info=True)
+        failed[name] = f"{type(error).__name__}: {error}"
+        return False
+    applied[name] = edits
+    return True
+
+
+def _remove(names: Sequence[str]) -> None:
+    for name in reversed(names):
+        applied.pop(name).close()

@@ -1,0 +1,27 @@
+"""Which patch sees a call first, where several intercept one function.
+
+Any subset of the patches is at least as right as stock. Only one fix takes two of them: that an
+out-of-place cache write leaves its input alone. `write_back` tells which writes are meant for the
+tensor, and `scatter` converts the rest. Without either, such nodes are stock's.
+"""
+
+from __future__ import annotations
+
+# Each name, and why it comes before those below it.
+OUTERMOST_FIRST = {
+    "torchscript": "it picks the frontend, and only the dynamo one has options to translate",
+    "options": "the others read options by their modern names",
+    "attention_mask": "the default that it fills in is the user's own, as far as the rest can tell",
+    "size_ranges": "whatever the others trace must not narrow a range either",
+    "alias": "passes that follow data need not look through aliases",
+    "mixed_precision": "a written value is cast back to its tensor's type before it is taken out",
+    "write_back": "the others see a graph without writes, and the writes go in after their changes",
+    "grid_tables": "it needs the final types, and the index_put that it adds is no write",
+    "partition_edges": "it edits the partitioned graph as stock made it",
+}
+
+
+def rank(name: str) -> int:
+    """For `Edits`. A patch that is not listed runs inside those that are."""
+    names = list(OUTERMOST_FIRST)
+    return (names.index(name) if name in names else len(names)) - len(names)

@@ -1,0 +1,19 @@
+"""How Torch-TensorRT splits a graph into engines and PyTorch parts."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from trt_patches.patching.edits import Edits
+
+from .names import has, hook
+
+
+def always_partition(edits: Edits) -> None:
+    """From 2.15 `require_full_compilation` otherwise gives a bare engine module."""
+    if has("may_skip_partitioning"):
+        edits.intercept(hook("may_skip_partitioning"), _never)
+
+
+def _never(inner: Any, gm: Any) -> bool:
+    return False

@@ -1,0 +1,121 @@
+"""PyTorch's private names."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Graph
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import _disable_current_modes as real_tensors
+from torch.utils._pytree import (
+    keystr,
+    tree_flatten,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_structure,
+    tree_unflatten,
+)
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
+
+__all__ = [
+    "OpOverload",
+    "OpOverloadPacket",
+    "TorchDispatchMode",
+    "enable_python_dispatcher",
+    "keystr",
+    "real_tensors",
+    "tree_flatten",
+    "tree_flatten_with_path",
+    "tree_leaves",
+    "tree_map",
+    "tree_map_only",
+    "tree_structure",
+    "tree_unflatten",
+]
+
+# Operators and graphs
+
+
+def schema_of(op: Any) -> Any:
+    """None for what is not an operator, such as `operator.add`."""
+    return getattr(op, "_schema", None)
+
+
+def qualified_name(packet: OpOverloadPacket) -> str:
+    """Such as "aten::add"."""
+    return packet._qualified_op_name
+
+
+def codegen_of(graph: Graph) -> Any:
+    return graph._codegen
+
+
+# Symbolic sizes
+
+
+def expression_of(size: Any) -> Any:
+    return size.node.expr
+
+
+def hint_of(size: Any) -> Any:
+    """Its value for the example inputs, or None if that depends on the data."""
+    return size.node.hint
+
+
+def shape_env_of(size: Any) -> Any:
+    return size.node.shape_env
+
+
+def bound(expression: Any, ranges: Mapping[Any, Any]) -> tuple[Any, Any]:
+    found = bound_sympy(expression, dict(ranges))
+    return found.lower, found.upper
+
+
+def value_range(low: Any, high: Any) -> Any:
+    return ValueRanges(low, high)
+
+
+# Tensors and modules
+
+
+def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Counts the writes to it."""
+    return tensor._version
+
+
+def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+# torch.compile
+
+
+def reset_dynamo() -> None:
+    torch._dynamo.reset()
+
+
+def forget_compiled_graphs() -> None:
+    # Naming the backend to torch.compile can be what imports torch_tensorrt: nothing is stale yet.
+    if not torch._guards.TracingContext.try_get():
+        torch._dynamo.reset_code_caches()
+
+
+def guard_on_value(source: Any) -> None:
+    """Has Dynamo compile again when the Python value from that source changes."""
+    guards = torch._dynamo.guards
+    guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
+
+
+def dynamo_config(**changes: Any) -> Any:
+    """A context manager."""
+    return torch._dynamo.config.patch(**changes)
