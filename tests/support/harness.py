@@ -33,7 +33,8 @@ if not GPU:
 torch.backends.cudnn.allow_tf32 = False
 
 RELEASE = upstream.release()
-OPTIONS = {"min_block_size": 1, "disable_tf32": True} | ({} if GPU else offline.options())
+TARGET = {} if GPU else offline.options()
+OPTIONS = {"min_block_size": 1, "disable_tf32": True} | TARGET
 FRONTENDS = ("dynamo", "top", "torch.compile")
 
 
@@ -169,7 +170,7 @@ def check(
     """
     seen.clear()
     eager, reference = as_module(model), as_module(model).double()
-    with interpreter.logged_errors() as errors:
+    with interpreter.logged_errors(any_thread=True) as errors:
         compiled = compile_model(model, samples[0], dynamic, frontend, **options)
         for sample in samples:
             mine, theirs = on_device(sample), on_device(sample)
@@ -181,7 +182,7 @@ def check(
             assert_close(
                 (compiled(*mine), mine), (eager(*theirs), theirs), (reference(*wide), wide), atol
             )
-    assert not [error for error in errors if GPU or "cudaError 35" not in error]  # 35: no driver
+    assert not errors, errors
     assert set(ours.split() if isinstance(ours, str) else ours) <= seen.converted
     if pytorch is not None:
         where = placement(compiled, lambda: compiled(*on_device(samples[0])))

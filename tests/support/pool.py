@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import queue
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,7 +13,7 @@ _START_SECONDS = 300
 
 def run_all(function, jobs, record, workers, seconds, deadline=float("inf")):
     """Calls `record(job, *function(job))` for each job. None starts after `deadline`."""
-    waiting = queue.SimpleQueue()
+    waiting, recording = queue.SimpleQueue(), threading.Lock()
     for job in [*jobs, *[None] * workers]:
         waiting.put(job)
 
@@ -28,7 +29,8 @@ def run_all(function, jobs, record, workers, seconds, deadline=float("inf")):
                 )
             except (EOFError, ConnectionError):
                 *result, healthy = "error", "the process died", False
-            record(job, *result)
+            with recording:
+                record(job, *result)
             if not healthy:
                 process.kill()
                 process = None

@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.harness import GPU, RELEASE, is_applied, python
+from support.harness import GPU, is_applied, python
 
 import trt_patches
 from trt_patches.check.judge import all_cases, cases_of, judge
@@ -50,9 +50,7 @@ def test_a_model_fails_with_just_its_patch_off(name):
     if not is_applied(name):
         pytest.skip("not needed here")
     trt_patches.apply(skip=name)
-    found = failures(name)
-    print("SYMPTOM", name, RELEASE, found)
-    assert found
+    assert failures(name)
 
 
 @pytest.mark.once

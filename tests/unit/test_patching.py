@@ -255,7 +255,7 @@ def test_a_failed_conversion_names_the_node_and_tensorrts_message(monkeypatch):
         trt_patches.ConversionError,
         match=r"aten.cumsum.default\(float32\[3, 4\], 1\). TensorRT says: \w+.*torch_executed_ops",
     ):
-        compile_model(lambda x: x.cumsum(1), (rand(3, 4),))
+        compile_model(lambda x: x.cumsum(1), (rand(3, 4),), pass_through_build_failures=True)
 
 
 @pytest.mark.once

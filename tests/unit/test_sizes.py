@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.harness import evaluator, torch_tensorrt
+from support.harness import compile_model, evaluator, torch_tensorrt
 
 from trt_patches.network import (
     Dim,
@@ -129,3 +129,19 @@ def test_any_expression_has_pythons_value_inside_its_range(tree, first, second):
         expected = evaluate(tree, numbers, 1)
         assert lowest(size) <= expected <= highest(size)
         assert scene.value(size, numbers) == expected
+
+
+def test_a_weakly_typed_network_gets_its_pins_and_the_flag(monkeypatch):
+    """TensorRT-RTX has no weak typing, so this stops at the door of the two steps."""
+    reached = {}
+    monkeypatch.setattr(weak_typing, "is_weakly_typed", lambda network: True)
+    monkeypatch.setattr(weak_typing, "obey_pins", lambda *given: reached.update(flag=True))
+    kinds = []
+    monkeypatch.setattr(
+        weak_typing,
+        "pin_float32",
+        lambda layers: kinds.extend(map(evaluator.kind_of, weak_typing.needing_float32(layers))),
+    )
+    compile_model(lambda x: x.cumsum(0), (torch.ones(9).half(),))
+    assert kinds == ["CAST", "CUMULATIVE"]
+    assert reached

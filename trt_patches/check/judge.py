@@ -89,13 +89,14 @@ def _compile(case: Case) -> Any:
 
     model: Any = copy.deepcopy(case.model)
     inputs = copy.deepcopy(case.samples[0])
-    options = {"min_block_size": 1, **case.options}
+    options = {"min_block_size": 1, "pass_through_build_failures": True, **case.options}
     options |= {} if torch.cuda.is_available() else offline.options()
     if case.frontend == "torch.compile":
         reset_dynamo()
-        options["pass_through_build_failures"] = True
         model = model.function if isinstance(model, Function) else model  # for stock 2.11
         return torch.compile(model, backend="torch_tensorrt", options=options)
+    if case.frontend == "top":
+        return torch_tensorrt.compile(model, inputs=list(inputs), **options)
     if case.frontend == "torchscript":
         traced = torch.jit.trace(model, inputs)  # type: ignore[no-untyped-call]
         return torch_tensorrt.compile(traced, ir="dynamo", inputs=list(inputs), **options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -26,4 +27,11 @@ def declined(node: Node, reason: str | None) -> bool:
 
 def keep_in_pytorch(edits: Edits, declines: Declines) -> None:
     """For nodes of any operator. It overrules every converter, the user's too."""
-    hide_converters(edits, lambda node, settings: declined(node, declines(node, settings)))
+
+    def hides(node: Node, settings: Any) -> bool:
+        if declined(node, declines(node, settings)):
+            return True
+        wholes = node.all_input_nodes[:1] if node.target is operator.getitem else ()
+        return any(declines(whole, settings) for whole in wholes)  # a tuple cannot enter an engine
+
+    hide_converters(edits, hides)

@@ -21,6 +21,7 @@ from trt_patches.network import (
     iota,
     lowest,
     maximum,
+    position_type,
     product,
     put_rows,
     same,
@@ -77,9 +78,9 @@ def _place_of_indices(axes: Sequence[int]) -> int:
 def _position(index: Tensor, size: Size) -> Tensor:
     """Counts from the front. An index that is out of range becomes `size`."""
     if index.dtype != torch.int64:
-        index = index.cast(torch.int32)
+        index = index.cast(position_type(size))
     index = where(index < 0, index + size, index)
-    return where(index > -1, index.at_most(size), size).cast(torch.int32)
+    return where(index > -1, index.at_most(size), size).cast(position_type(size))
 
 
 def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
@@ -93,6 +94,8 @@ def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at
         else iota(x.net, x.shape[axis]).along(next(places), len(grid))
         for axis in range(depth)
     ]
+    dtype = max((column.dtype for column in columns), key=lambda dtype: dtype.itemsize)
+    columns = [column.cast(dtype) for column in columns]
     coordinates = concat([c.broadcast_to(grid).unsqueeze(len(grid)) for c in columns], len(grid))
     if not isinstance(product(grid), int):  # else every element works out its own coordinates
         coordinates, values = coordinates.flatten(0, len(grid)), values.flatten(0, len(grid))
@@ -125,9 +128,10 @@ def _accumulated(x: Tensor, positions: Mapping[int, Tensor], values: Tensor) -> 
 def _flat(x: Tensor, positions: Mapping[int, Tensor]) -> Tensor:
     """One position in the merged indexed axes; their total size if any is out of range."""
     (first, flat), *rest = positions.items()
-    total = x.shape[first]
+    total, dtype = x.shape[first], position_type(product(x.shape[axis] for axis in positions))
+    flat = flat.cast(dtype)
     for axis, position in rest:
-        size = x.shape[axis]
+        size, position = x.shape[axis], position.cast(dtype)
         flat = where((flat < total) & (position < size), flat * size + position, total * size)
         total = total * size
     return flat
@@ -150,7 +154,10 @@ def put_masked(x: Tensor, dim: int, mask: Tensor, values: Tensor, accumulate: bo
 
 def spread(values: Tensor, dim: int, mask: Tensor) -> Tensor:
     """Replaces an axis by the mask's axes, with the k-th value at the k-th true position."""
-    number = running_sum(mask.cast(torch.int32).flatten(), 0).reshape(mask.shape) - 1
+    number = (
+        running_sum(mask.cast(position_type(product(mask.shape))).flatten(), 0).reshape(mask.shape)
+        - 1
+    )
     return pick(values, dim, number)
 
 

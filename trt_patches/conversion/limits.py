@@ -12,6 +12,7 @@ from torch.fx import Node
 from trt_patches import upstream
 from trt_patches.fx.nodes import bounds, tensors_of
 from trt_patches.network import HELD, MAX_RANK
+from trt_patches.upstream.pytorch import hint_of
 
 MAX_VOLUME = 2**31 - 1
 
@@ -23,6 +24,8 @@ def unholdable(node: Node, settings: Any) -> str | None:
         held.add(torch.float64)
     if not upstream.tensorrt_at_least("11.2"):  # before, int8 is only for quantized values
         held.remove(torch.int8)
+    if not upstream.binds_uint8(settings):
+        held.remove(torch.uint8)
     results = tensors_of(node)
     if any(t.dtype == torch.uint8 for t in results) and any(u.op != "output" for u in node.users):
         return "an engine holds uint8 only at its inputs and outputs"
@@ -46,9 +49,13 @@ def largest_volume(shape: Iterable[int | torch.SymInt]) -> float:
 
 
 def largest_size(size: int | torch.SymInt) -> float:
-    """That an engine's profile allows."""
+    """A size with no upper bound counts as in the example.
+
+    Its profile's end is only a guess, and a few of those multiply to more than any GPU holds.
+    Positions are int64 wherever the profile allows more than int32 does.
+    """
     low, high = bounds(size)
-    return high if high < math.inf else upstream.guessed_maximum(low)
+    return high if high < math.inf else hint_of(size) or max(low, 1)
 
 
 def cannot_scan(node: Node, settings: Any) -> str | None:

@@ -6,8 +6,11 @@ from collections.abc import Sequence
 
 import torch
 
-from trt_patches.network import Size, Tensor, full
+from trt_patches.network import Size, Tensor, full, highest, product
 from trt_patches.network.normalization import normalize
+
+# Beyond this, TensorRT-RTX picks a float16 kernel that overflows or crashes.
+_WIDEST_HALF = 16384
 
 
 def normalized(
@@ -20,7 +23,10 @@ def normalized(
 ) -> Tensor:
     """The normalization layer, with casts only where types demand them. `shape` is a weight's."""
     given = [part for part in (weight, bias) if part is not None]
-    if needs_casts(x, given):
+    too_wide = (
+        x.dtype == torch.float16 and highest(product(x.shape[d] for d in dims)) > _WIDEST_HALF
+    )
+    if too_wide or needs_casts(x, given):
         x = x.cast(torch.float32)
     shape = given[0].shape if given else shape
     scale, shift = (

@@ -10,7 +10,21 @@ import torch
 from torch.fx import Node
 
 from trt_patches.fx.nodes import expression_bounds, ranges_of, value_of
-from trt_patches.network import BYTES, HELD, Dim, Net, Size, Tensor, Unknown, constant, lowest, wrap
+from trt_patches.network import (
+    BYTES,
+    HELD,
+    Dim,
+    Net,
+    Size,
+    Tensor,
+    Unknown,
+    constant,
+    lowest,
+    scalar,
+    weak_typing,
+    wrap,
+)
+from trt_patches.network.dtypes import FROM_TRT
 from trt_patches.upstream.interpreter import profile
 from trt_patches.upstream.pytorch import expression_of, value_range
 
@@ -92,3 +106,17 @@ class Operands:
         guess = term.xreplace(typical)
         usual = int(guess) if isinstance(guess, int) or guess.is_Integer else low_end
         return Unknown(term, low_end, high_end, usual)
+
+
+def as_tensor(net: Net, value: Tensor | float | Dim, dtype: torch.dtype) -> Tensor:
+    """An operand that may be a number or a size, in that type."""
+    return value.cast(dtype) if isinstance(value, Tensor) else scalar(net, value, dtype)
+
+
+def is_type_recorded(interpreter: Any, raw: trt.ITensor, recorded: torch.Tensor) -> bool:
+    """Whether the tensor should have PyTorch's type. Not if a quantizer or autocast chose it."""
+    if raw.dtype not in FROM_TRT or engine_dtype(recorded.dtype) not in HELD:
+        return False
+    autocast = getattr(interpreter.compilation_settings, "enable_autocast", False)
+    chosen = autocast or weak_typing.is_weakly_typed(interpreter.ctx.net)
+    return not (chosen and recorded.is_floating_point() and FROM_TRT[raw.dtype].is_floating_point)

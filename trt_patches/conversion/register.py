@@ -147,6 +147,6 @@ def _convert(function: Callable[..., Any], node: Node, args: Any, kwargs: Any, n
             raise ValueError(f"expected a result of rank {value.rank}")
         return value.raw
 
-    if isinstance(result, tuple):
+    if isinstance(result, (tuple, list)):
         return tuple(map(finish, result, value_of(node) or [None] * len(result)))
     return finish(result, value_of(node))

@@ -149,6 +149,7 @@ class _Trials:
         self._sample, self._rtol, self._atol, self._progress = sample, rtol, atol, progress
         # A short prefix must not be left to PyTorch for being short.
         self._options = options | {"min_block_size": 1, "require_full_compilation": False}
+        self._options["pass_through_build_failures"] = True  # nor one that fails
         self._expected = math.ceil(math.log2(max(count, 1))) + 2
         self.builds = 0
 

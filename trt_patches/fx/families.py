@@ -11,6 +11,12 @@ def packets(names: str) -> frozenset[Any]:
     return frozenset(getattr(torch.ops.aten, name) for name in names.split())
 
 
+def overloads(names: str) -> list[Any]:
+    """Such as "add.Tensor neg", where no overload stands for the default one."""
+    parts = (name.partition(".") for name in names.split())
+    return [getattr(getattr(torch.ops.aten, op), which or "default") for op, _, which in parts]
+
+
 ATTENTION = frozenset(
     {
         torch.ops.aten.scaled_dot_product_attention,

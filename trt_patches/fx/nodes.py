@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -90,6 +91,13 @@ def example_size(tensor: torch.Tensor) -> int:
     return math.prod(n if isinstance(n, int) else hint_of(n) or 0 for n in tensor.shape)
 
 
+def is_dynamic(size: Any) -> bool:
+    """Of a size, or of any in a shape."""
+    if isinstance(size, (tuple, list)):
+        return any(map(is_dynamic, size))
+    return isinstance(size, torch.SymInt) and not expression_of(size).is_number
+
+
 def known_equal(a: Any, b: Any) -> bool:
     """Compares sizes or shapes without adding a guard."""
     if isinstance(a, (tuple, list)):
@@ -111,3 +119,9 @@ def describe(node: Node) -> str:
     parts = [brief(value) for value in value_of(node.args)]
     parts += [f"{name}={brief(value)}" for name, value in value_of(node.kwargs).items()]
     return f"{node.name} = {node.target}({', '.join(parts)})"
+
+
+def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:
+    """Those that a message of TensorRT's names: layers are named after their nodes."""
+    words = set(re.findall(r"(?<=[\[/])\w+", message))
+    return [n for n in nodes if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]

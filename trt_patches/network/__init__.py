@@ -23,7 +23,18 @@ from .size import (
     same,
     typical,
 )
-from .tensor import MAX_RANK, Tensor, concat, constant, full, iota, scalar, where, wrap
+from .tensor import (
+    MAX_RANK,
+    Tensor,
+    concat,
+    constant,
+    full,
+    iota,
+    position_type,
+    scalar,
+    where,
+    wrap,
+)
 
 __all__ = [
     "BYTES",
@@ -48,6 +59,7 @@ __all__ = [
     "lowest",
     "maximum",
     "minimum",
+    "position_type",
     "product",
     "put_along",
     "put_rows",

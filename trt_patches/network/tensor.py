@@ -68,6 +68,8 @@ class Tensor:
         if dtype == self.dtype:
             return self
         x = self
+        if dtype == torch.bool:
+            return ~x.widened().equals(0)
         if dtype == torch.uint8 and not x.dtype.is_floating_point:
             x = x.cast(torch.int32) % 256
         if dtype == torch.int8 and x.dtype != torch.bool:  # PyTorch wraps around
@@ -168,7 +170,15 @@ class Tensor:
     def max(self, *dims: int) -> Tensor:
         return self._reduce(trt.ReduceOperation.MAX, dims)
 
+    def min(self, *dims: int) -> Tensor:
+        return self._reduce(trt.ReduceOperation.MIN, dims)
+
+    def prod(self, *dims: int) -> Tensor:
+        return self._reduce(trt.ReduceOperation.PROD, dims)
+
     def _reduce(self, op: trt.ReduceOperation, dims: Sequence[int]) -> Tensor:
+        if not dims:
+            return self
         layer = self.net.raw.add_reduce(self.raw, op, bits(dims), True)
         return self.result(layer, (1 if i in dims else n for i, n in enumerate(self.shape)))
 
@@ -208,6 +218,18 @@ class Tensor:
     def __and__(self, other: Operand) -> Tensor:
         return self._binary(Op.AND, other)
 
+    def __or__(self, other: Operand) -> Tensor:
+        return self._binary(Op.OR, other)
+
+    def __xor__(self, other: Operand) -> Tensor:
+        return self._binary(Op.XOR, other)
+
+    def __invert__(self) -> Tensor:
+        return self.unary("NOT")
+
+    def __neg__(self) -> Tensor:
+        return self * -1
+
     def equals(self, other: Operand) -> Tensor:
         return self._binary(Op.EQUAL, other)
 
@@ -217,9 +239,12 @@ class Tensor:
     def at_most(self, other: Operand) -> Tensor:
         return self._binary(Op.MIN, other)
 
+    def unary(self, name: str) -> Tensor:
+        """`name` is one of TensorRT's unary operations."""
+        return self.result(self.net.raw.add_unary(self.raw, getattr(trt.UnaryOperation, name)))
+
     def rsqrt(self) -> Tensor:
-        root = self.result(self.net.raw.add_unary(self.raw, trt.UnaryOperation.SQRT))
-        return self.result(self.net.raw.add_unary(root.raw, trt.UnaryOperation.RECIP))
+        return self.unary("SQRT").unary("RECIP")
 
 
 def wrap(net: Net, raw: trt.ITensor) -> Tensor:
@@ -254,9 +279,14 @@ def full(net: Net, shape: Sequence[Size], value: float | Dim, dtype: torch.dtype
     return scalar(net, value, dtype).broadcast_to(shape)
 
 
+def position_type(size: Size) -> torch.dtype:
+    """int32, unless the size is known to need more."""
+    return torch.int64 if 2**31 <= highest(size) < INFINITY else torch.int32
+
+
 def iota(net: Net, length: Size) -> Tensor:
-    """0, 1, ... up to `length`: int32 unless the length is known to need more."""
-    dtype = torch.int64 if 2**31 <= highest(length) < INFINITY else torch.int32
+    """0, 1, ... up to `length`."""
+    dtype = position_type(length)
     layer = net.raw.add_fill((0,), trt.FillOperation.LINSPACE, TO_TRT[dtype])
     layer.set_input(0, vector(net, [length]))
     layer.set_input(1, scalar(net, 0, dtype).raw)

@@ -20,7 +20,7 @@ class Case:
     samples: Sequence[tuple[Any, ...]]  # compiled with the first
     dynamic: tuple[Any, ...] | None = None
     options: dict[str, Any] = field(default_factory=dict)
-    frontend: Literal["export", "torch.compile", "torchscript"] = "export"
+    frontend: Literal["export", "top", "torch.compile", "torchscript"] = "export"
     may_fall_back: bool = False
     needs_gpu: bool = False  # the fault is in a kernel or in the runtime, not in the network
     # For a fault that is not in the values: says what is wrong, in place of comparing them.

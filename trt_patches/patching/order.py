@@ -11,13 +11,20 @@ from __future__ import annotations
 OUTERMOST_FIRST = {
     "torchscript": "it picks the frontend, and only the dynamo one has options to translate",
     "options": "the others read options by their modern names",
+    "tracing": "it reads the inputs, which may have come as `input_signature`",
     "attention_mask": "the default that it fills in is the user's own, as far as the rest can tell",
     "size_ranges": "whatever the others trace must not narrow a range either",
     "alias": "passes that follow data need not look through aliases",
     "mixed_precision": "a written value is cast back to its tensor's type before it is taken out",
     "write_back": "the others see a graph without writes, and the writes go in after their changes",
+    "complex_pairs": "the passes below know only real tensors",
+    "uint8": "a write replayed in PyTorch needs the real type",
     "grid_tables": "it needs the final types, and the index_put that it adds is no write",
     "partition_edges": "it edits the partitioned graph as stock made it",
+    "safety_net": "the others see its parts spliced in, and it sees what they make of a node",
+    "result_types": "it mends a result after all changes to the operands",
+    "static_sizes": "it reads operands as the graph has them",
+    "integer_inputs": "it shares no operator with attention_heads",
 }
 
 

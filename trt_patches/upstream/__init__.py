@@ -6,6 +6,7 @@ No other package knows them.
 from .names import has, hook, signature
 from .versions import (
     at_least,
+    binds_uint8,
     builds_for_this_gpu,
     guessed_maximum,
     is_rtx,
@@ -17,6 +18,7 @@ from .versions import (
 
 __all__ = [
     "at_least",
+    "binds_uint8",
     "builds_for_this_gpu",
     "guessed_maximum",
     "has",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -18,7 +19,8 @@ from .names import has, hook
 
 _current: ContextVar[Any] = ContextVar("interpreter")
 _place: ContextVar[tuple[str, Node]] = ContextVar("place")  # branch and node
-_listeners: list[list[str]] = []  # not per thread: the builder logs from threads of its own
+_NO_DRIVER = "cudaError 35"  # logged in passing when building with no GPU
+_listeners: dict[int, tuple[list[str], int | None]] = {}
 
 
 def observe(edits: Edits) -> None:
@@ -53,8 +55,11 @@ def constant_maker(interpreter: Any) -> Callable[[torch.Tensor, str], trt.ITenso
 
 def profile(interpreter: Any) -> Iterator[tuple[torch.SymInt, tuple[int, int, int]]]:
     """Each symbolic size of an engine's inputs, with its least, typical and greatest value."""
-    inputs = interpreter.module.graph.find_nodes(op="placeholder")
-    for node, spec in zip(inputs, interpreter.input_specs, strict=False):
+    return profile_of(interpreter.module, interpreter.input_specs)
+
+
+def profile_of(module: Any, specs: Any) -> Iterator[tuple[torch.SymInt, tuple[int, int, int]]]:
+    for node, spec in zip(module.graph.find_nodes(op="placeholder"), specs, strict=False):
         value = node.meta.get("val")
         if isinstance(spec.shape, dict) and isinstance(value, (torch.Tensor, torch.SymInt)):
             sizes = value.shape if isinstance(value, torch.Tensor) else [value]
@@ -75,14 +80,14 @@ def aliased_tensors(interpreter: Any) -> list[trt.ITensor]:
 
 
 @contextmanager
-def logged_errors() -> Iterator[list[str]]:
-    """Collects TensorRT's errors, most of which it only logs."""
+def logged_errors(any_thread: bool = False) -> Iterator[list[str]]:
+    """Collects TensorRT's errors, most of which it only logs. Builds use many threads."""
     errors: list[str] = []
-    _listeners.append(errors)
+    _listeners[id(errors)] = errors, None if any_thread else threading.get_ident()
     try:
         yield errors
     finally:
-        _listeners[:] = [listener for listener in _listeners if listener is not errors]
+        del _listeners[id(errors)]
 
 
 def _remember(inner: Callable[..., Any], interpreter: Any, node: Node) -> Any:
@@ -96,7 +101,8 @@ def _remember_branch(inner: Callable[..., Any], interpreter: Any, node: Node) ->
 
 
 def _listen(inner: Callable[..., Any], logger: Any, severity: Any, message: str) -> Any:
-    if int(severity) <= int(trt.ILogger.Severity.ERROR):
-        for listener in list(_listeners):
-            listener.append(message)
+    if int(severity) <= int(trt.ILogger.Severity.ERROR) and _NO_DRIVER not in message:
+        for errors, thread in list(_listeners.values()):
+            if thread in (None, threading.get_ident()):
+                errors.append(message)
     return inner(logger, severity, message)

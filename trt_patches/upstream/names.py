@@ -31,6 +31,8 @@ _PLACES = {
         "dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule.__init__"
     ),
     "example_inputs": "dynamo.utils:get_torch_inputs",
+    "tracer": "dynamo._tracer:",
+    "argument_dims": "dynamo._tracer:get_dynamic_shapes_args",
     "input_dims": "dynamo._tracer:get_dynamic_shapes",
     "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
     "backend": "dynamo.backend.backends:_pretraced_backend",
@@ -46,6 +48,7 @@ _PLACES = {
     "force_causal": f"{_PASSES}.force_causal_efficient_attention:force_causal_efficient_attention",
     "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",
     "inline_attention": f"{_PASSES}.decompose_unsupported_attention:_inline_traced_decomp",
+    "rewrite_complex": f"{_PASSES}.complex_graph_rewrite:complex_graph_detection",
     "rewrite_rms_norm": f"{_PASSES}.replace_fused_rms_norm:replace_fused_rms_norm",
     "rewrite_negative_bounds": (
         f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "
@@ -59,24 +62,32 @@ _PLACES = {
     # Partitioning and conversion
     "compile_module": "dynamo._compiler:compile_module",
     "may_skip_partitioning": "dynamo._compiler:_placeholders_are_engine_bindings",
+    "size_range": "dynamo.utils:extract_var_range_info",
     "convert_module": "dynamo._compiler:convert_module",
     "converters": f"{_CONVERSION}._ConverterRegistry:DYNAMO_ATEN_CONVERTERS",
+    "registry": f"{_CONVERSION}._ConverterRegistry:DYNAMO_CONVERTERS",
     "converter_entry": f"{_CONVERSION}._ConverterRegistry:ConverterSupport",
     "converter_lookup": f"{_CONVERSION}._ConverterRegistry:ConverterRegistry.__getitem__",
     "qualified_name": f"{_CONVERSION}._ConverterRegistry:ConverterRegistry.qualified_name_or_str",
     "interpreter": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter",
     "branch_interpreter": f"{_CONVERSION}._SubgraphInterpreter:TRTSubgraphInterpreter",
+    "define_network": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._construct_trt_network_def",
     "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
     "cast": f"{_CONVERSION}.converter_utils:cast_trt_tensor",
     "broadcast": f"{_CONVERSION}.converter_utils:broadcast_to_same_shape",
     "prepend_ones": f"{_CONVERSION}.converter_utils:prepend_ones",
     "plugin_is_loaded": f"{_CONVERSION}.aten_ops_converters:_scatter_add_plugin_available",
+    "makes_uint8": f"{_CONVERSION}.converter_utils:makes_uint8_tensor",
     "sort_validator": f"{_CONVERSION}.aten_ops_converters:sort_validator",
     "promote_choices": f"{_CONVERSION}.converter_utils:promote_trt_tensors_to_same_dtype",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
     "torch_device": "dynamo.utils:to_torch_device",
     # After compiling
+    "run_engine": (
+        "dynamo.runtime._TRTEngine:TRTEngine.execute "
+        "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule.forward"
+    ),
     "cache_key": "dynamo._engine_cache:BaseEngineCache.get_hash",
     "exporter": "dynamo._exporter:",
     "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
@@ -85,6 +96,7 @@ _PLACES = {
     "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
     "functional_tensor": "torch._subclasses.functional_tensor:FunctionalTensor.__new__",
     "elementwise_layout": "torch._prims_common:compute_elementwise_output_logical_to_physical_perm",
+    "export_error": "torch._dynamo.exc:UserError",
     "graph_call": "torch.fx.graph_module:_WrappedCall.__call__",
     "mutable_dialect": "torch._export.verifier:TrainingIRVerifier",
     "torchscript_converter": "torch._export.converter:TS2EPConverter",
@@ -99,6 +111,7 @@ _SINCE = {
     "rewrite_slice_scatter": "2.14",
     "lift_buffers": "2.14",
     "will_alias": "2.14",
+    "makes_uint8": "2.15",
     "prove_causal": "2.15",
     "inline_attention": "2.15",
     "may_skip_partitioning": "2.15",

@@ -12,6 +12,7 @@ from torch.fx import Graph
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import (
+    key_get,
     keystr,
     tree_flatten,
     tree_flatten_with_path,
@@ -28,6 +29,7 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "key_get",
     "keystr",
     "real_tensors",
     "tree_flatten",
@@ -119,3 +121,32 @@ def guard_on_value(source: Any) -> None:
 def dynamo_config(**changes: Any) -> Any:
     """A context manager."""
     return torch._dynamo.config.patch(**changes)
+
+
+def limit_symbol(size: Any, most: int) -> None:
+    """Gives an upper bound to a size that is one symbol and has none."""
+    ranges, symbol = shape_env_of(size).var_to_range, expression_of(size)
+    if symbol in ranges and ranges[symbol].upper > 2**62:
+        ranges[symbol] = ValueRanges(ranges[symbol].lower, most)
+
+
+def decomposition_of(op: OpOverload) -> Any:
+    return torch._decomp.decomposition_table[op]
+
+
+def in_dynamo_backend() -> bool:
+    context = torch._guards.TracingContext.try_get()
+    return context is not None and torch._guards.CompileContext.try_get() is not None
+
+
+def example_of(size: Any, symbol: Any) -> int:
+    """The example's value for one of the symbols in a size."""
+    return int(shape_env_of(size).size_hint(symbol))
+
+
+def guard_at_most(size: Any, most: int) -> None:
+    """Has Dynamo compile again beyond that. The ranges stay as they were declared."""
+    ranges = shape_env_of(size).var_to_range
+    declared = dict(ranges)
+    bool(size <= most)
+    ranges.update(declared)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -25,13 +26,13 @@ class _Overrides:
 
     def __init__(self, target: Any) -> None:
         self._target, self._table = target, hook("converters")
-        self._stock = [entry for entry in self._table.get(target, ()) if _is_stock(entry)]
-        self._shown = self._stock
+        self.stock = [entry for entry in self._table.get(target, ()) if _is_stock(entry)]
+        self._shown = self.stock
         self.members: list[tuple[Any, Picks]] = []  # an entry, and what it leaves to stock
 
     def show(self) -> None:
         """Brings the registry into line with `members`."""
-        stock = map(self._restricted, self._stock) if self.members else self._stock
+        stock = map(self._restricted, self.stock) if self.members else self.stock
         shown = [*stock, *(entry for entry, _ in self.members)]
         self._table[self._target] = _replaced(self._table.get(self._target, []), self._shown, shown)
         self._shown = shown
@@ -102,9 +103,36 @@ def change_decompositions(edits: Edits, changes: Mapping[Any, Callable[[Any], An
     edits.intercept(hook("decompositions"), decompositions)
 
 
+def decompose_first(edits: Edits, functions: Mapping[Any, Callable[..., Any]]) -> None:
+    """Where one of these returns NotImplemented, the operator is treated as before."""
+
+    def before(function: Callable[..., Any], stock: Callable[..., Any] | None) -> Any:
+        def decompose(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            return stock(*args, **kwargs) if result is NotImplemented and stock else result
+
+        return decompose
+
+    change_decompositions(edits, {op: functools.partial(before, f) for op, f in functions.items()})
+
+
+def has_stock_converter(target: Any) -> bool:
+    if target in _overrides:
+        return bool(_overrides[target].stock)
+    return any(map(_is_stock, hook("converters").get(target, ())))
+
+
+def converts_by_stock(node: Node) -> bool:
+    found = hook("registry").get(node)
+    return found is not None and _is_from_stock(found[0])
+
+
 def _is_stock(entry: Any) -> bool:
-    module = getattr(entry.converter_implementation, "__module__", None) or ""
-    return module.startswith("torch_tensorrt.")
+    return _is_from_stock(entry.converter_implementation)
+
+
+def _is_from_stock(function: Any) -> bool:
+    return (getattr(function, "__module__", None) or "").startswith("torch_tensorrt.")
 
 
 def _replaced(entries: list[Any], old: list[Any], new: list[Any]) -> list[Any]:

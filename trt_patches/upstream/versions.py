@@ -61,6 +61,16 @@ def refits_static_scans() -> bool:
     return not is_rtx() or tensorrt_at_least("11.4")
 
 
+def binds_uint8(settings: Any) -> bool:
+    """Before 2.15 the C++ runtime does not know the type."""
+    has_cpp = importlib.import_module("torch_tensorrt").ENABLED_FEATURES.torch_tensorrt_runtime
+    return (
+        at_least("2.15")
+        or not has_cpp
+        or (not at_least("2.13") and bool(getattr(settings, "use_python_runtime", False)))
+    )
+
+
 def guessed_maximum(least: float) -> int:
-    """Where a profile ends for a size that has no upper bound."""
-    return (int(least) if least > 2 else 1) * (2**12 if at_least("2.12") else 2**16)
+    """Where a stock profile ends for a size that has no upper bound."""
+    return max(int(least), 1) * (2**12 if at_least("2.12") else 2**16)

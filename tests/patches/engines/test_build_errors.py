@@ -12,7 +12,7 @@ def test_a_failed_build_names_the_node_and_tensorrts_message():
     def model(x):
         return x.relu()[:, -1:] * 2
 
-    trt_patches.apply(skip="slice")
+    trt_patches.apply(skip="slice safety_net")
     with pytest.raises(
         trt_patches.ConversionError,
         match=r"(?s)could not build the engine: \w+.*aten.slice.Tensor\(float32",

@@ -4,7 +4,7 @@ import warnings
 
 import pytest
 import torch
-from support.harness import DEVICE, GPU, OPTIONS, rand, seen, torch_tensorrt, upstream
+from support.harness import DEVICE, GPU, OPTIONS, TARGET, rand, seen, torch_tensorrt, upstream
 from torch import nn
 
 import trt_patches
@@ -13,7 +13,6 @@ from trt_patches.patching.edits import Edits
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 FRONTEND = upstream.hook("features").torchscript_frontend
-TARGET = {name: value for name, value in OPTIONS.items() if name.startswith("target")}
 
 
 class Rows(nn.Module):

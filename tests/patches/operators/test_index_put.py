@@ -3,16 +3,21 @@
 import pytest
 import torch
 from support.harness import (
+    as_module,
     assigned,
     check,
     compile_model,
     dim,
+    export,
     on_device,
     rand,
     seen,
     upstream,
 )
 from support.samples import ALL, assign, masks
+
+from trt_patches.patching.edits import Edits
+from trt_patches.upstream.registry import converts_by_stock
 
 
 def distinct(count, below):
@@ -232,3 +237,24 @@ def test_index_fill_of_a_strided_tensor():
         return x.t().index_fill(-1, index, 7), x[:, 0].index_fill(0, index[0], x[0, 1])
 
     check(model, [(rand(5, 4), torch.tensor([3, 1]))], ours="index_put")
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_upstreams_plugin_keeps_what_it_does_right(loaded):
+    """The plugin is in the C++ runtime for standard TensorRT, so only the choice is tested."""
+    if not upstream.has("plugin_is_loaded"):
+        pytest.skip("the plugin came with 2.12")
+    x, i = rand(4, 4), torch.tensor([0, 0, 1, 2])
+
+    def model(x, i):
+        return [
+            torch.ops.aten.index_put(t, key, t, True)
+            for t, key in ((x, [i]), (x, [None, i]), (x.long(), [i]))
+        ]
+
+    nodes = export(as_module(model), on_device((x, i))).graph.find_nodes(
+        op="call_function", target=torch.ops.aten.index_put.default
+    )
+    with Edits() as edits:
+        edits.intercept(upstream.hook("plugin_is_loaded"), lambda inner: loaded)
+        assert list(map(converts_by_stock, nodes)) == [loaded, False, False]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,8 +9,8 @@ import torch
 
 from trt_patches import upstream
 from trt_patches.errors import ConversionError, one_line
-from trt_patches.fx.nodes import describe
-from trt_patches.patching.case import Case, Compile, rows
+from trt_patches.fx.nodes import describe, named_in
+from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
@@ -27,16 +26,15 @@ _MOST_NODES = 5
 
 def _explain(graph: Any, errors: list[str]) -> ConversionError:
     said = " ".join(dict.fromkeys(errors))
-    words = set(re.findall(r"(?<=[\[/])\w+", said))  # layers are named after their nodes
     calls = [node for node in graph.nodes if node.op == "call_function"]
-    named = [n for n in calls if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]
+    named = named_in(said, calls)
     nodes = "".join(f"\n  {describe(node)}" for node in (named or calls)[:_MOST_NODES])
     which = "It names" if named else f"The engine has {len(calls)} nodes, starting with"
     return ConversionError(f"TensorRT could not build the engine: {said}\n{which}:{nodes}")
 
 
 def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-    with interpreter.logged_errors() as errors:
+    with interpreter.logged_errors(any_thread=True) as errors:
         try:
             return inner(owner, *args, **kwargs)
         except ConversionError:
@@ -55,7 +53,7 @@ def install(edits: Edits) -> None:
 def _refused(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
     """A converter whose layer TensorRT refuses only once it builds."""
     layer = ctx.net.add_shuffle(args[0])
-    layer.name, layer.reshape_dims = f"[{name}]", (5,)
+    layer.name, layer.reshape_dims = f"[{name}]", (24,)
     return layer.get_output(0)
 
 
@@ -66,7 +64,7 @@ def _names_the_node(case: Case, compile: Compile) -> str | None:
         try:
             compile(case)
         except Exception as error:
-            named = isinstance(error, ConversionError) and f"{target}(float32[6, 4])" in str(error)
+            named = isinstance(error, ConversionError) and f"{target}(float32[" in str(error)
             return None if named else f"the error names no node: {one_line(error)}"
     return "the build did not fail"
 
@@ -77,6 +75,7 @@ def cases() -> list[Case]:
             "a build that fails",
             torch.lgamma,
             rows()[:1],
+            length(),
             options={"require_full_compilation": True},
             inspect=_names_the_node,
         )

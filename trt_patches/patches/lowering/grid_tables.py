@@ -7,6 +7,7 @@ them gives the same values in half the time.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
+from trt_patches.fx.emit import emit
 from trt_patches.fx.nodes import arguments, example_size, known_equal, value_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -58,15 +60,10 @@ def _rewrite(cat: Node) -> None:
     }:
         return
 
-    def emit(op: Any, *args: Any, **kwargs: Any) -> Node:
-        node = cat.graph.call_function(op, args, kwargs)
-        with result.fake_mode:
-            node.meta = {**cat.meta, "val": op(*value_of(args), **kwargs)}
-        node.meta.pop("tensor_meta", None)
-        return node
+    add = functools.partial(emit, cat)
 
     def full(shape: list[int], value: float, dtype: torch.dtype) -> Node:
-        return emit(aten.full.default, shape, value, dtype=dtype, device=result.device)
+        return add(aten.full.default, shape, value, dtype=dtype, device=result.device)
 
     def row(table: Node, value: float, dtype: torch.dtype) -> Node:
         return full([1] * (result.dim() - 1) + [value_of(table).shape[-1]], value, dtype)
@@ -74,22 +71,22 @@ def _rewrite(cat: Node) -> None:
     def stored(table: Node) -> Node:
         *sizes, _ = value_of(table).shape
         lead = [
-            n if isinstance(n, int) else emit(aten.sym_size.int, table, axis)
+            n if isinstance(n, int) else add(aten.sym_size.int, table, axis)
             for axis, n in enumerate(sizes)
         ]
-        zeros = [emit(aten.expand.default, row(t, 0, result.dtype), [*lead, -1]) for t in tables]
+        zeros = [add(aten.expand.default, row(t, 0, result.dtype), [*lead, -1]) for t in tables]
         pieces = [t if t is table else gap for t, gap in zip(tables, zeros, strict=True)]
         # Nothing is fused through a scatter.
-        room = emit(aten.expand.default, full([1], 0, result.dtype), [1, *lead, result.shape[-1]])
-        padded = emit(aten.unsqueeze.default, emit(aten.cat.default, pieces, -1), 0)
-        written = emit(aten.index_put.default, room, [full([1], 0, torch.int32)], padded)
-        return emit(aten.squeeze.dims, written, [0])
+        room = add(aten.expand.default, full([1], 0, result.dtype), [1, *lead, result.shape[-1]])
+        padded = add(aten.unsqueeze.default, add(aten.cat.default, pieces, -1), 0)
+        written = add(aten.index_put.default, room, [full([1], 0, torch.int32)], padded)
+        return add(aten.squeeze.dims, written, [0])
 
     with cat.graph.inserting_before(cat):
         joined = stored(distinct[-1])
         for table in reversed(distinct[:-1]):
-            columns = emit(aten.cat.default, [row(t, t is table, torch.bool) for t in tables], -1)
-            joined = emit(aten.where.self, columns, stored(table), joined)
+            columns = add(aten.cat.default, [row(t, t is table, torch.bool) for t in tables], -1)
+            joined = add(aten.where.self, columns, stored(table), joined)
     if known_equal(value_of(joined).shape, result.shape):  # else an axis is broadcast in them all
         cat.replace_all_uses_with(joined)
 

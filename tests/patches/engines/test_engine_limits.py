@@ -1,0 +1,25 @@
+import pytest
+import torch
+from support.harness import DEVICE, check, compile_model, rand, seen
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.int16], ids=str)
+def test_a_type_that_no_engine_holds(dtype):
+    check(
+        lambda x: ((x * 2).to(dtype) + 1).float() * 3,
+        [(rand(4).round(),)],
+        pytorch=["_to_copy", "add"],
+    )
+
+
+def test_truncate_double_keeps_it_in_the_engine():
+    check(lambda x: (x.double() + 1).float(), [(rand(4).round(),)], truncate_double=True)
+
+
+def test_nine_axes():
+    def model(x):
+        return (x + 1).view([2] * 9).flip(8).reshape(4, -1) * 2
+
+    compiled, x = compile_model(model, (rand(512),)), rand(512).to(DEVICE)
+    assert torch.equal(compiled(x), model(x))
+    assert len(seen.of_kind("ELEMENTWISE")) == 2

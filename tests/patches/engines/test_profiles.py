@@ -1,0 +1,28 @@
+import pytest
+import torch
+from support.harness import DEVICE, check, compile_model, dim, rand, seen
+
+DERIVED = {
+    "product": lambda x: x.flatten(),
+    "difference": lambda x: x[:, 1:].flatten(),
+    "quotient": lambda x: x[:, ::2].flatten(),
+}
+
+
+@pytest.mark.parametrize("name", DERIVED)
+def test_an_inner_engine_takes_all_that_the_inputs_produce(name):
+    samples = [(torch.full(shape, 0.5),) for shape in ((3, 7), (1, 4), (8, 16))]
+    sizes = [{0: dim("batch", 1, 8), 1: dim("n", 4, 16)}]
+    check(lambda x: DERIVED[name](x * 2).cumprod(0) + 1, samples, sizes, pytorch=["cumprod"])
+
+
+def test_torch_compile_widens_a_few_times():
+    compiled = compile_model(lambda x: x * 2, (), frontend="torch.compile", dynamic=True)
+    for rows in (3, 4096, 4097, 9000, 16384, 70_000, 5, 5000):
+        x = rand(rows).to(DEVICE)
+        assert torch.equal(compiled(x), x * 2)
+    assert len(seen.settings) == 3
+
+
+def test_an_example_above_the_guessed_ceiling():
+    check(lambda x: x * 2, [(rand(n),) for n in (70_000, 3)], [{0: torch.export.Dim.DYNAMIC}])

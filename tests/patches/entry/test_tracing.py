@@ -1,0 +1,60 @@
+import pytest
+import torch
+import transformers
+from support.harness import DEVICE, OPTIONS, TARGET, rand, seen, torch_tensorrt
+from torch import nn
+
+
+def ranged(low, usual, high, dtype=torch.float32):
+    return torch_tensorrt.Input(min_shape=low, opt_shape=usual, max_shape=high, dtype=dtype)
+
+
+def test_a_forward_that_takes_any_arguments():
+    class Passes(nn.Module):
+        def forward(self, *args, **kwargs):
+            return args[0] * args[1] + kwargs["shift"]
+
+    spec, fixed = ranged((1, 4), (3, 4), (8, 4)), torch_tensorrt.Input((4,))
+    compiled = torch_tensorrt.compile(
+        Passes(), arg_inputs=[fixed, spec], kwarg_inputs={"shift": spec}, **OPTIONS
+    )
+    w, x = rand(4).round().to(DEVICE), rand(7, 4).round().to(DEVICE)
+    assert torch.equal(compiled(w, x, shift=x), w * x + x)
+    assert seen.layers
+
+
+def test_python_values_that_steer_the_model():
+    class Steered(nn.Module):
+        def forward(self, x, times, extra):
+            for _ in range(times):
+                x = x + extra["shift"]
+            return x.relu() if extra["clip"] else x
+
+    x = rand(3, 4).round().to(DEVICE)
+    extra = {"shift": x[0] + 1, "clip": True}
+    compiled = torch_tensorrt.compile(Steered(), inputs=[x, 2, extra], **OPTIONS)
+    assert torch.equal(compiled(x, 2, extra), Steered()(x, 2, extra))
+    with pytest.raises(ValueError, match=r"input\[2\]\['clip'\] was compiled as True"):
+        compiled(x, 2, extra | {"clip": False})
+
+
+def test_a_guard_of_the_models_own_still_raises():
+    class Branches(nn.Module):
+        def forward(self, x):
+            return x * 2 if x.shape[0] > 5 else x + 1
+
+    with pytest.raises(Exception, match="Constraints violated"):
+        torch_tensorrt.compile(Branches(), inputs=[ranged((2,), (4,), (9,))], **OPTIONS)
+
+
+def test_an_encoder_over_its_whole_range():
+    sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64}
+    config = transformers.BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
+    model = transformers.BertModel(config).to(DEVICE).eval()
+    specs = [ranged((1, 1), (4, 16), (8, 40), torch.int64) for _ in range(2)]
+    compiled = torch_tensorrt.compile(model, inputs=specs, **TARGET)
+    for shape in ((1, 1), (3, 9), (8, 40)):
+        ids = torch.randint(3, 99, shape, device=DEVICE)
+        mask = (torch.arange(shape[1], device=DEVICE) < 7).long().expand(shape)
+        torch.testing.assert_close(compiled(ids, mask)[0], model(ids, mask)[0], rtol=0, atol=0.03)
+    assert seen.layers

@@ -1,0 +1,43 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import (
+    check,
+    dim,
+    rand,
+)
+
+EDGES = torch.tensor([-1.0, 0, 0, 2])
+MODELS = {
+    "all": lambda x: ((x > -1).all(), x.all(1, keepdim=True)),
+    "var_mean": lambda x: (
+        *torch.var_mean(x.nan_to_num(0, 0, 0), 1),
+        *torch.std_mean(x.nan_to_num(0, 0, 0), 0, correction=0),
+    ),
+    "isin": lambda x: torch.isin(x, EDGES.to(x), invert=True),
+    "bucketize": lambda x: [torch.bucketize(x, EDGES.to(x), right=side) for side in (False, True)],
+    "fmax": lambda x: (x.fmax(x.flip(1)), x.fmin(x.flip(1))),
+    "copysign": lambda x: x.flip(1).copysign(x.nan_to_num(1)).nan_to_num(0, 9, -9),
+    "round": lambda x: (x * 12.34).round(decimals=-1),
+    "copies": lambda x: torch.unsqueeze_copy(torch.t_copy(x), 0),
+    "glu": lambda x: F.glu(x.nan_to_num(0, 0, 0)),
+    "baddbmm": lambda x: torch.baddbmm(*[x.nan_to_num(0, 0, 0)[None, :4]] * 3, beta=2),
+    "shifts": lambda x: (x.nan_to_num(0, 0, 0).long() << 40) >> 3,
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_in_the_engine(name):
+    x = torch.tensor([[0.0, -0.0, 2, -3], [math.nan, 1, math.inf, -1]])
+    samples = [(x.repeat(n, 1),) for n in (3, 5)]
+    check(MODELS[name], samples, [{0: dim("n", 5)}], atol=1e-5)
+
+
+def test_a_long_search_stays_in_pytorch():
+    check(
+        lambda x, s: torch.searchsorted(s, x * 2),
+        [(rand(5), torch.linspace(-3, 3, 5000))],
+        pytorch=["searchsorted"],
+    )

@@ -1,0 +1,26 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import check, compile_model, dim, on_device, rand
+
+
+def attend(*parts):
+    return F.scaled_dot_product_attention(*parts) * 2
+
+
+@pytest.mark.parametrize("lead", [(), (3,)], ids=["matrices", "no heads"])
+def test_fewer_than_four_axes(lead):
+    check(attend, [[rand(*lead, 8, 32).half() for _ in range(3)]], atol=0.02)
+
+
+@pytest.mark.parametrize("fault", ["narrower values", "dynamic width"])
+def test_what_the_layer_cannot_take_is_still_right(fault):
+    inputs = on_device(
+        [
+            rand(1, 2, 8, width).half()
+            for width in (32, 32, 16 if fault == "narrower values" else 32)
+        ]
+    )
+    sizes = [{3: 8 * dim("n", 2, 8)}] * 3 if fault == "dynamic width" else None
+    compiled = compile_model(attend, inputs, sizes)
+    torch.testing.assert_close(compiled(*inputs), attend(*inputs), rtol=0, atol=0.02)

@@ -1,0 +1,31 @@
+import pytest
+import torch.nn.functional as F
+from support.harness import check, dim, rand
+from torch import nn
+
+
+def test_a_dynamic_kernel_runs_in_pytorch():
+    samples = [(rand(1, 2, 9), rand(3, 2, n)) for n in (3, 5)]
+    check(
+        lambda x, w: F.conv1d(x, w) * 2,
+        samples,
+        [None, {2: dim("n", 2, 6)}],
+        pytorch=["convolution"],
+        atol=0.02,
+    )
+
+
+def test_a_computed_transposed_kernel_of_one_axis():
+    sample = (rand(1, 2, 9), rand(2, 3, 3))
+    check(
+        lambda x, w: F.conv_transpose1d(x, w, stride=2) * 2,
+        [sample],
+        pytorch=["convolution"],
+        atol=0.02,
+    )
+
+
+@pytest.mark.parametrize("rank", [1, 2])
+def test_output_padding_and_no_batch(rank):
+    layer = getattr(nn, f"ConvTranspose{rank}d")(2, 3, 3, stride=2, output_padding=1)
+    check(layer, [(rand(2, *[5] * rank),)], atol=0.01)

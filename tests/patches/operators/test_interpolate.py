@@ -1,0 +1,43 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import check, compile_model, dim, on_device, rand, seen
+
+MODES = [
+    ("nearest", None),
+    ("bilinear", False),
+    ("bilinear", True),
+    ("bicubic", False),
+    ("bicubic", True),
+]
+SAMPLES = [(rand(1, 2, h, w),) for h, w in ((12, 18), (9, 31), (26, 8))]
+SIZES = [{2: dim("h", 8, 32), 3: dim("w", 8, 32)}]
+
+
+@pytest.mark.parametrize(("mode", "aligned"), MODES)
+def test_a_dynamic_size_and_a_fractional_scale(mode, aligned):
+    def model(x):
+        how = {"mode": mode, "align_corners": aligned}
+        return F.interpolate(x[..., ::2, ::3], x.shape[2:], **how), F.interpolate(
+            x, scale_factor=1.25, **how
+        )
+
+    check(model, SAMPLES, SIZES, ours=f"upsample_{mode}2d", atol=1e-4)
+
+
+def test_nearest_picks_pytorchs_pixel_at_every_pair_of_sizes():
+    def model(x, like):
+        return F.interpolate(x, like.shape[0])
+
+    def sample(a, b):
+        return torch.arange(float(a))[None, None], torch.empty(b)
+
+    compiled = compile_model(model, sample(5, 9), [{2: dim("a", 2, 99)}, {0: dim("b", 2, 99)}])
+    for a, b in ((a, b) for a in range(2, 99, 6) for b in range(2, 99, 3)):
+        inputs = on_device(sample(a, b))
+        assert torch.equal(compiled(*inputs), model(*inputs)), (a, b)
+
+
+def test_a_whole_scale_stays_with_the_layer():
+    check(lambda x: F.interpolate(x, scale_factor=2.0), SAMPLES, SIZES)
+    assert seen.of_kind("RESIZE")

@@ -1,0 +1,36 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import check, rand, seen
+
+MODELS = {
+    "adaptive": lambda x: F.adaptive_avg_pool2d(x, (5, 7)),
+    "adaptive, enlarging": lambda x: F.adaptive_avg_pool1d(x[0], 23),
+    "adaptive volume": lambda x: F.adaptive_avg_pool3d(x, (2, 3, 4)),
+    "unbatched": lambda x: (F.max_pool2d(x[0], 3), F.avg_pool2d(x[0], 2)),
+    "ceil_mode": lambda x: (
+        F.avg_pool2d(x, 3, 2, 1, True),
+        F.max_pool2d(x, 2, 3, 1, ceil_mode=True),
+    ),
+    "without the padding": lambda x: F.avg_pool2d(x, 3, 2, 1, True, False),
+    "divisor": lambda x: F.avg_pool2d(x, (3, 2), divisor_override=5),
+    "dilation": lambda x: F.max_pool2d(x, 2, 1, 1, 2),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", MODELS)
+def test_windows(name, dynamic):
+    shapes = [(2, 3, 12, 13), (2, 5, 9, 16)][: 1 + dynamic]
+    auto = torch.export.Dim.AUTO(max=16)
+    check(
+        MODELS[name],
+        [(rand(*s),) for s in shapes],
+        [dict.fromkeys((1, 2, 3), auto)] if dynamic else None,
+        atol=1e-5,
+    )
+
+
+def test_what_the_layer_does_stays_with_it():
+    check(lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x, 2), 2), [(rand(1, 3, 8, 8),)])
+    assert len(seen.of_kind("POOLING")) == 2

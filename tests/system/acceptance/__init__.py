@@ -1,0 +1,1 @@
+"""Programs as users write them. `tests/run.py` runs them in parallel, and pytest a sample."""

@@ -1,0 +1,58 @@
+"""Keeps nodes whose tensors no engine can hold out of the engines."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.network import MAX_RANK
+from trt_patches.patching.case import Case, rows
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="A float64 or int16 tensor anywhere in a model, even inside a decomposition, stops the "
+    "compile, as do more than 8 axes through 2.14, and uint8 in their C++ runtime.",
+    fix="Runs those nodes in PyTorch.",
+    symptoms=(
+        "TensorRT does not support float64 (double) precision",
+        "Expect torch.float32, got torch.float64",
+        "Provided an unsupported data type as a data type for translation",
+    ),
+)
+
+_NEVER_HELD = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
+
+
+def _beyond_limits(node: Node, settings: Any) -> str | None:
+    """Quantized types, and those that only plugins know, are left to the converters."""
+    for tensor in tensors_of((node, node.args, node.kwargs)):
+        if tensor.dtype == torch.float64 and not getattr(settings, "truncate_double", True):
+            return "an engine holds float64 only as float32, under truncate_double"
+        if tensor.dtype in _NEVER_HELD:
+            return f"an engine cannot hold {tensor.dtype}"
+        if tensor.dtype == torch.uint8 and not upstream.binds_uint8(settings):
+            return "this release's C++ runtime does not know uint8"
+        if tensor.dim() > MAX_RANK:
+            return f"an engine cannot hold more than {MAX_RANK} axes"
+    return None
+
+
+def install(edits: Edits) -> None:
+    keep_in_pytorch(edits, _beyond_limits)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "float64 on the way",
+            lambda x: ((x * 2).double() + 1e-9).sin().float() + 1,
+            rows()[:1],
+            may_fall_back=True,
+        )
+    ]

@@ -1,0 +1,108 @@
+"""Gives each engine a profile that covers whatever the model's inputs can produce."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import sympy
+import torch
+
+from trt_patches import upstream
+from trt_patches.fx.nodes import bounds, expression_bounds, ranges_of
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.pytorch import (
+    example_of,
+    expression_of,
+    guard_at_most,
+    hint_of,
+    in_dynamo_backend,
+    value_range,
+)
+
+PATCH = Patch(
+    fault="An inner engine's profile is too narrow or negative when its sizes derive from the "
+    "inputs'. Under torch.compile, a size beyond a silent ceiling of 4096 crashes.",
+    fix="Works each profile out from the inputs' own. Beyond a ceiling, torch.compile compiles "
+    "again for one four times as high.",
+    symptoms=("TensorRT refused shape", "'Infinity' object has no attribute '_mpf_'"),
+)
+
+_FIRST_CEILING, _WIDENING = 4096, 4
+_MOST_DERIVED = 2**20  # a product of guessed ceilings would reserve memory for nothing
+
+
+def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None) -> Any:
+    """The stock code fails or is too narrow for derived sizes, and guesses if `max` is None."""
+    expression, example = expression_of(size), hint_of(size)
+    if example is None or not isinstance(size, torch.SymInt) or expression.is_number:
+        return inner(size, *filter(None, [user_symbol_bounds]))
+    spans = {s: _span(size, s, user_symbol_bounds or {}) for s in expression.free_symbols}
+    least, most = _extremes(expression, {s: (low, high) for s, (low, high, _) in spans.items()})
+    if any(guessed for _, _, guessed in spans.values()):
+        if most > _MOST_DERIVED and not expression.is_Symbol:
+            most = _ceiling(_MOST_DERIVED, example)
+        if in_dynamo_backend():
+            guard_at_most(size, most)
+    # Only size 1, for which export does not vouch, would make it empty: some layers refuse that.
+    floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
+    return {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
+
+
+def _span(size: Any, symbol: Any, given: Mapping[Any, Any]) -> tuple[int, int, bool]:
+    """An input's least and greatest size, and whether the latter is a guess."""
+    low, high = expression_bounds(symbol, ranges_of(size))
+    low = 1 if low == 2 or low == -math.inf else low  # export takes 2 for the least of any size
+    if symbol in given:
+        low, high = max(low, given[symbol][0]), min(high, given[symbol][1])
+    if high < math.inf:
+        return int(low), int(high), False
+    first = _FIRST_CEILING if in_dynamo_backend() else upstream.guessed_maximum(low)
+    return int(low), _ceiling(first, example_of(size, symbol)), True
+
+
+def _ceiling(first: int, example: int) -> int:
+    while first < example:
+        first *= _WIDENING
+    return first
+
+
+def _extremes(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> tuple[int, int]:
+    if any(type(part).__name__.endswith("Mod") for part in expression.atoms(sympy.Function)):
+        # A remainder has its extremes between the ends.
+        low, high = expression_bounds(
+            expression, {s: value_range(*span) for s, span in spans.items()}
+        )
+        return int(max(low, 0)), int(min(high, 2**31 - 1))
+    values = []
+    for corner in itertools.product(*spans.values()):
+        with contextlib.suppress(ZeroDivisionError):
+            values.append(int(expression.subs(dict(zip(spans, corner, strict=True)))))
+    return min(values), max(values)
+
+
+def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("size_range"), _range)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "a batch of 1 in an inner engine",
+            lambda x: (x * 2).flatten().cumprod(0).sin(),
+            [(torch.rand(n, 7),) for n in (3, 1)],
+            ({0: torch.export.Dim("batch", min=1, max=8)},),
+            may_fall_back=True,
+        ),
+        Case(
+            "beyond 4096 under torch.compile",
+            lambda x: x * 2,
+            [(torch.randn(n, 2),) for n in (3, 4, 4097, 20_000, 5)],
+            frontend="torch.compile",
+        ),
+    ]

@@ -1,0 +1,140 @@
+"""Notices the nodes that were not converted right, most of which stock lets pass."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import tensorrt as trt
+import torch
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.operands import engine_dtype, is_type_recorded
+from trt_patches.errors import ConversionError, PatchError, one_line
+from trt_patches.fx.nodes import describe, is_dynamic
+from trt_patches.network.dtypes import FROM_TRT, TO_TRT
+from trt_patches.patching.context import bound_to
+from trt_patches.upstream import interpreter
+
+Inner = Callable[..., Any]
+_HARMLESS = "ILayer::setName"  # a layer keeps its first name
+
+_found: ContextVar[dict[Node, BaseException]] = ContextVar("found")
+_raised: ContextVar[list[Exception]] = ContextVar("raised")
+
+
+class FailedNodes(ConversionError):
+    def __init__(self, causes: Mapping[Node, BaseException]) -> None:
+        self.causes = {node: one_line(cause) for node, cause in causes.items()}
+        node, cause = next(iter(causes.items()))
+        ours = isinstance(cause, ConversionError)
+        super().__init__(
+            str(cause)
+            if ours
+            else f"could not convert {describe(node)}. {one_line(cause)}. To run it in PyTorch, "
+            f"pass {setting(causes)}"
+        )
+
+    def __reduce__(self) -> Any:
+        """Nodes cannot be pickled."""
+        return ConversionError, self.args
+
+
+def setting(nodes: Iterable[Node]) -> str:
+    names = sorted({upstream.hook("qualified_name")(node.target) for node in nodes})
+    return f"torch_executed_ops={{{', '.join(map(repr, names))}}}"
+
+
+def is_fatal(error: BaseException | None) -> bool:
+    """Whether running a node in PyTorch would only hide it."""
+    if error is None:
+        return False
+    said = str(error).lower().replace(" ", "")
+    fatal = isinstance(error, (MemoryError, torch.OutOfMemoryError, Warning, PatchError))
+    return fatal or "outofmemory" in said or is_fatal(error.__cause__)
+
+
+def build(inner: Inner, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    try:
+        return inner(owner, *args, **kwargs)
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        failure = error
+        if not isinstance(error, ConversionError):
+            failure = ConversionError(f"the engine could not be built: {one_line(error)}")
+            failure.__cause__ = error
+    _raised.get([]).append(failure)
+    raise failure
+
+
+def serialize(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    """This entry point hides the error behind one of its own."""
+    raised: list[Exception] = []
+    with bound_to(_raised, raised):
+        try:
+            return inner(*args, **kwargs)
+        except Exception:
+            if not raised:
+                raise
+    raise raised[-1]
+
+
+def define_network(inner: Inner, owner: Any) -> Any:
+    found: dict[Node, BaseException] = {}
+    with bound_to(_found, found):
+        try:
+            inner(owner)
+        except Exception as error:
+            if not found or is_fatal(error):
+                raise
+    if found:
+        raise FailedNodes(found) from next(iter(found.values()))
+
+
+def run_node(inner: Inner, owner: Any, node: Node) -> Any:
+    """Goes on past a failure where it can, so that one pass finds them all."""
+    found = _found.get(None)
+    if found is None or node.op != "call_function":
+        return inner(owner, node)
+    try:
+        with interpreter.logged_errors() as errors:
+            result = inner(owner, node)
+            mismatch = _mismatch(owner, result, node.meta.get("val"))
+        if mismatch or any(_HARMLESS not in line for line in errors):
+            raise RuntimeError(mismatch)
+        return result
+    except Exception as error:
+        if is_fatal(error):
+            raise
+        said = [line for line in errors if _HARMLESS not in line]
+        vague = said and not isinstance(error, ConversionError)
+        found[node] = RuntimeError(f"TensorRT says: {said[0]}") if vague else error
+        return _stand_in(owner, node.name, node.meta.get("val"))
+
+
+def _mismatch(owner: Any, result: Any, recorded: Any) -> str | None:
+    """Asking for a shape also has TensorRT check the new layers."""
+    if isinstance(result, (tuple, list)) and isinstance(recorded, (tuple, list)):
+        found = map(functools.partial(_mismatch, owner), result, recorded)
+        return next(filter(None, found), None)
+    if not isinstance(result, trt.ITensor) or not isinstance(recorded, torch.Tensor):
+        return None
+    if recorded.is_complex():  # it is held as pairs
+        return None
+    shape, dtype = tuple(result.shape), FROM_TRT.get(result.dtype)
+    sizes = zip(shape, recorded.shape, strict=False)
+    fits = len(shape) == recorded.dim() and all(a < 0 or is_dynamic(b) or a == b for a, b in sizes)
+    typed = dtype == engine_dtype(recorded.dtype) or not is_type_recorded(owner, result, recorded)
+    return None if fits and typed else f"its converter gave {dtype}{list(shape)}"
+
+
+def _stand_in(owner: Any, name: str, recorded: Any) -> Any:
+    """An input of the network, which will never be built. Raises if there can be none."""
+    if isinstance(recorded, (tuple, list)):
+        return [_stand_in(owner, f"{name}.{i}", part) for i, part in enumerate(recorded)]
+    shape = [-1 if is_dynamic(size) else int(size) for size in recorded.shape]
+    return owner.ctx.net.add_input(f"in place of {name}", TO_TRT[recorded.dtype], shape)

@@ -1,0 +1,76 @@
+"""Puts the parts of a partition that was split again in its place, so that none is nested."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+
+
+class Split(torch.nn.Module):
+    """Stands where the engine would, until partitioning is over. `parts` is a compiled module."""
+
+    def __init__(self, parts: GraphModule) -> None:
+        super().__init__()
+        self.parts = parts
+
+    def set_output_tensors_as_unowned(self, enabled: bool) -> None:
+        """Stock calls these two on an engine. The parts have had theirs called."""
+
+    def setup_engine(self) -> None:
+        pass
+
+
+def splice(compiled: GraphModule) -> None:
+    calls = (node for node in compiled.graph.nodes if node.op == "call_module")
+    splits = [n for n in calls if isinstance(compiled.get_submodule(n.target), Split)]
+    for call in splits:
+        parts = getattr(compiled, call.target).parts
+        delattr(compiled, call.target)
+        with compiled.graph.inserting_before(call):
+            results = _copy_in(compiled, call, parts)
+        _replace(call, results)
+    if splits:
+        compiled.recompile()
+
+
+def _copy_in(compiled: GraphModule, call: Node, parts: GraphModule) -> Any:
+    """Stock tells engines from the rest by how their names start, and a node has its module's."""
+    graph, suffix = compiled.graph, str(call.target).removeprefix("_run_on_acc")
+    copies: dict[Node, Any] = dict(
+        zip(parts.graph.find_nodes(op="placeholder"), call.args, strict=True)
+    )
+    for node in parts.graph.nodes:
+        if node.op in ("call_module", "get_attr"):
+            name, held = (
+                f"{node.target.replace('.', '_')}_of{suffix}",
+                operator.attrgetter(node.target)(parts),
+            )
+            if isinstance(held, torch.Tensor) and not isinstance(held, torch.nn.Parameter):
+                compiled.register_buffer(name, held)
+            else:
+                setattr(compiled, name, held)
+            args = map_arg(node.args, copies.__getitem__)
+            copies[node] = graph.create_node(node.op, name, args, name=name)
+            copies[node].meta = dict(node.meta)
+        elif node.op not in ("placeholder", "output"):
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+    return map_arg(parts.graph.output_node().args[0], copies.__getitem__)
+
+
+def _replace(call: Node, results: Any) -> None:
+    several = isinstance(results, (tuple, list))
+    for user in list(call.users):
+        if several and user.target is operator.getitem:
+            user.replace_all_uses_with(results[user.args[1]])
+            call.graph.erase_node(user)
+        else:
+            whole = results[0] if several and len(results) == 1 else results
+            user.args, user.kwargs = map_arg(
+                (user.args, user.kwargs),
+                lambda node: whole if node is call else node,  # noqa: B023
+            )
+    call.graph.erase_node(call)

@@ -1,0 +1,70 @@
+"""One call at a time for each engine of the Python runtime, on the CPU and on the GPU."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+
+from trt_patches import upstream
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="In the Python runtime, threads that call one compiled module get each other's answers.",
+    fix="Takes turns at each engine, and makes a new stream wait for the one before it.",
+)
+
+
+@dataclass
+class _Turn:
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    stream: Any = None  # on which the engine's memory was last in use
+
+
+_turns: WeakKeyDictionary[Any, _Turn] = WeakKeyDictionary()  # an engine may be pickled
+
+
+def _run(inner: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
+    turn = _turns.get(engine) or _turns.setdefault(engine, _Turn())
+    stream = torch.cuda.current_stream()
+    with turn.lock:
+        if stream != turn.stream and not torch.cuda.is_current_stream_capturing():
+            if turn.stream is not None:
+                stream.wait_stream(turn.stream)
+            turn.stream = stream
+        return inner(engine, *args, **kwargs)
+
+
+def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("run_engine"), _run)
+
+
+def _from_threads(case: Case, compile: Compile) -> str | None:
+    compiled, [x] = compile(case), case.samples[0]
+
+    def mistakes(start: int) -> int:
+        return sum(not torch.equal(compiled(x + n), (x + n) * 2) for n in range(start, start + 300))
+
+    with ThreadPoolExecutor(4) as pool:
+        wrong = sum(pool.map(mistakes, range(0, 1200, 300))) if x.is_cuda else 0
+    return f"{wrong} of 1200 calls got another's answer" if wrong else None
+
+
+def cases() -> list[Case]:
+    sample = (torch.zeros(64, 256),)
+    return [
+        Case(
+            "calls from four threads",
+            lambda x: x * 2,
+            [sample],
+            needs_gpu=True,
+            inspect=_from_threads,
+        )
+    ]

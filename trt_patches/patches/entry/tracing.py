@@ -1,0 +1,165 @@
+"""How `torch_tensorrt.compile` exports a module."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from trt_patches import upstream
+from trt_patches.fx.nodes import is_dynamic
+from trt_patches.patching.case import Case
+from trt_patches.patching.context import bound_to
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.calls import by_name
+from trt_patches.upstream.pytorch import (
+    key_get,
+    keystr,
+    shape_env_of,
+    tree_flatten_with_path,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+)
+
+PATCH = Patch(
+    fault="`torch_tensorrt.compile` fails on `forward(*args, **kwargs)`, on a Python bool or int "
+    "that steers the model, and on ranges over which attention would pick several kernels.",
+    fix="Matches ranges to tensors rather than names, fixes such a value, and drops the guards "
+    "that only pick a kernel.",
+    symptoms=(
+        "Detected mismatch between the structure of `inputs` and `dynamic_shapes`",
+        "Could not guard on data-dependent expression Eq(u0, 1)",
+        "Constraints violated",
+    ),
+)
+
+Inner = Callable[..., Any]
+_given: ContextVar[_Given | None] = ContextVar("given", default=None)
+
+
+class _Given:
+    """The caller's inputs, before stock makes a tensor of each Python value."""
+
+    def __init__(self, call: Mapping[str, Any]) -> None:
+        args = call.get("arg_inputs") if call.get("inputs") is None else call["inputs"]
+        args = () if args is None else tuple(args) if isinstance(args, Sequence) else (args,)
+        self.inputs = args, dict(call.get("kwarg_inputs") or {})
+        self.has_values = any(map(_is_value, tree_leaves(self.inputs)))
+        self.are_fixed = False
+
+    def restored(self, examples: Any) -> Any:
+        self.are_fixed = True
+        return tree_map(
+            lambda given, made: given if _is_value(given) else made, self.inputs, examples
+        )
+
+
+class _FixedValues:
+    """A forward pre-hook. Stock drops the guards that would refuse another value."""
+
+    def __init__(self, given: _Given) -> None:
+        args, kwargs = given.inputs
+        leaves = tree_flatten_with_path((dict(enumerate(args)), kwargs))[0]
+        self._values = [(path[1:], leaf) for path, leaf in leaves if _is_value(leaf)]
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
+        passed = dict(enumerate(args)) | kwargs
+        for path, value in self._values:
+            if path[0].key in passed and (found := key_get(passed, path)) != value:
+                raise ValueError(f"input{keystr(path)} was compiled as {value!r}, but is {found!r}")
+
+    def __reduce__(self) -> Any:
+        """A pickled module must load without this library. A graph module drops its hooks then."""
+        return object, ()
+
+
+class _AnyAttentionKernel(TorchFunctionMode):
+    """Export keeps attention as one operator, so it does not matter which kernel would run."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if "scaled_dot_product_attention" in getattr(func, "__name__", ""):
+            tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
+            for size in (n for tensor in tensors for n in tensor.shape if is_dynamic(n)):
+                with shape_env_of(size).suppress_guards():
+                    return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_value(leaf: Any) -> bool:
+    return isinstance(leaf, (bool, int, float))
+
+
+def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
+    given = _Given(by_name("compile", args, kwargs))
+    with bound_to(_given, given):
+        compiled = inner(*args, **kwargs)
+    if given.are_fixed:
+        compiled.register_forward_pre_hook(_FixedValues(given), with_kwargs=True)
+    return compiled
+
+
+def _by_position(inner: Inner, module: Any, inputs: Any, *args: Any) -> dict[Any, Any]:
+    return {i: upstream.hook("input_dims")(spec, *args) for i, spec in enumerate(inputs)}
+
+
+def _distinct(examples: Any) -> Any:
+    """Export would take one tensor in two places for one input."""
+    seen: set[int] = set()
+
+    def fresh(tensor: torch.Tensor) -> torch.Tensor:
+        repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.clone() if repeated else tensor
+
+    return tree_map_only(torch.Tensor, fresh, examples)
+
+
+def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
+    """`dynamic_shapes` has each argument's position or keyword."""
+    ranges, (args, kwargs) = torch.export.ShapesCollection(), _distinct((args, kwargs))
+    for key, value in (*enumerate(args), *kwargs.items()):
+        if dynamic_shapes.get(key):
+            tree_map(
+                lambda tensor, dims: dims and ranges.__setitem__(tensor, dims),
+                value,
+                dynamic_shapes[key],
+            )
+
+    def export(args: Any, kwargs: Any) -> Any:
+        shapes = ranges.dynamic_shapes(module, args, kwargs)
+        try:
+            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
+        except upstream.hook("export_error"):
+            if options.get("strict"):
+                raise
+        with _AnyAttentionKernel():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
+
+    given = _given.get()
+    try:
+        return export(args, kwargs)
+    except Exception:
+        if given is None or not given.has_values:
+            raise
+    return export(*given.restored((args, kwargs)))
+
+
+def install(edits: Edits) -> None:
+    upstream.hook("export_error")
+    edits.intercept(upstream.hook("compile"), _compile)
+    edits.intercept(upstream.hook("argument_dims"), _by_position)
+    edits.set(upstream.hook("tracer"), "export", _export)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "forward(*args)", lambda x, y: x * y, [(torch.randn(3), torch.randn(3))], frontend="top"
+        )
+    ]

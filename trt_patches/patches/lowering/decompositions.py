@@ -1,0 +1,177 @@
+"""Spells operators that have no converter in terms of those that have one."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trt_patches.conversion.limits import largest_size, largest_volume
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import bounds
+from trt_patches.network import MAX_RANK
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.pytorch import decomposition_of
+from trt_patches.upstream.registry import (
+    change_decompositions,
+    decompose_first,
+    has_stock_converter,
+)
+
+PATCH = Patch(
+    fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, the `*_copy` views, `fmax`, "
+    "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes.",
+    fix="PyTorch's own decompositions, or short ones where those would not convert.",
+)
+
+aten = torch.ops.aten
+_MOST_PAIRS = 2**26  # a search compares every value with every candidate
+_MOST_CANDIDATES = 1024
+
+_PYTORCHS = overloads(
+    "all all.dim all.dims addmv baddbmm glu squeeze alias_copy diagonal_copy expand_copy "
+    "narrow_copy permute_copy squeeze_copy squeeze_copy.dim squeeze_copy.dims t_copy "
+    "transpose_copy.int unsqueeze_copy view_copy unbind_copy.int unsafe_split.Tensor "
+    "channel_shuffle block_diag"
+)
+# PyTorch's decompositions of these need float64, and round otherwise than it does itself.
+_MISTAKEN = overloads(
+    "linspace.Tensor_Tensor linspace.Tensor_Scalar linspace.Scalar_Tensor "
+    "logspace.Tensor_Tensor logspace.Tensor_Scalar logspace.Scalar_Tensor"
+)
+
+
+def _as_float(x: Tensor) -> Tensor:
+    return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+
+
+def _signbit(x: Tensor) -> Tensor:
+    return (x < 0) | (x.float().reciprocal() < 0) if x.is_floating_point() else x.long() < 0
+
+
+def _copysign(x: Tensor, sign: Any) -> Any:
+    sign = sign if isinstance(sign, Tensor) else x.new_full((), sign, dtype=torch.float32)
+    size = _as_float(x.to(torch.result_type(x, sign) if sign.dim() else x.dtype)).abs()
+    return torch.where(_signbit(sign), -size, size) if x.dim() or sign.dim() else NotImplemented
+
+
+def _ignoring_nan(pick: Callable[..., Tensor], a: Tensor, b: Tensor) -> Tensor:
+    dtype = torch.result_type(a, b)
+    a, b = a.to(dtype), b.to(dtype)
+    return torch.where(a.isnan(), b, torch.where(b.isnan(), a, pick(a, b)))
+
+
+def _round(x: Tensor, *, decimals: int) -> Any:
+    if not x.is_floating_point() or 10.0 ** abs(decimals) > torch.finfo(x.dtype).max:
+        return NotImplemented
+    scale = 10.0 ** abs(decimals)
+    return (x * scale).round() / scale if decimals >= 0 else (x / scale).round() * scale
+
+
+def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
+    if not x.is_floating_point() or not x.dim():
+        return NotImplemented
+    dims = list(dim or range(x.dim()))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - wide.mean(dims, keepdim=True)
+    count = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
+    if isinstance(count, torch.SymFloat):
+        return NotImplemented
+    count = count if isinstance(count, torch.SymInt) else max(count, 0)
+    variance = (centred * centred).sum(dims, keepdim=keepdim) / count
+    return variance.to(x.dtype), wide.mean(dims, keepdim=keepdim).to(x.dtype)
+
+
+def _std_mean(x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    both = _var_mean(x.to(torch.promote_types(x.dtype, torch.float32)), *args, **kwargs)
+    return both if both is NotImplemented else (both[0].sqrt().to(x.dtype), both[1].to(x.dtype))
+
+
+def _is_short_search(values: Tensor, candidates: Any) -> bool:
+    count = largest_size(candidates)
+    fits = count * largest_volume(values.shape) <= _MOST_PAIRS and values.dim() < MAX_RANK
+    return 0 < count <= _MOST_CANDIDATES and bounds(candidates)[1] < math.inf and fits
+
+
+def _isin(x: Tensor, members: Tensor, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    if not _is_short_search(x, members.numel()) or x.dtype != members.dtype:
+        return NotImplemented
+    found = (x.unsqueeze(-1) == members.flatten()).any(-1)
+    return ~found if invert else found
+
+
+def _searchsorted(
+    ordered: Tensor,
+    x: Tensor,
+    *,
+    out_int32: bool = False,
+    right: bool = False,
+    side: Any = None,
+    sorter: Any = None,
+) -> Any:
+    """Counts what comes before each value. That needs no order, and so no `sorter`."""
+    if not _is_short_search(x, ordered.shape[-1]) or x.dtype != ordered.dtype:
+        return NotImplemented
+    ordered, x = ordered.unsqueeze(-2) if ordered.dim() > 1 else ordered, x.unsqueeze(-1)
+    behind = ordered > x if right or side == "right" else ordered >= x
+    return (~behind).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)  # NaN comes last
+
+
+def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Any:
+    return NotImplemented if x.dim() else x.unsqueeze(0)[:size]
+
+
+def _shifted(x: Tensor, count: Any, left: bool) -> Any:
+    if not isinstance(count, int) or not 0 <= count < torch.iinfo(x.dtype).bits - 1:
+        return NotImplemented
+    return x * 2**count if left else x // 2**count
+
+
+_OURS: dict[str, Callable[..., Any]] = {
+    "exp2": lambda x: torch.pow(2.0, _as_float(x)),
+    "signbit": _signbit,
+    "copysign.Tensor copysign.Scalar": _copysign,
+    "fmax": functools.partial(_ignoring_nan, torch.maximum),
+    "fmin": functools.partial(_ignoring_nan, torch.minimum),
+    "round.decimals": _round,
+    "var_mean.correction": _var_mean,
+    "std_mean.correction": _std_mean,
+    "isin.Tensor_Tensor": _isin,
+    "searchsorted.Tensor": _searchsorted,
+    "bucketize.Tensor": lambda x, boundaries, **options: _searchsorted(boundaries, x, **options),
+    "split_with_sizes_copy": lambda *args: [part.clone() for part in aten.split_with_sizes(*args)],
+    "vdot": lambda a, b: NotImplemented if a.is_complex() else torch.dot(a, b),
+    "bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": functools.partial(_shifted, left=True),
+    "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": functools.partial(_shifted, left=False),
+    "take": lambda x, index: x.flatten()[index],
+    "unfold": _unfold,
+}
+
+
+def install(edits: Edits) -> None:
+    lacking = (op for op in _PYTORCHS if not has_stock_converter(op))
+    change_decompositions(
+        edits, {op: functools.partial(_stock_or, decomposition_of(op)) for op in lacking}
+    )
+    ours = {op: function for names, function in _OURS.items() for op in overloads(names)}
+    decompose_first(edits, ours)
+    change_decompositions(edits, dict.fromkeys(_MISTAKEN, lambda stock: None))
+
+
+def _stock_or(ours: Callable[..., Any], stock: Callable[..., Any] | None) -> Callable[..., Any]:
+    return stock or ours
+
+
+def _sampled(x: Tensor) -> tuple[Tensor, ...]:
+    edges = torch.linspace(-1, 1, 5, device=x.device)
+    return torch.bucketize(x, edges), (x > -1).all(1), x.fmax(x.exp2()).round(decimals=1)
+
+
+def cases() -> list[Case]:
+    return [Case("bucketize, all and fmax", _sampled, [(torch.arange(-4.0, 4).view(2, 4),)])]

@@ -1,0 +1,65 @@
+"""Attention over shapes that TensorRT's attention layer does not take."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.fx.families import ATTENTION
+from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.registry import decompose_first
+
+PATCH = Patch(
+    fault="Attention fails the build unless it has four axes, a static width, and values as "
+    "wide as its keys.",
+    fix="Gives it four axes, and leaves the rest to PyTorch.",
+    symptoms=("Query tensor must be 4D",),
+)
+
+
+def _with_four_axes(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    if not query.dim() == key.dim() == value.dim() < 4:
+        return NotImplemented
+    parts = [t if t is None else t[(None,) * (4 - t.dim())] for t in (query, key, value, attn_mask)]
+    result = torch.ops.aten.scaled_dot_product_attention(*parts, *args, **kwargs)
+    return result.flatten(0, 4 - query.dim())
+
+
+def _beyond_the_layer(node: Node, settings: Any) -> str | None:
+    if packet_of(node) not in ATTENTION or len(parts := tensors_of(node.args[:3])) < 3:
+        return None
+    if any(part.dim() != 4 for part in parts):
+        return "the attention layer takes four axes"
+    if any(is_dynamic(part.shape[-1]) or is_dynamic(part.shape[1]) for part in parts):
+        return "the number or the width of its heads is dynamic"
+    alike = known_equal(parts[1].shape[-1], parts[2].shape[-1])
+    return None if alike else "its values are not as wide as its keys"
+
+
+def install(edits: Edits) -> None:
+    decompose_first(edits, {torch.ops.aten.scaled_dot_product_attention.default: _with_four_axes})
+    keep_in_pytorch(edits, _beyond_the_layer)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "attention without heads",
+            lambda x: F.scaled_dot_product_attention(x, x, x, is_causal=True),
+            [(torch.randn(2, 8, 32).half(),)],
+        )
+    ]

@@ -1,0 +1,88 @@
+"""Convolutions that TensorRT's layers cannot do as they are"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.registry import decompose_first
+
+PATCH = Patch(
+    fault="A convolution crashes if its channels or its kernel are dynamic, and a transposed one "
+    "crashes or is wrong with a computed 1-D kernel or with more output padding than padding.",
+    fix="Pads afterwards, and leaves the rest of those to PyTorch.",
+    symptoms=(
+        "Channel dim can't be dynamic for convolution",
+        "Number of output channels in deconvolution must be greater than 0",
+    ),
+)
+
+aten = torch.ops.aten
+
+
+def _beyond_the_layer(node: Node, settings: Any) -> str | None:
+    if node.target is not aten.convolution.default or len(tensors_of(node.args[:2])) < 2:
+        return None
+    x, weight, _, stride, padding, dilation, transposed, extra, _ = value_of(node.args)
+    if is_dynamic([x.shape[1], *weight.shape, *stride, *padding, *dilation, *extra]):
+        return "its channels or its kernel are dynamic"
+    if not x.is_floating_point():
+        return "it convolves integers"
+    rank = x.dim() - 2
+    if transposed and any(len(option) != rank for option in (stride, padding, dilation, extra)):
+        return "one number stands for several axes"
+    computed = node.all_input_nodes[1].op != "get_attr" if len(node.all_input_nodes) > 1 else True
+    return "its 1-D kernel is computed" if transposed and rank == 1 and computed else None
+
+
+def _padded_afterwards(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    extra: list[int],
+    groups: int,
+) -> Any:
+    """The layer can only cut its output, so output padding must not exceed the padding."""
+    rank = x.dim() - 2
+    if not transposed:
+        return NotImplemented
+    stride, padding, dilation, extra = (
+        list(option) * (rank // len(option)) for option in (stride, padding, dilation, extra)
+    )
+    if all(more <= cut for more, cut in zip(extra, padding, strict=True)):
+        return NotImplemented
+    y = aten.convolution(x, weight, None, stride, [0] * rank, dilation, True, [0] * rank, groups)
+    y = F.pad(y, [n for more in reversed(extra) for n in (0, more)])
+    y = y[(..., *(slice(cut, -cut or None) for cut in padding))]
+    return y if bias is None else y + bias.view(-1, *[1] * rank)
+
+
+def install(edits: Edits) -> None:
+    decompose_first(edits, {aten.convolution.default: _padded_afterwards})
+    keep_in_pytorch(edits, _beyond_the_layer)
+
+
+def cases() -> list[Case]:
+    samples = [(torch.randn(1, n, 6, 6), torch.randn(2, n, 3, 3)) for n in (3, 5)]
+    channels = ({1: torch.export.Dim("channels", min=2, max=8)},) * 2
+    return [
+        Case(
+            "dynamic channels",
+            lambda x, w: F.conv2d(x, w) * 2,
+            samples,
+            channels,
+            may_fall_back=True,
+        )
+    ]

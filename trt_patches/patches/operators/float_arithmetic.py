@@ -1,0 +1,127 @@
+"""Pointwise operators on floats whose stock formula holds only for ordinary values."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import tensorrt as trt
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches.conversion.operands import as_tensor
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import value_of
+from trt_patches.network import Dim, Tensor, where
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` make NaN of an "
+    "infinity, and `remainder`, `fmod` and rounded divisions of halves round the quotient first.",
+    fix="Formulas that hold everywhere, in float32.",
+)
+
+Operand = Tensor | float | Dim
+
+
+def _wide(call: Call, *operands: Operand) -> list[Tensor]:
+    """Beside a half tensor, a scalar tensor is rounded to half first."""
+    rounded = (x.cast(call.dtype) if isinstance(x, Tensor) else x for x in operands)
+    return [as_tensor(call.net, x, torch.float32) for x in rounded]
+
+
+def _truncated(x: Tensor) -> Tensor:
+    return where(x < 0, x.unary("CEIL"), x.unary("FLOOR"))
+
+
+def trunc(call: Call, x: Tensor) -> Tensor:
+    return _truncated(x)
+
+
+def softplus(call: Call, x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
+    wide = x.cast(torch.float32)
+    layer = call.net.raw.add_activation((wide * beta).raw, trt.ActivationType.SOFTPLUS)
+    layer.alpha, layer.beta = 1 / beta, 1
+    return where(wide * beta > threshold, wide, wide.result(layer))
+
+
+def atan2(call: Call, y: Operand, x: Operand) -> Tensor:
+    y, x = _wide(call, y, x)
+    alike = y.unary("ABS").equals(x.unary("ABS"))  # 0 / 0 and inf / inf have limits
+    slope = where(~alike, (y / x).unary("ABS"), (~x.equals(0)).cast(x.dtype))
+    angle = slope.unary("ATAN")
+    angle = where(_is_negative(x), -angle + math.pi, angle)
+    return where(_is_negative(y), -angle, angle)
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """Minus zero too."""
+    return (x < 0) | (x.unary("RECIP") < 0)
+
+
+def _divided(a: Tensor, b: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
+    """The quotient and the remainder. An engine's division can be a bit off, so it is corrected."""
+    size, step = a.unary("ABS"), b.unary("ABS")
+    count = (size / step).unary("ROUND")
+    rest = where(count.equals(0), size, size - count * step)
+    count, rest = where(rest < 0, count - 1, count), where(rest < 0, rest + step, rest)
+    opposed = (a < 0) ^ (b < 0)
+    count, rest = where(opposed, -count, count), where(a < 0, -rest, rest)
+    if not floor:
+        return count, rest
+    over = opposed & (rest.unary("ABS") > 0)
+    return where(over, count - 1, count), where(over, rest + b, rest)
+
+
+def _part(number: int, floor: bool, call: Call, a: Operand, b: Operand) -> Tensor:
+    first, second = _wide(call, a, b)
+    return _divided(first, second, floor)[number]
+
+
+def divide(call: Call, a: Operand, b: Operand, rounding_mode: str) -> Tensor:
+    if rounding_mode == "floor":
+        return _part(0, True, call, a, b)
+    first, second = _wide(call, a, b)
+    return _truncated((first / second).cast(call.dtype))
+
+
+def _of_floats(node: Node) -> bool:
+    return bool(value_of(node).is_floating_point())
+
+
+def _rounds(node: Node) -> bool:
+    return _of_floats(node) and node.kwargs.get("rounding_mode") is not None
+
+
+def install(edits: Edits) -> None:
+    converters: dict[str, Callable[..., Tensor]] = {
+        "trunc": trunc,
+        "softplus": softplus,
+        "atan2": atan2,
+        "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": functools.partial(
+            _part, 1, True
+        ),
+        "fmod.Tensor fmod.Scalar": functools.partial(_part, 1, False),
+        "floor_divide floor_divide.Scalar": functools.partial(_part, 0, True),
+    }
+    for names, converter in converters.items():
+        for op in overloads(names):
+            register(edits, op, converter, takes=_of_floats, any_volume=True)
+    for op in overloads("div.Tensor_mode div.Scalar_mode"):
+        register(edits, op, divide, takes=_rounds, any_volume=True)
+
+
+def cases() -> list[Case]:
+    x = torch.tensor([-3.0, 0.5, 100, math.inf])
+    return [
+        Case(
+            "softplus and trunc of large values",
+            lambda x: (F.softplus(x, 2, 0.2), x.trunc()),
+            [(x,)],
+        )
+    ]

@@ -1,0 +1,62 @@
+"""PyTorch's rule for pointwise operators that make floats of integers and booleans."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorrt as trt
+import torch
+
+from trt_patches import upstream
+from trt_patches.conversion.operands import engine_dtype
+from trt_patches.conversion.register import current_net
+from trt_patches.fx.families import packets
+from trt_patches.fx.nodes import packet_of, tensors_of, value_of
+from trt_patches.network import HELD, wrap
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+from trt_patches.upstream.pytorch import real_tensors
+from trt_patches.upstream.registry import converts_by_stock
+
+PATCH = Patch(
+    fault="`sin`, `sqrt`, `sigmoid` and their like fail the build for integers and booleans.",
+    fix="Casts such operands to the result's type first.",
+    symptoms=("input has type Int64 but must have type Float, Half, BFloat16",),
+)
+
+_NOT_PROMOTING = packets("where masked_fill clone")
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    node = interpreter.current_node()
+    result = node.meta.get("val")
+    pointwise = torch.Tag.pointwise in getattr(target, "tags", ())
+    if not pointwise or packet_of(node) in _NOT_PROMOTING or not torch.is_tensor(result):
+        return inner(owner, target, args, kwargs)
+    dtype, net = engine_dtype(result.dtype), current_net("promote")
+
+    def promoted(source: Any, operand: Any) -> Any:
+        recorded = value_of(source)
+        if not isinstance(recorded, torch.Tensor) or recorded.is_floating_point():
+            return operand
+        if isinstance(operand, trt.ITensor):
+            return wrap(net, operand).cast(dtype).raw
+        with real_tensors():
+            return operand.to(dtype) if isinstance(operand, torch.Tensor) else operand
+
+    mixed = not all(tensor.is_floating_point() for tensor in tensors_of(node.args))
+    if mixed and dtype.is_floating_point and dtype in HELD and converts_by_stock(node):
+        args = tuple(map(promoted, node.args, args))
+    return inner(owner, target, args, kwargs)
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").call_function, _call)
+
+
+def cases() -> list[Case]:
+    return [Case("sine of integers", lambda x: x.sin() + (x > 1).exp(), [(torch.arange(4),)])]

@@ -1,0 +1,149 @@
+"""F.interpolate with PyTorch's coordinates, one axis at a time."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches.conversion.limits import largest_size
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
+from trt_patches.network import Size, Tensor, iota, maximum, scalar, take
+from trt_patches.patching.case import Case, batch_and_length, grids
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Resizing to a dynamic size crashes, and a scale factor that gives no whole size samples "
+    "other places than PyTorch does.",
+    fix="Computes PyTorch's coordinates, and gathers and blends along each axis.",
+    symptoms=("int() argument must be a string, a bytes-like object or a real number, not",),
+)
+
+_CUBIC = -0.75
+_FRACTION_BITS = 40
+
+
+def _ratio(x: Tensor, a: Size, b: Size) -> Tensor:
+    """`a / b` as float32, rounded right: an engine's division can be a bit off, and so a pixel."""
+    if isinstance(a, int) and isinstance(b, int):
+        return scalar(x.net, a / b, torch.float32)
+    wide, divisor = scalar(x.net, a, torch.int64) * 2**_FRACTION_BITS, scalar(x.net, b, torch.int64)
+    sticky = (wide % divisor).at_most(1)
+    return (wide // divisor * 2 + sticky).cast(torch.float32) * 2.0 ** -(_FRACTION_BITS + 1)
+
+
+def _count(size: Size, factor: float) -> Size:
+    exact = Fraction(factor).limit_denominator(2**20)
+    return (
+        int(size * factor) if isinstance(size, int) else size * exact.numerator // exact.denominator
+    )
+
+
+def _tap(x: Tensor, axis: int, place: Tensor) -> Tensor:
+    return take(x, axis, place.cast(torch.int32).at_most(x.shape[axis] - 1).at_least(0))
+
+
+def _nearest(x: Tensor, axis: int, number: Tensor, scale: Tensor, aligned: bool) -> Tensor:
+    return _tap(x, axis, (number * scale).unary("FLOOR"))
+
+
+def _linear(x: Tensor, axis: int, number: Tensor, scale: Tensor, aligned: bool) -> Tensor:
+    source = number * scale if aligned else ((number + 0.5) * scale - 0.5).at_least(0)
+    below = source.unary("FLOOR")
+    part, x = (source - below).along(axis, x.rank), x.cast(torch.float32)
+    return _tap(x, axis, below) * (-part + 1) + _tap(x, axis, below + 1) * part
+
+
+def _cubic(x: Tensor, axis: int, number: Tensor, scale: Tensor, aligned: bool) -> Tensor:
+    source = number * scale if aligned else (number + 0.5) * scale - 0.5
+    below, terms = source.unary("FLOOR"), []
+    for offset in range(-1, 3):
+        far = (source - below - offset).unary("ABS").along(axis, x.rank)
+        if offset in (0, 1):
+            weight = (far * (_CUBIC + 2) - (_CUBIC + 3)) * far * far + 1
+        else:
+            weight = (((far - 5) * far + 8) * far - 4) * _CUBIC
+        terms.append(_tap(x.cast(torch.float32), axis, below + offset) * weight)
+    return functools.reduce(operator.add, terms)
+
+
+def resize(
+    sample: Callable[..., Tensor],
+    call: Call,
+    x: Tensor,
+    output_size: Sequence[Size] | None,
+    *rest: Any,
+) -> Tensor:
+    """`rest` is `align_corners`, where the operator has it, and `scale_factors`."""
+    aligned, factors = bool(rest[:-1] and rest[0]), rest[-1]
+    for axis in reversed(range(2, x.rank)):
+        size = x.shape[axis]
+        count = output_size[axis - 2] if output_size else _count(size, factors[axis - 2])
+        if aligned:
+            scale = _ratio(x, size - 1, maximum(count - 1, 1))
+        elif factors:
+            scale = scalar(call.net, 1 / factors[axis - 2], torch.float32)
+        else:
+            scale = _ratio(x, size, count)
+        x = sample(x, axis, iota(call.net, count).cast(torch.float32), scale, aligned)
+    return x
+
+
+def _suits_the_layer(node: Node) -> bool:
+    x, (_, size, *_, factors) = tensors_of(node.args[0]), node.args
+    if not x or not factors:
+        return not x or not is_dynamic(value_of(size))
+    if not all(isinstance(factor, (int, float)) for factor in factors):
+        return False
+    pairs = zip(x[0].shape[2:], factors, strict=True)
+    return all(float(f if is_dynamic(n) else int(n) * f).is_integer() for n, f in pairs)
+
+
+def _declines(node: Node, settings: Any) -> str | None:
+    x, *_, factors = value_of(node.args)
+    if not x.is_floating_point():
+        return "it resizes integers"
+    for size, factor in zip(x.shape[2:], factors or (), strict=False):
+        if not isinstance(factor, (int, float)):
+            return "its scale is known only at run time"
+        if is_dynamic(size) and not _rounds_alike(max(largest_size(size), 2**16), factor):
+            return "its size depends on rounding in float64"
+    return None
+
+
+def _rounds_alike(most: float, factor: float) -> bool:
+    exact, sizes = Fraction(factor).limit_denominator(2**20), np.arange(int(most) + 1)
+    return bool(np.all(np.floor(sizes * factor) == sizes * exact.numerator // exact.denominator))
+
+
+def install(edits: Edits) -> None:
+    for names, sample in {
+        "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _nearest,
+        "upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec": _linear,
+        "upsample_bicubic2d.vec": _cubic,
+    }.items():
+        for op in overloads(names):
+            register(
+                edits, op, functools.partial(resize, sample), _declines, stock=_suits_the_layer
+            )
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "resizing to a dynamic size",
+            lambda x: F.interpolate(x[None, :, ::2], size=x.shape[1:], mode="bilinear"),
+            grids(),
+            batch_and_length(),
+        )
+    ]

@@ -1,0 +1,182 @@
+"""Pooling that the pooling layer cannot do, one axis at a time."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import arguments, is_dynamic, tensors_of, value_of
+from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.pytorch import tree_leaves
+
+PATCH = Patch(
+    fault="Adaptive pooling is wrong when the sizes do not divide, and fails when they are "
+    "dynamic. Unbatched inputs and dynamic channels fail. `ceil_mode`, dilation and a divisor run "
+    "in PyTorch.",
+    fix="Gathers each window along an axis and reduces it.",
+    symptoms=(
+        "Last 2 dimensions can't be dynamic for adaptive_avg_pool2d",
+        "Channel dim can't be dynamic for pooling",
+        "at least 4 dimensions are required for input",
+    ),
+)
+
+Ints = int | Sequence[int]
+
+
+@dataclass(frozen=True)
+class _Windows:
+    """Along one axis. `places` has a row for each window, and `inside` says which of them count."""
+
+    places: Tensor
+    inside: Tensor
+
+
+def _pooled(x: Tensor, axis: int, windows: _Windows, largest: bool) -> Tensor:
+    taps = take(x, axis, windows.places.at_most(x.shape[axis] - 1).at_least(0))
+    taps = where(windows.inside.along(axis, taps.rank), taps, -math.inf if largest else 0)
+    pooled = taps.max(axis + 1) if largest else taps.sum(axis + 1)
+    return pooled.reshape(x.resized(axis, windows.places.shape[0]))
+
+
+def _count(chosen: Tensor, axis: int, rank: int) -> Tensor:
+    return chosen.cast(torch.float32).sum(1).flatten().along(axis, rank)
+
+
+def _sliding(
+    x: Tensor, axis: int, kernel: int, step: int, pad: int, gap: int, up: bool
+) -> _Windows:
+    size = x.shape[axis]
+    span = size + 2 * pad - gap * (kernel - 1) - 1
+    # Rounding up never adds a window that starts behind the input.
+    count = (
+        minimum(ceil_div(span, step) + 1, ceil_div(size + pad, step)) if up else span // step + 1
+    )
+    places = iota(x.net, count).unsqueeze(1) * step - pad + iota(x.net, kernel) * gap
+    return _Windows(places, (places > -1) & (places < size))
+
+
+def _for_each_axis(x: Tensor, rank: int, *options: Ints) -> Iterator[tuple[int, ...]]:
+    lists = ([option] if isinstance(option, int) else list(option) for option in options)
+    whole = (values * rank if len(values) == 1 else values for values in lists)
+    return zip(range(x.rank - rank, x.rank), *whole, strict=True)
+
+
+def max_pool(
+    rank: int,
+    call: Call,
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    dilation: Ints = 1,
+    ceil_mode: bool = False,
+) -> Tensor:
+    for axis, *shape in _for_each_axis(
+        x, rank, kernel_size, stride or kernel_size, padding, dilation
+    ):
+        kernel, step, pad, gap = shape
+        x = _pooled(x, axis, _sliding(x, axis, kernel, step, pad, gap, ceil_mode), True)
+    return x
+
+
+def avg_pool(
+    rank: int,
+    call: Call,
+    x: Tensor,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    x = x.cast(torch.float32)
+    for axis, kernel, step, pad in _for_each_axis(
+        x, rank, kernel_size, stride or kernel_size, padding
+    ):
+        windows = _sliding(x, axis, kernel, step, pad, 1, ceil_mode)
+        counted = windows.places < x.shape[axis] + pad if count_include_pad else windows.inside
+        x = _pooled(x, axis, windows, False)
+        x = x if divisor_override else x / _count(counted, axis, x.rank)
+    return x / divisor_override if divisor_override else x
+
+
+def adaptive_avg_pool(call: Call, x: Tensor, output_size: Sequence[Size]) -> Tensor:
+    x = x.cast(torch.float32)
+    for axis, count in enumerate(output_size, x.rank - len(output_size)):
+        size = x.shape[axis]
+        number = iota(call.net, count).cast(torch.int64).unsqueeze(1)
+        start, stop = number * size // count, ((number + 1) * size + (count - 1)) // count
+        places = start + iota(call.net, ceil_div(size, count) + 1).cast(torch.int64)
+        windows = _Windows(places, places < stop)
+        x = _pooled(x, axis, windows, False) / _count(windows.inside, axis, x.rank)
+    return x
+
+
+def _suits_the_layer(rank: int, node: Node) -> bool:
+    """The stock validators go on to look at the other options."""
+    [x], given = tensors_of(node.args[0]) or [None], arguments(node)
+    if x is None:
+        return True
+    options = (given[name] for name in ("kernel_size", "stride", "padding"))
+    spelt_out = all(isinstance(o, int) or len(o) in (0, rank) for o in options)
+    return x.dim() == rank + 2 and not is_dynamic(x.shape[1]) and spelt_out
+
+
+def _divides_evenly(node: Node) -> bool:
+    x, counts = value_of(node.args)
+    if x is None:
+        return True
+    sizes = x.shape[-len(counts) :]
+    static = x.dim() == len(counts) + 2 and not is_dynamic([*x.shape[1:], *counts])
+    return static and all(size % count == 0 for size, count in zip(sizes, counts, strict=True))
+
+
+def _declines(node: Node, settings: Any) -> str | None:
+    x, given = value_of(node.args[0]), arguments(node)
+    if not x.is_floating_point():
+        return "it pools integers"
+    if "kernel_size" in given and len(node.all_input_nodes) > 1:
+        return "its window is known only at run time"
+    taps = max(tree_leaves(given.get("kernel_size", 3)))
+    return "its windows could exceed int32" if largest_volume(x.shape) * taps > MAX_VOLUME else None
+
+
+def install(edits: Edits) -> None:
+    for rank in (2, 3):
+        largest, mean, adaptive = overloads(
+            f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d"
+        )
+        suits = functools.partial(_suits_the_layer, rank)
+        register(edits, largest, functools.partial(max_pool, rank), _declines, stock=suits)
+        register(edits, mean, functools.partial(avg_pool, rank), _declines, stock=suits)
+        register(edits, adaptive, adaptive_avg_pool, _declines, stock=_divides_evenly)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "adaptive pooling, uneven",
+            lambda x: F.adaptive_avg_pool2d(x, (5, 7)),
+            [(torch.randn(8, 8, 8),)],
+        ),
+        Case(
+            "pooling with ceil_mode",
+            lambda x: F.avg_pool2d(x, 3, 2, 1, True),
+            [(torch.randn(1, 2, 8, 8),)],
+        ),
+    ]

@@ -1,0 +1,132 @@
+"""Reductions of integers, booleans and scalars, and the places of maxima and minima."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import arguments, packet_of, tensors_of, value_of
+from trt_patches.network import Tensor, accumulator, iota, where
+from trt_patches.patching.case import Case, rows
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Reductions of integers pass through float32 or int32, those of booleans and scalars "
+    "fail, `argmax` of a vector keeps its axis, and `max` and `min` with `dim` run in PyTorch.",
+    fix="Reduces in PyTorch's types, and finds the first place of an extreme.",
+)
+
+Dims = int | Sequence[int] | None
+
+
+def _axes(x: Tensor, dim: Dims) -> list[int]:
+    named = [dim] if isinstance(dim, int) else dim
+    return sorted(axis % x.rank for axis in named or range(x.rank)) if x.rank else []
+
+
+def _dropped(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    return x if keepdim else x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def reduce(
+    how: Callable[..., Tensor],
+    call: Call,
+    x: Tensor,
+    dim: Dims = None,
+    keepdim: bool = False,
+    dtype: Any = None,
+) -> Tensor:
+    axes = _axes(x, dim)
+    return _dropped(how(x.cast(call.dtype).cast(accumulator(call.dtype)), *axes), axes, keepdim)
+
+
+def any_(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    axes = [] if dim == [] else _axes(x, dim)
+    count = x.cast(torch.bool).cast(torch.int32).sum(*axes)  # a maximum of nothing is undefined
+    return _dropped(count, axes, keepdim) > 0
+
+
+def extreme(
+    how: Callable[..., Tensor], call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False
+) -> tuple[Tensor, Tensor]:
+    """The value and its first place. A NaN wins."""
+    axes, shape = _axes(x, dim), x.shape
+    flat = x.flatten() if dim is None or not x.rank else x
+    axis, flat = axes[0] if dim is not None and axes else 0, flat.cast(accumulator(x.dtype))
+    size, place = flat.shape[axis], iota(call.net, flat.shape[axis]).along(axis, flat.rank)
+    best = how(flat, axis)
+    first = where(flat.equals(best), place, size).min(axis)
+    if x.dtype.is_floating_point:
+        first_nan = where(flat.unary("ISNAN"), place, size).min(axis)
+        best, first = (
+            where(first_nan.equals(size), best, math.nan),
+            where(first_nan < size, first_nan, first),
+        )
+    kept = [1 if i in axes else n for i, n in enumerate(shape)]
+    return _dropped(best.reshape(kept), axes, keepdim), _dropped(first.reshape(kept), axes, keepdim)
+
+
+def _place(how: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    return extreme(how, *args, **kwargs)[1]
+
+
+def _is_unusual(node: Node) -> bool:
+    x, result = tensors_of(node.args[0])[0], tensors_of(node)[0]
+    return not x.is_complex() and (
+        not x.dim() or x.dtype != result.dtype or not x.is_floating_point()
+    )
+
+
+def _not_a_float_matrix(node: Node) -> bool:
+    x = value_of(node.args[0])
+    return not x.is_floating_point() or x.dim() < 2 or arguments(node)["dim"] is None
+
+
+def _cannot_rank(node: Node, settings: Any) -> str | None:
+    if packet_of(node) not in (torch.ops.aten.sort, torch.ops.aten.topk):
+        return None
+    unranked = any(x.dtype == torch.bool or not x.dim() for x in tensors_of(node.args[0]))
+    return "the top-k layer takes neither booleans nor scalars" if unranked else None
+
+
+def install(edits: Edits) -> None:
+    keep_in_pytorch(edits, _cannot_rank)
+    for names, how in {
+        "sum sum.dim_IntList": Tensor.sum,
+        "mean mean.dim": Tensor.mean,
+        "prod prod.dim_int": Tensor.prod,
+        "amax max": Tensor.max,
+        "amin min": Tensor.min,
+    }.items():
+        for op in overloads(names):
+            register(edits, op, functools.partial(reduce, how), takes=_is_unusual, any_volume=True)
+    for op in overloads("any any.dim any.dims"):
+        register(edits, op, any_, takes=lambda node: True)
+    for name, how in (("max", Tensor.max), ("min", Tensor.min)):
+        with_place, place = overloads(f"{name}.dim arg{name}")
+        register(edits, with_place, functools.partial(extreme, how), stock=_suits_stock)
+        register(edits, place, functools.partial(_place, how), takes=_not_a_float_matrix)
+
+
+def _suits_stock(node: Node) -> bool:
+    """Only its values are read."""
+    x = tensors_of(node.args[0])
+    floats = bool(x) and x[0].is_floating_point() and x[0].dim() > 0
+    return not x or (floats and all(user.args[1:] == (0,) for user in node.users))
+
+
+def cases() -> list[Case]:
+    large = torch.tensor([[2**40, 2**40 + 1, 3], [2**24 + 1, 2**24, -5]])
+    return [
+        Case("extremes of large integers", lambda x: (x.argmax(1), *x.min(0), x.sum()), [(large,)]),
+        Case("argmax of a vector", lambda x: x[0].argmax(-1), rows()[:1]),
+    ]

@@ -1,0 +1,67 @@
+"""Tells TensorRT the sizes that PyTorch knows to be static, where a converter needs them.
+
+After a reshape with -1 beside dynamic sizes, TensorRT no longer knows. This is not done for every
+node, since export can record a constant that does not hold for sizes of 0 or 1.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorrt as trt
+import torch
+import torch.nn.functional as F
+
+from trt_patches import upstream
+from trt_patches.conversion.register import current_net
+from trt_patches.fx.families import packets
+from trt_patches.fx.nodes import is_dynamic, packet_of, value_of
+from trt_patches.network import wrap
+from trt_patches.patching.case import Case, batch_and_length, grids
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="A size that is static, but was written as -1 beside dynamic ones, makes convolution, "
+    "pooling, batch norm and `squeeze` crash.",
+    fix="Gives TensorRT the size that PyTorch recorded.",
+    symptoms=("Channel dim can't be dynamic for", "We don't support squeeze dynamic dim"),
+)
+
+_NEEDY = packets(
+    "convolution max_pool2d max_pool3d avg_pool2d avg_pool3d _adaptive_avg_pool2d "
+    "_adaptive_avg_pool3d _native_batch_norm_legit_no_training squeeze split split_with_sizes "
+    "pixel_shuffle pixel_unshuffle _prelu_kernel topk sort roll glu reflection_pad1d "
+    "reflection_pad2d replication_pad1d replication_pad2d"
+)
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    node = interpreter.current_node()
+    if packet_of(node) in _NEEDY and isinstance(args[0], trt.ITensor):
+        recorded = value_of(node.args[0])
+        x = wrap(current_net("static"), args[0])
+        if recorded is not None and recorded.dim() == x.rank:
+            sizes = zip(x.shape, recorded.shape, strict=True)
+            shape = [
+                n if isinstance(n, int) or is_dynamic(known) else int(known) for n, known in sizes
+            ]
+            args = (x.reshape(shape).raw, *args[1:])
+    return inner(owner, target, args, kwargs)
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").call_function, _call)
+
+
+def _tokens_as_an_image(ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    image = x.view(*ids.shape, -1, 2).permute(0, 2, 1, 3)
+    return F.conv2d(image, torch.ones(3, 2, 1, 1, device=x.device))
+
+
+def cases() -> list[Case]:
+    samples = [(x[..., 0], x.round()) for (x,) in grids()]
+    return [Case("channels written as -1", _tokens_as_an_image, samples, batch_and_length() * 2)]
