@@ -73,7 +73,7 @@ def _defined(inner, owner):
     inner(owner)
     seen.settings.append(owner.compilation_settings)
     pickle.dumps(owner.compilation_settings)  # as loading an engine does
-    for layer in evaluator.layers_of(owner.ctx.net):
+    for layer in (x for x in evaluator.layers_of(owner.ctx.net) if x.num_outputs):
         tensors = [*map(layer.get_input, range(layer.num_inputs)), layer.get_output(0)]
         *inputs, output = [evaluator.FROM_TRT.get(t.dtype) for t in tensors if t is not None]
         seen.layers.append(Layer(evaluator.kind_of(layer), layer.name, inputs, output))

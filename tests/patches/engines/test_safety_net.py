@@ -19,6 +19,7 @@ from support.harness import (
 )
 from torch import nn
 
+import trt_patches
 from trt_patches import ConversionError, PatchWarning
 from trt_patches.diagnose.placement import placement
 from trt_patches.patching.edits import Edits

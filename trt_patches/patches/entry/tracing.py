@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
@@ -108,6 +110,23 @@ def _by_position(inner: Inner, module: Any, inputs: Any, *args: Any) -> dict[Any
     return {i: upstream.hook("input_dims")(spec, *args) for i, spec in enumerate(inputs)}
 
 
+def _with_named_arguments(module: Any, args: Any, kwargs: Any) -> Any:
+    """Export cannot match ranges to what goes into `**kwargs`."""
+    signature, kind = inspect.signature(module.forward), inspect.Parameter
+    if all(name in signature.parameters for name in kwargs):
+        return module
+    names = [kind(f"arg_{i}", kind.POSITIONAL_OR_KEYWORD) for i in range(len(args))]
+    names += [kind(name, kind.POSITIONAL_OR_KEYWORD) for name in kwargs]
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return module.forward(*args, **kwargs)
+
+    named = copy.copy(module)  # it shares the tables of weights and submodules
+    named.forward = forward
+    named.forward.__signature__ = inspect.Signature(names)
+    return named
+
+
 def _distinct(examples: Any) -> Any:
     """Export would take one tensor in two places for one input."""
     seen: set[int] = set()
@@ -122,17 +141,16 @@ def _distinct(examples: Any) -> Any:
 
 def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
     """`dynamic_shapes` has each argument's position or keyword."""
-    ranges, (args, kwargs) = torch.export.ShapesCollection(), _distinct((args, kwargs))
+    args, kwargs = _distinct((args, kwargs))
+    module = _with_named_arguments(module, args, kwargs)
+    ranges: dict[int, Any] = {}
     for key, value in (*enumerate(args), *kwargs.items()):
         if dynamic_shapes.get(key):
-            tree_map(
-                lambda tensor, dims: dims and ranges.__setitem__(tensor, dims),
-                value,
-                dynamic_shapes[key],
-            )
+            tree_map(lambda leaf, dims: ranges.update({id(leaf): dims}), value, dynamic_shapes[key])
 
     def export(args: Any, kwargs: Any) -> Any:
-        shapes = ranges.dynamic_shapes(module, args, kwargs)
+        dims = tree_map(lambda leaf: ranges.get(id(leaf)) or None, (args, kwargs))
+        shapes = dict(inspect.signature(module.forward).bind(*dims[0], **dims[1]).arguments)
         try:
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
         except upstream.hook("export_error"):

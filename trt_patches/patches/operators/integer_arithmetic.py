@@ -15,7 +15,7 @@ from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import tensors_of, value_of
-from trt_patches.network import MAX_RANK, Dim, Tensor, accumulator, constant, full, where
+from trt_patches.network import MAX_RANK, Dim, Tensor, accumulator, constant, full, take, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -74,30 +74,27 @@ def _place_values(dtype: torch.dtype) -> list[int]:
 def power(call: Call, base: Operand, exponent: Operand) -> Tensor:
     """By squaring, which wraps around as PyTorch does."""
     dtype = accumulator(call.dtype)
-    first, squares = as_tensor(call.net, base, dtype), _squares(call, base, dtype)
+    first = as_tensor(call.net, base, dtype)
     if isinstance(exponent, int):
-        bits = zip(reversed(bin(exponent)[2:]), squares, strict=False)
+        bits = zip(reversed(bin(exponent)[2:]), _squares(first), strict=False)
         factors = [square for bit, square in bits if bit == "1"]
         return functools.reduce(operator.mul, factors or [full(call.net, first.shape, 1, dtype)])
     count = as_tensor(call.net, exponent, dtype)
-    factors = [
-        where((count // 2**bit % 2).equals(1), next(squares), 1)
-        for bit in range(torch.iinfo(dtype).bits - 1)
-    ]
+    digits = [count // 2**bit % 2 for bit in range(torch.iinfo(dtype).bits - 1)]
+    if isinstance(base, int):  # TensorRT fails to build a long product of selected constants
+        pairs = _squares(torch.tensor([1, base], device="cpu").to(dtype))
+        factors = [take(constant(call.net, next(pairs)), 0, digit) for digit in digits]
+    else:
+        squares = _squares(first)
+        factors = [where(digit.equals(1), next(squares), 1) for digit in digits]
     vanishes = (count < 0) & ~(first.equals(1) | first.equals(-1))
     return where(~vanishes, functools.reduce(operator.mul, factors), 0)
 
 
-def _squares(call: Call, base: Operand, dtype: torch.dtype) -> Iterator[Tensor]:
-    """Those of a number are worked out here: TensorRT fails on a long chain of constants."""
-    square: Any = (
-        torch.tensor(base, device="cpu").to(dtype)
-        if isinstance(base, int)
-        else as_tensor(call.net, base, dtype)
-    )
+def _squares(x: Any) -> Iterator[Any]:
     while True:
-        yield square if isinstance(square, Tensor) else constant(call.net, square)
-        square = square * square
+        yield x
+        x = x * x
 
 
 def _identity(x: Tensor) -> Tensor:
