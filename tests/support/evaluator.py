@@ -49,6 +49,7 @@ class Walker:
 
     def compute(self, wanted, values):
         """`values` holds what is known, by the name of each tensor."""
+        windows.RECORDED.set(self.recorded)
         pending = [wanted]
         while pending:
             if pending[-1] in values:

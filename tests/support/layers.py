@@ -18,13 +18,17 @@ def _divide(a, b):
 
 BINARY = {
     "SUM": torch.add, "PROD": torch.mul, "SUB": torch.sub, "DIV": _divide, "POW": torch.pow,
-    "MAX": torch.maximum, "MIN": torch.minimum, "FLOOR_DIV": torch.floor_divide,
+    "MAX": torch.fmax, "MIN": torch.fmin, "FLOOR_DIV": torch.floor_divide,
     "AND": torch.logical_and, "OR": torch.logical_or, "XOR": torch.logical_xor,
     "EQUAL": torch.eq, "GREATER": torch.gt, "LESS": torch.lt,
 }  # fmt: skip
 
 
-UNARY = {"RECIP": torch.reciprocal, "NOT": torch.logical_not}
+UNARY = {
+    "RECIP": torch.reciprocal,
+    "SIGN": lambda x: x.sign().where(x == x, x),
+    "NOT": torch.logical_not,
+}
 
 
 ACTIVATIONS = {
@@ -216,6 +220,8 @@ def reduce_layer(layer, x):
         return functools.reduce(lambda t, d: t.prod(d, layer.keep_dims), dims[::-1], x).to(x.dtype)
     if not dims:
         return x
+    if name in ("MAX", "MIN") and x.is_floating_point():  # an engine passes over NaN
+        x = x.masked_fill(x.isnan(), -torch.inf if name == "MAX" else torch.inf)
     return REDUCTIONS[name](x, dims, keepdim=layer.keep_dims).to(x.dtype)
 
 

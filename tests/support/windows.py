@@ -1,14 +1,21 @@
 """The layers that slide over or sample an image, as in `layers.py`."""
 
 import math
+from contextvars import ContextVar
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 
+RECORDED = ContextVar("recorded")
 
-def _weights(value):
-    return torch.from_numpy(np.array(value))
+
+def _weights(layer, name):
+    """bfloat16 has no NumPy form, so that is read from Torch-TensorRT's record."""
+    value = getattr(layer, name)
+    if isinstance(value, np.ndarray):
+        return torch.from_numpy(value.copy())
+    return RECORDED.get()[f"{layer.name} {name.upper()}"] if value.size else torch.empty(0)
 
 
 def _padded(layer, x, extra=None, value=0.0):
@@ -19,14 +26,14 @@ def _padded(layer, x, extra=None, value=0.0):
 
 
 def _bias(layer, bias):
-    if bias is None and np.array(layer.bias).size:
-        bias = _weights(layer.bias)
+    if bias is None and _weights(layer, "bias").numel():
+        bias = _weights(layer, "bias")
     return None if bias is None else bias.float().flatten()
 
 
 def convolution_layer(layer, x, kernel=None, bias=None):
     if kernel is None:
-        kernel = _weights(layer.kernel).reshape(layer.num_output_maps, -1, *layer.kernel_size_nd)
+        kernel = _weights(layer, "kernel").reshape(layer.num_output_maps, -1, *layer.kernel_size_nd)
     convolve = F.conv2d if len(layer.stride_nd) == 2 else F.conv3d
     steps = tuple(layer.stride_nd), 0, tuple(layer.dilation_nd), layer.num_groups
     return convolve(_padded(layer, x.float()), kernel.float(), _bias(layer, bias), *steps).to(
@@ -36,7 +43,7 @@ def convolution_layer(layer, x, kernel=None, bias=None):
 
 def deconvolution_layer(layer, x, kernel=None, bias=None):
     if kernel is None:
-        kernel = _weights(layer.kernel).reshape(x.shape[1], -1, *layer.kernel_size_nd)
+        kernel = _weights(layer, "kernel").reshape(x.shape[1], -1, *layer.kernel_size_nd)
     spread = F.conv_transpose2d if len(layer.stride_nd) == 2 else F.conv_transpose3d
     steps = tuple(layer.stride_nd), 0, 0, layer.num_groups, tuple(layer.dilation_nd)
     y = spread(x.float(), kernel.float(), None, *steps)
@@ -66,13 +73,13 @@ def pooling_layer(layer, x):
 
 
 def scale_layer(layer, x):
-    def parameter(value, neutral):
-        value = _weights(value).float()
+    def parameter(name, neutral):
+        value = _weights(layer, name).float()
         per_channel = value.reshape(-1, *[1] * (x.dim() - 1 - layer.channel_axis))
         return per_channel if value.numel() else neutral
 
-    y = x.float() * parameter(layer.scale, 1) + parameter(layer.shift, 0)
-    return (y ** parameter(layer.power, 1)).to(x.dtype)
+    y = x.float() * parameter("scale", 1) + parameter("shift", 0)
+    return (y ** parameter("power", 1)).to(x.dtype)
 
 
 def grid_sample_layer(layer, x, grid):

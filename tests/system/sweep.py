@@ -110,6 +110,17 @@ def _differs(want, got, coarsest):
     return None
 
 
+def _is_nearer_the_truth(model, inputs, number, got):
+    """Some of eager's kernels round at each step in half precision, where an engine does not."""
+    half = inputs[0].dtype
+    if half not in (torch.float16, torch.bfloat16):
+        return False
+    wide = model(*(t.float() if t.dtype == half else t.clone() for t in inputs))[number]
+    pairs = zip(tree_leaves(wide), tree_leaves(got), strict=True)
+    rounded = [w.to(half) if (w.dtype, g.dtype) == (torch.float32, half) else w for w, g in pairs]
+    return not _differs(rounded, got, half)
+
+
 def _why_in_pytorch(compiled):
     graphs = (m.graph for m in compiled.modules() if isinstance(m, torch.fx.GraphModule))
     reasons = {str(n.target): n.meta.get(DECLINED) for graph in graphs for n in graph.nodes}
@@ -117,6 +128,7 @@ def _why_in_pytorch(compiled):
     if left == ["everything"]:
         left = sorted(name for name in reasons if re.match(r"(aten|prims)\.(?!sym_|_assert)", name))
         left = left or ["nothing to compute"]
+    left = [op for op in left if not op.startswith("<")] or left  # arithmetic on sizes
     return "; ".join(op + (f": {reasons[op]}" if reasons.get(op) else "") for op in left)
 
 
@@ -151,9 +163,11 @@ def _together(op, samples, shapes):
             return "unexportable", type(error).__name__
         return "error", f"{one_line(error)[:400]} @ {samples[0][2][:300]}"
     for label, inputs in rounds.items():
-        for want, got, sample in zip(model(*clones(inputs)), results[label], samples, strict=True):
-            if found := _differs(want, got, ordinary[0].dtype):
-                return "wrong", f"{label}{found} @ {sample[2][:300]}"
+        wanted = model(*clones(inputs))
+        for number, (want, got) in enumerate(zip(wanted, results[label], strict=True)):
+            found = _differs(want, got, ordinary[0].dtype)
+            if found and not _is_nearer_the_truth(model, inputs, number, got):
+                return "wrong", f"{label}{found} @ {samples[number][2][:300]}"
     left = _why_in_pytorch(compiled)
     return "fallback" if left else "ok", left
 

@@ -29,3 +29,7 @@ def test_a_computed_transposed_kernel_of_one_axis():
 def test_output_padding_and_no_batch(rank):
     layer = getattr(nn, f"ConvTranspose{rank}d")(2, 3, 3, stride=2, output_padding=1)
     check(layer, [(rand(2, *[5] * rank),)], atol=0.01)
+
+
+def test_transposed_in_bfloat16():
+    check(nn.ConvTranspose2d(4, 4, 3, 2, 1).bfloat16(), [(rand(1, 4, 5, 5).bfloat16(),)])

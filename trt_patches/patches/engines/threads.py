@@ -35,7 +35,8 @@ def _run(inner: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> A
     turn = _turns.get(engine) or _turns.setdefault(engine, _Turn())
     stream = torch.cuda.current_stream()
     with turn.lock:
-        if stream != turn.stream and not torch.cuda.is_current_stream_capturing():
+        is_new = turn.stream is None or stream.cuda_stream != turn.stream.cuda_stream
+        if is_new and not torch.cuda.is_current_stream_capturing():
             if turn.stream is not None:
                 stream.wait_stream(turn.stream)
             turn.stream = stream

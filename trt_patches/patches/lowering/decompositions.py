@@ -149,7 +149,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "vdot": lambda a, b: NotImplemented if a.is_complex() else torch.dot(a, b),
     "bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": functools.partial(_shifted, left=True),
     "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": functools.partial(_shifted, left=False),
-    "take": lambda x, index: x.flatten()[index],
+    "take": lambda x, index: aten.index(x.flatten(), [index]),
     "unfold": _unfold,
 }
 

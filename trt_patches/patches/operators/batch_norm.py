@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import torch
 from torch.fx import Node
 
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import is_dynamic, value_of
-from trt_patches.network import Tensor, full
+from trt_patches.network import Tensor
 from trt_patches.patching.case import Case, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -39,8 +41,7 @@ def batch_norm(
     y = (x.cast(torch.float32) - wide(running_mean)) * (
         scale if weight is None else scale * wide(weight)
     )
-    nothing = [full(call.net, (0,), 0, torch.float32) if call.uses(i) else None for i in (1, 2)]
-    return y if bias is None else y + wide(bias), *nothing
+    return y if bias is None else y + wide(bias), None, None
 
 
 def _beyond_stock(node: Node) -> bool:
@@ -48,9 +49,14 @@ def _beyond_stock(node: Node) -> bool:
     return is_dynamic(shape[1]) or (len(shape) < 4 and sum(map(is_dynamic, shape)) > 1)
 
 
+def _statistics_are_read(node: Node, settings: Any) -> str | None:
+    read = any(user.args[1:] != (0,) for user in node.users)
+    return "what it saves for training differs between devices" if read else None
+
+
 def install(edits: Edits) -> None:
     target = torch.ops.aten._native_batch_norm_legit_no_training.default
-    register(edits, target, batch_norm, takes=_beyond_stock, any_volume=True)
+    register(edits, target, batch_norm, _statistics_are_read, takes=_beyond_stock, any_volume=True)
 
 
 def cases() -> list[Case]:

@@ -2,23 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+import tensorrt as trt
 import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.conversion.register import current_net
 from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
+from trt_patches.network import wrap
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+from trt_patches.upstream.pytorch import real_tensors
 from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
-    fault="A convolution crashes if its channels or its kernel are dynamic, and a transposed one "
-    "crashes or is wrong with a computed 1-D kernel or with more output padding than padding.",
-    fix="Pads afterwards, and leaves the rest of those to PyTorch.",
+    fault="A convolution crashes if its channels or its kernel are dynamic. A transposed one is "
+    "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
+    "TensorRT-RTX, in bfloat16.",
+    fix="Pads afterwards, works in float32, and leaves the rest of those to PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",
         "Number of output channels in deconvolution must be greater than 0",
@@ -69,7 +77,28 @@ def _padded_afterwards(
     return y if bias is None else y + bias.view(-1, *[1] * rank)
 
 
+def _transposed_in_float32(
+    inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any
+) -> Any:
+    """TensorRT-RTX has that layer for float16, but not for bfloat16."""
+    if target is not aten.convolution.default or not args[6] or args[0].dtype != trt.bfloat16:
+        return inner(owner, target, args, kwargs)
+    net = current_net("float32")
+
+    def wide(operand: Any) -> Any:
+        if isinstance(operand, trt.ITensor):
+            return wrap(net, operand).cast(torch.float32).raw
+        with real_tensors():
+            return operand.float() if isinstance(operand, torch.Tensor) else operand
+
+    result = inner(owner, target, (*map(wide, args[:3]), *args[3:]), kwargs)
+    return wrap(net, result).cast(torch.bfloat16).raw
+
+
 def install(edits: Edits) -> None:
+    if upstream.is_rtx():
+        interpreter.observe(edits)
+        edits.intercept(upstream.hook("interpreter").call_function, _transposed_in_float32)
     decompose_first(edits, {aten.convolution.default: _padded_afterwards})
     keep_in_pytorch(edits, _beyond_the_layer)
 

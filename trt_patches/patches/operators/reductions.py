@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.fx import Node
 
 from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import arguments, packet_of, tensors_of, value_of
@@ -25,17 +26,6 @@ PATCH = Patch(
     fix="Reduces in PyTorch's types, and finds the first place of an extreme.",
 )
 
-Dims = int | Sequence[int] | None
-
-
-def _axes(x: Tensor, dim: Dims) -> list[int]:
-    named = [dim] if isinstance(dim, int) else dim
-    return sorted(axis % x.rank for axis in named or range(x.rank)) if x.rank else []
-
-
-def _dropped(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
-    return x if keepdim else x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
-
 
 def reduce(
     how: Callable[..., Tensor],
@@ -45,21 +35,21 @@ def reduce(
     keepdim: bool = False,
     dtype: Any = None,
 ) -> Tensor:
-    axes = _axes(x, dim)
-    return _dropped(how(x.cast(call.dtype).cast(accumulator(call.dtype)), *axes), axes, keepdim)
+    axes = axes_of(x, dim)
+    return dropped(how(x.cast(call.dtype).cast(accumulator(call.dtype)), *axes), axes, keepdim)
 
 
 def any_(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    axes = [] if dim == [] else _axes(x, dim)
+    axes = [] if dim == [] else axes_of(x, dim)
     count = x.cast(torch.bool).cast(torch.int32).sum(*axes)  # a maximum of nothing is undefined
-    return _dropped(count, axes, keepdim) > 0
+    return dropped(count, axes, keepdim) > 0
 
 
 def extreme(
     how: Callable[..., Tensor], call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
     """The value and its first place. A NaN wins."""
-    axes, shape = _axes(x, dim), x.shape
+    axes, shape = axes_of(x, dim), x.shape
     flat = x.flatten() if dim is None or not x.rank else x
     axis, flat = axes[0] if dim is not None and axes else 0, flat.cast(accumulator(x.dtype))
     size, place = flat.shape[axis], iota(call.net, flat.shape[axis]).along(axis, flat.rank)
@@ -72,7 +62,7 @@ def extreme(
             where(first_nan < size, first_nan, first),
         )
     kept = [1 if i in axes else n for i, n in enumerate(shape)]
-    return _dropped(best.reshape(kept), axes, keepdim), _dropped(first.reshape(kept), axes, keepdim)
+    return dropped(best.reshape(kept), axes, keepdim), dropped(first.reshape(kept), axes, keepdim)
 
 
 def _place(how: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
@@ -113,15 +103,8 @@ def install(edits: Edits) -> None:
         register(edits, op, any_, takes=lambda node: True)
     for name, how in (("max", Tensor.max), ("min", Tensor.min)):
         with_place, place = overloads(f"{name}.dim arg{name}")
-        register(edits, with_place, functools.partial(extreme, how), stock=_suits_stock)
+        register(edits, with_place, functools.partial(extreme, how))
         register(edits, place, functools.partial(_place, how), takes=_not_a_float_matrix)
-
-
-def _suits_stock(node: Node) -> bool:
-    """Only its values are read."""
-    x = tensors_of(node.args[0])
-    floats = bool(x) and x[0].is_floating_point() and x[0].dim() > 0
-    return not x or (floats and all(user.args[1:] == (0,) for user in node.users))
 
 
 def cases() -> list[Case]:

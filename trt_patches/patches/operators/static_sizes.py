@@ -25,14 +25,14 @@ from trt_patches.upstream import interpreter
 
 PATCH = Patch(
     fault="A size that is static, but was written as -1 beside dynamic ones, makes convolution, "
-    "pooling, batch norm and `squeeze` crash.",
+    "pooling and batch norm crash.",
     fix="Gives TensorRT the size that PyTorch recorded.",
-    symptoms=("Channel dim can't be dynamic for", "We don't support squeeze dynamic dim"),
+    symptoms=("Channel dim can't be dynamic for",),
 )
 
 _NEEDY = packets(
     "convolution max_pool2d max_pool3d avg_pool2d avg_pool3d _adaptive_avg_pool2d "
-    "_adaptive_avg_pool3d _native_batch_norm_legit_no_training squeeze split split_with_sizes "
+    "_adaptive_avg_pool3d _native_batch_norm_legit_no_training "
     "pixel_shuffle pixel_unshuffle _prelu_kernel topk sort roll glu reflection_pad1d "
     "reflection_pad2d replication_pad1d replication_pad2d"
 )

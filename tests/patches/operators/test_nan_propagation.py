@@ -1,0 +1,23 @@
+import math
+
+import pytest
+import torch
+from support.harness import check
+from support.samples import FLOATS
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_nan_stays(dtype):
+    def model(a, b):
+        both = a + b
+        pointwise = a.maximum(b), a.minimum(b), a.clamp(-1, 2), a.clamp(b, b + 1), a.sign()
+        return (
+            *pointwise,
+            both[1:, 1:].amax(1),
+            both[1:].amin(0, keepdim=True),
+            a.max(),
+            b[1:].min(),
+        )
+
+    values = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, -3], dtype=dtype)
+    check(model, [(values[:, None], values)], ours="maximum clamp amax sign")

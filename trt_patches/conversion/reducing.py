@@ -1,0 +1,18 @@
+"""The axes of a reduction, by PyTorch's rules."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from trt_patches.network import Tensor
+
+Dims = int | Sequence[int] | None
+
+
+def axes_of(x: Tensor, dim: Dims) -> list[int]:
+    named = [dim] if isinstance(dim, int) else dim
+    return sorted(axis % x.rank for axis in named or range(x.rank)) if x.rank else []
+
+
+def dropped(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
+    return x if keepdim else x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])

@@ -1,0 +1,81 @@
+"""Maxima and minima of floats, which in TensorRT pass over a NaN."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+from torch.fx import Node
+
+from trt_patches.conversion.operands import as_tensor
+from trt_patches.conversion.reducing import axes_of, dropped
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import value_of
+from trt_patches.network import Dim, Tensor, where
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="`maximum`, `minimum`, `clamp`, `amax` and `amin` turn a NaN into a number, which hides "
+    "it, and `sign` does the opposite.",
+    fix="Selects the NaN where PyTorch has one.",
+)
+
+Bound = Tensor | float | Dim | None
+
+
+def _picked(
+    how: Callable[[Tensor, Tensor], Tensor], call: Call, a: Tensor, b: Tensor | float | Dim
+) -> Tensor:
+    first, second = a.cast(call.dtype), as_tensor(call.net, b, call.dtype)
+    result = where(first.unary("ISNAN"), first, how(first, second))
+    is_number = isinstance(b, Dim) or (not isinstance(b, Tensor) and not math.isnan(b))
+    return result if is_number else where(second.unary("ISNAN"), second, result)
+
+
+def clamp(call: Call, x: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
+    x = x if min is None else _picked(Tensor.at_least, call, x, min)
+    return x if max is None else _picked(Tensor.at_most, call, x, max)
+
+
+def sign(call: Call, x: Tensor) -> Tensor:
+    return (x > 0).cast(x.dtype) - (x < 0).cast(x.dtype)
+
+
+def _reduced(
+    how: Callable[..., Tensor],
+    call: Call,
+    x: Tensor,
+    dim: Sequence[int] = (),
+    keepdim: bool = False,
+) -> Tensor:
+    axes = axes_of(x, dim)
+    has_nan = x.unary("ISNAN").cast(x.dtype).max(*axes)
+    return dropped(where(has_nan.equals(0), how(x, *axes), math.nan), axes, keepdim)
+
+
+def _of_floats(node: Node) -> bool:
+    return bool(value_of(node).is_floating_point())
+
+
+def install(edits: Edits) -> None:
+    converters: dict[str, Callable[..., Tensor]] = {
+        "maximum": functools.partial(_picked, Tensor.at_least),
+        "minimum": functools.partial(_picked, Tensor.at_most),
+        "clamp clamp.Tensor": clamp,
+        "sign": sign,
+        "amax max": functools.partial(_reduced, Tensor.max),
+        "amin min": functools.partial(_reduced, Tensor.min),
+    }
+    for names, converter in converters.items():
+        for op in overloads(names):
+            register(edits, op, converter, takes=_of_floats, any_volume=True)
+
+
+def cases() -> list[Case]:
+    x = torch.tensor([[1.0, math.nan], [-2, 3]])
+    return [Case("a NaN through clamp and amax", lambda x: (x.clamp(min=0), x.amax(1)), [(x,)])]

@@ -1,0 +1,46 @@
+"""aten.squeeze"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from torch.fx import Node
+
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import is_dynamic, known_equal, value_of
+from trt_patches.network import Tensor
+from trt_patches.patching.case import Case, length, rows
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Naming a dynamic axis, as `squeeze()` with no argument does, crashes.",
+    fix="Drops the named axes that PyTorch recorded as of size 1.",
+    symptoms=("We don't support squeeze dynamic dim",),
+)
+
+
+def squeeze(call: Call, x: Tensor, dim: int | Sequence[int]) -> Tensor:
+    named = {axis % x.rank for axis in ([dim] if isinstance(dim, int) else dim)}
+    recorded = value_of(call.node.args[0]).shape
+    return x.reshape(
+        [n for i, n in enumerate(x.shape) if i not in named or not known_equal(recorded[i], 1)]
+    )
+
+
+def _has_dynamic_sizes(node: Node) -> bool:
+    return is_dynamic(value_of(node.args[0]).shape)
+
+
+def install(edits: Edits) -> None:
+    for op in overloads("squeeze.dim squeeze.dims"):
+        register(edits, op, squeeze, takes=_has_dynamic_sizes, any_volume=True)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "squeeze of a dynamic axis", lambda x: x[:, None].squeeze((0, 1)) * 2, rows(), length()
+        )
+    ]
