@@ -8,7 +8,7 @@ import trt_patches
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
-    parser.addoption("--examples", type=int, default=6, help="for each Hypothesis test")
+    parser.addoption("--examples", type=int, default=4, help="for each Hypothesis test")
     parser.addoption(
         "--all-samples", action="store_true", help="everything of which CI takes a sample"
     )

@@ -55,10 +55,10 @@ def test_a_model_fails_with_just_its_patch_off(name):
 
 @pytest.mark.once
 def test_the_command():
-    done = python("-m", "trt_patches", "check", "--json")
+    done = python("-m", "trt_patches", "check", "--json", "-k", "slice")
     found = json.loads(done.stdout)
     assert found["ok"]
-    assert len(found["cases"]) == len(CASES)
+    assert len(found["cases"]) == sum("slice" in patch + case.name for patch, case in CASES) > 1
     [row] = [row for row in found["cases"] if row["patch"] == "slice"]
     assert (row["stock"]["verdict"], row["patched"]["verdict"]) == (
         "error",

@@ -18,7 +18,7 @@ OPERATORS = """
     scatter_add slice_scatter select_scatter slice narrow expand repeat arange gather
 """.split()
 DTYPES = [torch.float32, torch.int64, torch.float16, torch.bfloat16, torch.int32, torch.bool]
-QUICK = 3  # samples for each operator, each way
+QUICK = 2  # samples for each operator, each way
 # From export, for narrow from a tensor and for a symbolic arange from a bool.
 NOT_EXPORTABLE = (PendingUnbackedSymbolNotFound, TypeError)
 

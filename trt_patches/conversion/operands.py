@@ -59,6 +59,8 @@ class Operands:
             tensor = constant(self._net, value, f"{self._net.name}_{name}")
         else:
             tensor = wrap(self._net, value).widened()
+        if isinstance(recorded, (float, torch.SymFloat, torch.SymBool)):
+            return tensor.reshape(())
         if isinstance(recorded, (int, torch.SymInt)):
             return self._size(recorded, lambda: tensor.cast(torch.int64).reshape((1,)).raw)
         return self._as_recorded(tensor, recorded) if isinstance(recorded, torch.Tensor) else tensor

@@ -18,7 +18,6 @@ from trt_patches.upstream.pytorch import (
     hint_of,
     schema_of,
     shape_env_of,
-    tree_leaves,
 )
 
 _BEYOND_ANY_SIZE = 2**62
@@ -26,7 +25,7 @@ _BEYOND_ANY_SIZE = 2**62
 
 def value_of(argument: Any) -> Any:
     """The example value of a node, or of the nodes in a list. None where there is no record."""
-    return map_arg(argument, _recorded)
+    return _recorded(argument) if isinstance(argument, Node) else map_arg(argument, _recorded)
 
 
 def _recorded(node: Node) -> Any:
@@ -39,7 +38,13 @@ def _recorded(node: Node) -> Any:
 
 
 def tensors_of(argument: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value_of(argument)) if isinstance(leaf, torch.Tensor)]
+    """Every validator calls this for every node of a graph, for which pytree is too slow."""
+    if isinstance(argument, Node):
+        return tensors_of(_recorded(argument))
+    if isinstance(argument, (tuple, list, dict)):
+        parts = argument.values() if isinstance(argument, dict) else argument
+        return [tensor for part in parts for tensor in tensors_of(part)]
+    return [argument] if isinstance(argument, torch.Tensor) else []
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -125,3 +130,7 @@ def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:
     """Those that a message of TensorRT's names: layers are named after their nodes."""
     words = set(re.findall(r"(?<=[\[/])\w+", message))
     return [n for n in nodes if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]
+
+
+def is_size_arithmetic(node: Node) -> bool:
+    return all(isinstance(n, (int, torch.SymInt)) for n in value_of((node, *node.args)))

@@ -223,6 +223,7 @@ def test_a_write_survives_a_failed_build_under_torch_compile(monkeypatch):
     from trt_patches.network import Net
 
     monkeypatch.setattr(Net, "weights", None)
+    trt_patches.apply(skip="safety_net")
     check(
         read_before_and_after,
         [sample()],

@@ -15,7 +15,9 @@ DTYPES = [
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_promotion_and_accumulation(dtype):
-    check(lambda x: (x.cumsum(1), x.cumsum(-2)), [(rand(64, 300, dtype=dtype),)], ours="cumsum")
+    edges = ["_to_copy"] * (dtype == torch.uint8 and not upstream.binds_uint8(None))
+    sample = (rand(64, 300, dtype=dtype),)
+    check(lambda x: (x.cumsum(1), x.cumsum(-2)), [sample], ours="cumsum", pytorch=edges)
     scans = seen.of_kind("CUMULATIVE")
     assert {layer.output for layer in scans} == {
         torch.float32 if dtype.is_floating_point else torch.int64

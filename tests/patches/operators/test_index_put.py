@@ -63,9 +63,13 @@ def test_layouts(name):
 @pytest.mark.parametrize("width", [1, 16])
 def test_dtypes(dtype, width):
     sample = (rand(2, 9, width, dtype=dtype), distinct(4, 9), rand(2, 4, width, dtype=dtype))
-    barred = dtype == torch.uint8 and upstream.at_least("2.15")  # from every converter
-    where = {"pytorch": ["index_put"]} if barred else {"ours": "index_put"}
-    check(lambda x, i, v: torch.ops.aten.index_put(x, [None, i], v), [sample], **where)
+    edges = ["_to_copy"] * (dtype == torch.uint8 and not upstream.binds_uint8(None))
+    check(
+        lambda x, i, v: torch.ops.aten.index_put(x, [None, i], v),
+        [sample],
+        ours="index_put",
+        pytorch=edges,
+    )
 
 
 @pytest.mark.parametrize("width", [2, 16])
@@ -175,7 +179,7 @@ def test_accumulate_limit(count, where):
         torch.randint(9, (count,)),
         rand(count, dtype=torch.int64),
     )
-    check(lambda x, i, v: x.index_add(0, i, v), [sample], **where)
+    check(lambda x, i, v: x.index_add(0, i, v), [sample], ours="index_put", pytorch=edges)
 
 
 def test_accumulate_up_to_the_limit_over_two_dynamic_axes():

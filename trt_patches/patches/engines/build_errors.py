@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import tensorrt as trt
 import torch
 
 from trt_patches import upstream
@@ -51,10 +52,11 @@ def install(edits: Edits) -> None:
 
 
 def _refused(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
-    """A converter whose layer TensorRT refuses only once it builds."""
-    layer = ctx.net.add_shuffle(args[0])
-    layer.name, layer.reshape_dims = f"[{name}]", (24,)
-    return layer.get_output(0)
+    """A converter with a false assertion, which TensorRT notices only once it builds."""
+    size = ctx.net.add_shape(args[0]).get_output(0)
+    never = ctx.net.add_elementwise(size, size, trt.ElementWiseOperation.LESS).get_output(0)
+    ctx.net.add_assertion(never, "false").name = f"[{name}]"
+    return ctx.net.add_identity(args[0]).get_output(0)
 
 
 def _names_the_node(case: Case, compile: Compile) -> str | None:

@@ -16,6 +16,7 @@ from trt_patches.fx.nodes import is_dynamic
 from trt_patches.patching.case import Case
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream.calls import by_name
 from trt_patches.upstream.pytorch import (
@@ -61,23 +62,19 @@ class _Given:
         )
 
 
-class _FixedValues:
+class _FixedValues(PreHook):
     """A forward pre-hook. Stock drops the guards that would refuse another value."""
 
     def __init__(self, given: _Given) -> None:
         args, kwargs = given.inputs
         leaves = tree_flatten_with_path((dict(enumerate(args)), kwargs))[0]
-        self._values = [(path[1:], leaf) for path, leaf in leaves if _is_value(leaf)]
+        self._values: list[Any] = [(path[1:], leaf) for path, leaf in leaves if _is_value(leaf)]
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
         passed = dict(enumerate(args)) | kwargs
         for path, value in self._values:
             if path[0].key in passed and (found := key_get(passed, path)) != value:
                 raise ValueError(f"input{keystr(path)} was compiled as {value!r}, but is {found!r}")
-
-    def __reduce__(self) -> Any:
-        """A pickled module must load without this library. A graph module drops its hooks then."""
-        return object, ()
 
 
 class _AnyAttentionKernel(TorchFunctionMode):

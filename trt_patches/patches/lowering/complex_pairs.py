@@ -189,7 +189,7 @@ def _rotated(x: torch.Tensor) -> torch.Tensor:
 
 
 def _filtered(x: torch.Tensor) -> torch.Tensor:
-    return x + torch.fft.irfft(torch.fft.rfft(x.relu()) * 0.5)
+    return x.add(torch.fft.irfft(torch.fft.rfft(x.relu()) * 0.5))
 
 
 def cases() -> list[Case]:

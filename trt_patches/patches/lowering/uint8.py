@@ -160,13 +160,10 @@ def install(edits: Edits) -> None:
         edits.intercept(upstream.hook("makes_uint8"), _refused_by_stock)
 
 
+def _as_bytes(x: torch.Tensor) -> torch.Tensor:
+    image = (x * 255).to(torch.uint8)
+    return F.pad(image[1:, :, [2, 1, 0]].permute(2, 0, 1).flip(2) + 100, (1, 1)) / 255
+
+
 def cases() -> list[Case]:
-    image = torch.randint(0, 256, (7, 8, 3), dtype=torch.uint8)
-    return [
-        Case(
-            "an image of bytes",
-            lambda x: F.pad(x[1:, :, [2, 1, 0]].permute(2, 0, 1).flip(2) + 100, (1, 1)) / 255,
-            [(image,)],
-            may_fall_back=not upstream.binds_uint8(None),
-        )
-    ]
+    return [Case("an image of bytes", _as_bytes, [(torch.rand(7, 8, 3),)])]

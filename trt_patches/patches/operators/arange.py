@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.nodes import arguments, bounds, value_of
+from trt_patches.fx.nodes import arguments, bounds, is_size_arithmetic, value_of
 from trt_patches.network import Dim, Size, Tensor, ceil_div, iota, lowest, maximum
 from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
@@ -93,13 +93,9 @@ def _rounds_alike(start: Any, end: Any, step: float) -> bool:
     return bool(np.all(-((first - stop) // stride) == np.ceil((plain[1] - plain[0]) / step)))
 
 
-def _on_sizes(node: Node) -> bool:
-    return all(isinstance(n, (int, torch.SymInt)) for n in value_of((node, *node.args)))
-
-
 def _fits_int32(node: Node) -> bool:
     """The stock converters do arithmetic on sizes in int32."""
-    if not _on_sizes(node):
+    if not is_size_arithmetic(node):
         return True
     sizes = value_of((node, *node.args))
     constants = [n for n in sizes if isinstance(n, int)]
@@ -128,7 +124,7 @@ def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.arange.start_step, arange, _declines)
     for operation in (operator.add, operator.sub, operator.mul, operator.neg):
         wide = functools.partial(_arithmetic, operation)
-        register(edits, operation, wide, takes=_on_sizes, stock=_fits_int32)
+        register(edits, operation, wide, takes=is_size_arithmetic, stock=_fits_int32)
 
 
 def _steps(x: torch.Tensor) -> torch.Tensor:

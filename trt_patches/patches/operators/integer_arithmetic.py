@@ -77,8 +77,8 @@ def power(call: Call, base: Operand, exponent: Operand) -> Tensor:
     first = as_tensor(call.net, base, dtype)
     if isinstance(exponent, int):
         bits = zip(reversed(bin(exponent)[2:]), _squares(first), strict=False)
-        factors = [square for bit, square in bits if bit == "1"]
-        return functools.reduce(operator.mul, factors or [full(call.net, first.shape, 1, dtype)])
+        factors: list[Tensor] = [square for bit, square in bits if bit == "1"]
+        return functools.reduce(Tensor.__mul__, factors or [full(call.net, first.shape, 1, dtype)])
     count = as_tensor(call.net, exponent, dtype)
     digits = [count // 2**bit % 2 for bit in range(torch.iinfo(dtype).bits - 1)]
     if isinstance(base, int):  # TensorRT fails to build a long product of selected constants

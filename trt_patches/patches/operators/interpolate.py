@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from fractions import Fraction
@@ -16,7 +17,7 @@ from torch.fx import Node
 from trt_patches.conversion.limits import largest_size
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
+from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.network import Size, Tensor, iota, maximum, scalar, take
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
@@ -37,9 +38,12 @@ def _ratio(x: Tensor, a: Size, b: Size) -> Tensor:
     """`a / b` as float32, rounded right: an engine's division can be a bit off, and so a pixel."""
     if isinstance(a, int) and isinstance(b, int):
         return scalar(x.net, a / b, torch.float32)
-    wide, divisor = scalar(x.net, a, torch.int64) * 2**_FRACTION_BITS, scalar(x.net, b, torch.int64)
+    wide, divisor = (
+        scalar(x.net, a, torch.int64) * (1 << _FRACTION_BITS),
+        scalar(x.net, b, torch.int64),
+    )
     sticky = (wide % divisor).at_most(1)
-    return (wide // divisor * 2 + sticky).cast(torch.float32) * 2.0 ** -(_FRACTION_BITS + 1)
+    return (wide // divisor * 2 + sticky).cast(torch.float32) * math.ldexp(1, -_FRACTION_BITS - 1)
 
 
 def _count(size: Size, factor: float) -> Size:
@@ -100,12 +104,12 @@ def resize(
 
 
 def _suits_the_layer(node: Node) -> bool:
-    x, (_, size, *_, factors) = tensors_of(node.args[0]), node.args
-    if not x or not factors:
-        return not x or not is_dynamic(value_of(size))
+    x, size, *_, factors = value_of(node.args)
+    if x is None or not factors:
+        return x is None or not is_dynamic(size)
     if not all(isinstance(factor, (int, float)) for factor in factors):
         return False
-    pairs = zip(x[0].shape[2:], factors, strict=True)
+    pairs = zip(x.shape[2:], factors, strict=True)
     return all(float(f if is_dynamic(n) else int(n) * f).is_integer() for n, f in pairs)
 
 

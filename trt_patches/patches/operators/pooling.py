@@ -15,7 +15,7 @@ from torch.fx import Node
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import arguments, is_dynamic, tensors_of, value_of
+from trt_patches.fx.nodes import arguments, is_dynamic, value_of
 from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -129,7 +129,7 @@ def adaptive_avg_pool(call: Call, x: Tensor, output_size: Sequence[Size]) -> Ten
 
 def _suits_the_layer(rank: int, node: Node) -> bool:
     """The stock validators go on to look at the other options."""
-    [x], given = tensors_of(node.args[0]) or [None], arguments(node)
+    x, given = value_of(node.args[0]), arguments(node)
     if x is None:
         return True
     options = (given[name] for name in ("kernel_size", "stride", "padding"))

@@ -53,7 +53,7 @@ def cases() -> list[Case]:
     return [
         Case(
             "halves of a dynamic axis",
-            lambda x: torch.sub(*torch.cat([x, x * 3]).split(x.shape[0])),
+            lambda x: torch.sub(*torch.cat([x, x * 3]).split([x.shape[0]] * 2)),
             rows(),
             length(),
         )

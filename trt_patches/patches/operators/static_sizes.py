@@ -63,5 +63,5 @@ def _tokens_as_an_image(ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def cases() -> list[Case]:
-    samples = [(x[..., 0], x.round()) for (x,) in grids()]
+    samples = [(x[..., 0].clone(), x.round()) for (x,) in grids()]
     return [Case("channels written as -1", _tokens_as_an_image, samples, batch_and_length() * 2)]

@@ -14,8 +14,8 @@ from trt_patches.fx.nodes import tensors_of, value_of
 
 def first_failing(module: GraphModule, builds: Callable[[GraphModule], bool]) -> Node:
     """The whole module is known to fail."""
-    calls = [n for n in module.graph.nodes if n.op == "call_function" and _has_a_result(n)]
-    calls = calls or [n for n in module.graph.nodes if n.op == "call_function"]
+    calls: list[Node] = [n for n in module.graph.nodes if n.op == "call_function"]
+    calls = list(filter(_has_a_result, calls)) or calls
     fails = bisect.bisect_left(calls[:-1], True, key=lambda last: not builds(_prefix(module, last)))
     return calls[fails]
 

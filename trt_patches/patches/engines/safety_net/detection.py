@@ -14,7 +14,7 @@ from torch.fx import Node
 from trt_patches import upstream
 from trt_patches.conversion.operands import engine_dtype, is_type_recorded
 from trt_patches.errors import ConversionError, PatchError, one_line
-from trt_patches.fx.nodes import describe, is_dynamic
+from trt_patches.fx.nodes import describe, is_dynamic, tensors_of
 from trt_patches.network.dtypes import FROM_TRT, TO_TRT
 from trt_patches.patching.context import bound_to
 from trt_patches.upstream import interpreter
@@ -103,7 +103,7 @@ def run_node(inner: Inner, owner: Any, node: Node) -> Any:
     try:
         with interpreter.logged_errors() as errors:
             result = inner(owner, node)
-            mismatch = _mismatch(owner, result, node.meta.get("val"))
+            mismatch = _mismatch(owner, result, _trusted_record(node))
         if mismatch or any(_HARMLESS not in line for line in errors):
             raise RuntimeError(mismatch)
         return result
@@ -114,6 +114,13 @@ def run_node(inner: Inner, owner: Any, node: Node) -> Any:
         vague = said and not isinstance(error, ConversionError)
         found[node] = RuntimeError(f"TensorRT says: {said[0]}") if vague else error
         return _stand_in(owner, node.name, node.meta.get("val"))
+
+
+def _trusted_record(node: Node) -> Any:
+    """PyTorch records the wrong shape where a constant scalar is among several indices."""
+    indices = tensors_of(node.args[1]) if node.target is torch.ops.aten.index.Tensor else []
+    is_doubtful = len(indices) > 1 and any(index.dim() == 0 for index in indices)
+    return None if is_doubtful else node.meta.get("val")
 
 
 def _mismatch(owner: Any, result: Any, recorded: Any) -> str | None:

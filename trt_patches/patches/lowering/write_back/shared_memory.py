@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.fx import GraphModule
 
+from trt_patches.patching.hooks import PreHook
 from trt_patches.upstream.pytorch import tree_leaves
 
 
@@ -31,7 +32,7 @@ def _layout(tensor: torch.Tensor) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 
 
-class SharedMemoryCheck:
+class SharedMemoryCheck(PreHook):
     """A forward pre-hook. `written` has positions among the inputs, which the buffers follow."""
 
     def __init__(
@@ -68,7 +69,3 @@ class SharedMemoryCheck:
                         "pass a clone"
                     )
         self._cleared = places
-
-    def __reduce__(self) -> Any:
-        """A pickled module must load without this library. A graph module drops its hooks then."""
-        return object, ()

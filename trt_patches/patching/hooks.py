@@ -1,0 +1,12 @@
+"""Checks that run before each call of a compiled module."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class PreHook:
+    """A pickled module must load without this library. It drops its hooks then anyway."""
+
+    def __reduce__(self) -> Any:
+        return object, ()
