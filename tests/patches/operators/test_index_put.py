@@ -179,7 +179,7 @@ def test_accumulate_limit(count, where):
         torch.randint(9, (count,)),
         rand(count, dtype=torch.int64),
     )
-    check(lambda x, i, v: x.index_add(0, i, v), [sample], ours="index_put", pytorch=edges)
+    check(lambda x, i, v: x.index_add(0, i, v), [sample], **where)
 
 
 def test_accumulate_up_to_the_limit_over_two_dynamic_axes():

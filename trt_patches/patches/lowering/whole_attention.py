@@ -60,5 +60,6 @@ def cases() -> list[Case]:
             _attend,
             [(torch.randn(n, 17, 4, 32).half(),) for n in (2, 1, 8)],
             ({0: Dim("batch", min=1, max=8)},),
+            needs_gpu=True,
         )
     ]

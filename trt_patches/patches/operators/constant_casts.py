@@ -17,7 +17,7 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="Half-precision attention with a constant bias, as windowed attention has, crashes.",
     fix="Puts a constant into the network before casting it.",
-    last="2.11",
+    last="2.13",
     symptoms=("add_cast(): incompatible function arguments",),
 )
 

@@ -164,6 +164,10 @@ def _split(module: GraphModule, inputs: Any, settings: Any, cache: Any) -> Graph
     """Compiles the partition as a model of its own, for the same ranges."""
     for size, (_, _, most) in interpreter.profile_of(module, inputs):
         limit_symbol(size, most)
+    output = module.graph.output_node()
+    if isinstance(output.args[0], Node):  # a partition returns one result bare, and a model never
+        output.args = (output.args,)
+        module.recompile()
     settings = copy.copy(settings)
     settings.min_block_size = 1
     parts: GraphModule = upstream.hook("compile_module")(module, inputs, {}, settings, cache)
