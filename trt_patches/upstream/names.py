@@ -72,6 +72,7 @@ _PLACES = {
     "interpreter": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter",
     "branch_interpreter": f"{_CONVERSION}._SubgraphInterpreter:TRTSubgraphInterpreter",
     "define_network": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._construct_trt_network_def",
+    "unsupported": f"{_CONVERSION}._TRTInterpreter:UnsupportedOperatorException",
     "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
     "cast": f"{_CONVERSION}.converter_utils:cast_trt_tensor",

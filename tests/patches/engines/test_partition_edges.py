@@ -1,5 +1,5 @@
 import torch
-from support.harness import check
+from support.harness import check, rand
 from support.samples import BOTH, GRIDS
 
 
@@ -16,3 +16,7 @@ def test_clone_and_cast_next_to_an_operator_in_pytorch():
         return (x.cumprod(0).clone().half() * 2).clone().float().cumprod(0)
 
     check(model, [(torch.full((3, 4), 0.5),)], pytorch=["cumprod"])
+
+
+def test_none_and_numbers_among_the_outputs():
+    check(lambda x: (None, x * 2, {"count": 3, "sum": x.sum(0)}), [(rand(4, 3).round(),)])

@@ -222,3 +222,11 @@ def test_the_result_can_be_saved(retrace, plant, tmp_path):
         compiled = compile_model(lambda x: (x * 2).sin() + 1, inputs)
     torch_tensorrt.save(compiled, path, arg_inputs=inputs, retrace=retrace)
     torch.testing.assert_close(torch_tensorrt.load(path).module()(*inputs), compiled(*inputs))
+
+
+def test_a_missing_converter_is_still_upstreams_error_too():
+    inputs = on_device(SAMPLES[0])
+    convert = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine
+    with pytest.raises(upstream.hook("unsupported"), match="cumprod") as caught:
+        convert(export(as_module(lambda x: x.cumprod(0)), inputs), inputs=list(inputs), **OPTIONS)
+    assert isinstance(caught.value, ConversionError)

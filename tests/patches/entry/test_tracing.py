@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support.harness import DEVICE, OPTIONS, TARGET, rand, seen, torch_tensorrt
+from support.harness import DEVICE, OPTIONS, TARGET, rand, seen, torch_tensorrt, upstream
 from torch import nn
 
 
@@ -58,3 +58,8 @@ def test_an_encoder_over_its_whole_range():
         mask = (torch.arange(shape[1], device=DEVICE) < 7).long().expand(shape)
         torch.testing.assert_close(compiled(ids, mask)[0], model(ids, mask)[0], rtol=0, atol=0.03)
     assert seen.layers
+
+
+def test_upstreams_helper_still_gives_ranges_by_name():
+    dims = upstream.hook("argument_dims")(nn.ReLU(), [ranged((1,), (3,), (8,))])
+    assert list(dims) == ["input"]

@@ -34,3 +34,7 @@ def test_scalars():
 
 def test_sorting_booleans_runs_in_pytorch():
     check(lambda x: (x > 0).sort().values, [(rand(9),)], pytorch=["sort"])
+
+
+def test_topk_of_a_vector():
+    check(lambda x: tuple(x.topk(3, largest=False)), [(rand(9),)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -94,6 +95,25 @@ def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> A
     return gm
 
 
+def _constants_aside(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """The stock code takes every output for a node, though None and numbers are not."""
+    outputs: Any = gm.graph.output_node().args[0]
+    nodes = gm.graph.output_node().all_input_nodes
+    if not nodes or isinstance(outputs, Node) or all(isinstance(o, Node) for o in outputs):
+        return inner(gm, *args, **kwargs)
+    gm.graph.output_node().args = (tuple(o for o in outputs if isinstance(o, Node)),)
+    compiled = inner(gm, *args, **kwargs)
+    output = compiled.graph.output_node()
+    results = iter(tree_leaves(output.args))
+    output.args = (tuple(next(results) if isinstance(o, Node) else o for o in outputs),)
+    compiled.recompile()
+    return compiled
+
+
+def _compile(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return _sizes_as_numbers(functools.partial(_constants_aside, inner), *args, **kwargs)
+
+
 def _from_engine(node: Any) -> bool:
     node = node.args[0] if node.target is operator.getitem else node
     return node.op == "call_module" and is_engine(node.target)
@@ -112,8 +132,8 @@ def install(edits: Edits) -> None:
         any_volume=True,
     )
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
-    if not upstream.at_least("2.15"):  # whose runtime does it
-        edits.intercept(upstream.hook("compile_module"), _sizes_as_numbers)
+    if not upstream.at_least("2.15"):  # which does both itself
+        edits.intercept(upstream.hook("compile_module"), _compile)
 
 
 def _twice(x: torch.Tensor) -> tuple[torch.Tensor, ...]:

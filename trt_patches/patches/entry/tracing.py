@@ -43,6 +43,7 @@ PATCH = Patch(
 
 Inner = Callable[..., Any]
 _given: ContextVar[_Given | None] = ContextVar("given", default=None)
+_positional: ContextVar[list[Any]] = ContextVar("positional")  # the dims of each argument
 
 
 class _Given:
@@ -103,8 +104,10 @@ def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
     return compiled
 
 
-def _by_position(inner: Inner, module: Any, inputs: Any, *args: Any) -> dict[Any, Any]:
-    return {i: upstream.hook("input_dims")(spec, *args) for i, spec in enumerate(inputs)}
+def _note_positions(inner: Inner, module: Any, inputs: Any, *args: Any) -> Any:
+    """The stock result is by name, and so lacks what goes into `*args`."""
+    _positional.set([upstream.hook("input_dims")(spec, *args) for spec in inputs])
+    return inner(module, inputs, *args)
 
 
 def _with_named_arguments(module: Any, args: Any, kwargs: Any) -> Any:
@@ -137,7 +140,7 @@ def _distinct(examples: Any) -> Any:
 
 
 def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
-    """`dynamic_shapes` has each argument's position or keyword."""
+    dynamic_shapes = dynamic_shapes | dict(enumerate(_positional.get()))
     args, kwargs = _distinct((args, kwargs))
     module = _with_named_arguments(module, args, kwargs)
     ranges: dict[int, Any] = {}
@@ -168,7 +171,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
 def install(edits: Edits) -> None:
     upstream.hook("export_error")
     edits.intercept(upstream.hook("compile"), _compile)
-    edits.intercept(upstream.hook("argument_dims"), _by_position)
+    edits.intercept(upstream.hook("argument_dims"), _note_positions)
     edits.set(upstream.hook("tracer"), "export", _export)
 
 

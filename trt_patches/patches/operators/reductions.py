@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
@@ -19,6 +20,7 @@ from trt_patches.network import Tensor, accumulator, iota, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Reductions of integers pass through float32 or int32, those of booleans and scalars "
@@ -88,7 +90,16 @@ def _cannot_rank(node: Node, settings: Any) -> str | None:
     return "the top-k layer takes neither booleans nor scalars" if unranked else None
 
 
+def _top_of_a_row(x: torch.Tensor, k: Any, dim: int = -1, *rest: Any, **options: Any) -> Any:
+    """Before 2.15 the stock converter declines a vector."""
+    if x.dim() != 1:
+        return NotImplemented
+    return tuple(part[0] for part in torch.ops.aten.topk(x[None], k, 1, *rest, **options))
+
+
 def install(edits: Edits) -> None:
+    if not upstream.at_least("2.15"):
+        decompose_first(edits, {torch.ops.aten.topk.default: _top_of_a_row})
     keep_in_pytorch(edits, _cannot_rank)
     for names, how in {
         "sum sum.dim_IntList": Tensor.sum,

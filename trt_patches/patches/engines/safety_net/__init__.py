@@ -180,6 +180,7 @@ def _has_failed(node: Node, settings: Any) -> str | None:
 
 
 def install(edits: Edits) -> None:
+    upstream.hook("unsupported")
     interpreter.observe(edits)
     keep_in_pytorch(edits, _has_failed)
     edits.intercept(upstream.hook("interpreter").run_node, detection.run_node)

@@ -92,7 +92,10 @@ def define_network(inner: Inner, owner: Any) -> Any:
             if not found or is_fatal(error):
                 raise
     if found:
-        raise FailedNodes(found) from next(iter(found.values()))
+        first, kind = next(iter(found.values())), FailedNodes
+        if isinstance(first, unsupported := upstream.hook("unsupported")):  # callers catch it
+            kind = type(kind.__name__, (kind, unsupported), {})
+        raise kind(found) from first
 
 
 def run_node(inner: Inner, owner: Any, node: Node) -> Any:
