@@ -17,3 +17,9 @@ def always_partition(edits: Edits) -> None:
 
 def _never(inner: Any, gm: Any) -> bool:
     return False
+
+
+def forget_partition(partition: Any) -> None:
+    """The fast partitioner refuses nodes that carry the tag of an earlier split."""
+    for node in partition.graph.nodes:
+        vars(node).pop("tag", None)

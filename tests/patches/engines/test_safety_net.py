@@ -230,3 +230,14 @@ def test_a_missing_converter_is_still_upstreams_error_too():
     with pytest.raises(upstream.hook("unsupported"), match="cumprod") as caught:
         convert(export(as_module(lambda x: x.cumprod(0)), inputs), inputs=list(inputs), **OPTIONS)
     assert isinstance(caught.value, ConversionError)
+
+
+def test_the_parts_are_laid_out_as_stock_lays_them_out(plant):
+    """Saving depends on it."""
+    plant(raises)
+    with pytest.warns(PatchWarning):
+        compiled = compile_model(lambda x: (x * 2).sin() + 1, SAMPLES[0])
+    calls = [node for node in compiled.graph.nodes if node.op == "call_module"]
+    assert [node.name[:11] for node in calls] == ["_run_on_acc", "_run_on_gpu", "_run_on_acc"]
+    assert all(node.name == node.target for node in calls)
+    assert [len(node.meta["val"]) for node in calls[::2]] == [1, 1]

@@ -41,3 +41,16 @@ def test_a_long_search_stays_in_pytorch():
         [(rand(5), torch.linspace(-3, 3, 5000))],
         pytorch=["searchsorted"],
     )
+
+
+def test_the_final_states_of_an_lstm():
+    class Last(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.lstm = torch.nn.LSTM(4, 4, 2, batch_first=True)
+            self.lstm.flatten_parameters = lambda: None  # on a GPU it reads data pointers
+
+        def forward(self, x):
+            return self.lstm(x)[1]
+
+    check(Last().half(), [(rand(n, 2, 4).half(),) for n in (3, 4)], [{0: dim()}], atol=0.01)

@@ -6,6 +6,7 @@ The verdicts are ok, fallback (right, but partly run by PyTorch), wrong (silentl
 import copy
 import importlib
 import re
+from contextlib import nullcontext
 
 import torch
 from support.attention import as_on_a_gpu
@@ -146,7 +147,9 @@ def judge(name):
         return graphs[-1]
 
     names()
-    with Edits() as edits, as_on_a_gpu():
+    # From 2.12, export keeps attention whole on any device.
+    whole = name.startswith("zoo_") and upstream.at_least("2.12")
+    with Edits() as edits, nullcontext() if whole else as_on_a_gpu():
         edits.intercept(upstream.hook("compile_module"), record, outermost=True)
         try:
             return _judge(CASES[name], graphs)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,8 @@ from trt_patches.upstream.registry import (
 
 PATCH = Patch(
     fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, the `*_copy` views, `fmax`, "
-    "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes.",
+    "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes, "
+    "and the final states of an LSTM gain an axis.",
     fix="PyTorch's own decompositions, or short ones where those would not convert.",
 )
 
@@ -133,6 +134,17 @@ def _shifted(x: Tensor, count: Any, left: bool) -> Any:
     return x * 2**count if left else x // 2**count
 
 
+def _with_states_as_given(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """PyTorch's decomposition of an LSTM leaves an extra axis in the final states."""
+
+    def lstm(x: Tensor, hx: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        assert stock is not None
+        y, *states = stock(x, hx, *args, **kwargs)
+        return y, *(new.reshape(old.shape) for new, old in zip(states, hx, strict=True))
+
+    return stock and lstm
+
+
 _OURS: dict[str, Callable[..., Any]] = {
     "exp2": lambda x: torch.pow(2.0, _as_float(x)),
     "signbit": _signbit,
@@ -161,6 +173,7 @@ def install(edits: Edits) -> None:
     )
     ours = {op: function for names, function in _OURS.items() for op in overloads(names)}
     decompose_first(edits, ours)
+    change_decompositions(edits, {aten.lstm.input: _with_states_as_given})
     change_decompositions(edits, dict.fromkeys(_MISTAKEN, lambda stock: None))
 
 

@@ -1,8 +1,4 @@
-"""Tells the attention layer how many query heads there are.
-
-After `view(batch, length, -1, width)` with dynamic sizes TensorRT no longer knows, and then it
-refuses keys whose number of heads it does know.
-"""
+"""Static sizes for the attention layer, which refuses operands that differ in what it knows."""
 
 from __future__ import annotations
 
@@ -13,31 +9,26 @@ import torch
 import torch.nn.functional as F
 
 from trt_patches import upstream
-from trt_patches.conversion.register import current_net
+from trt_patches.conversion.static import with_static_sizes
 from trt_patches.fx.families import ATTENTION
-from trt_patches.fx.nodes import packet_of, tensors_of
-from trt_patches.network import wrap
+from trt_patches.fx.nodes import packet_of
 from trt_patches.patching.case import Case, batch_and_length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
-    fault="With dynamic sizes, attention fails the build if the query's number of heads was "
-    "written as -1 and the key's was not, as in grouped-query models.",
-    fix="Gives TensorRT the number that PyTorch recorded.",
-    last="2.13",
+    fault="With dynamic sizes, attention fails the build if a size of the query, key or value was "
+    "written as -1, as the number of heads often is.",
+    fix="Gives TensorRT the sizes that PyTorch recorded.",
+    symptoms=("Key and Value must have the same shape",),
 )
 
 
 def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
-    if packet_of(node) in ATTENTION and [len(part.shape) for part in args[:2]] == [4, 4]:
-        query, key = args[:2]
-        heads = tensors_of(node.args[0])[0].shape[1]
-        if query.shape[1] < 0 < key.shape[1] and isinstance(heads, int):
-            vague = wrap(current_net("heads"), query)
-            args = (vague.reshape((vague.shape[0], heads, *vague.shape[2:])).raw, *args[1:])
+    if packet_of(node) in ATTENTION:
+        args = (*map(with_static_sizes, ("query", "key", "value"), args, node.args), *args[3:])
     return inner(owner, target, args, kwargs)
 
 
@@ -48,7 +39,7 @@ def install(edits: Edits) -> None:
 
 def _infer_heads(ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
     query, key = (x.view(*ids.shape, heads, 32).transpose(1, 2) for heads in (-1, 4))
-    return F.scaled_dot_product_attention(query, key, key, is_causal=True)
+    return F.scaled_dot_product_attention(query, key, query, is_causal=True)
 
 
 def cases() -> list[Case]:

@@ -1,23 +1,17 @@
-"""Tells TensorRT the sizes that PyTorch knows to be static, where a converter needs them.
-
-After a reshape with -1 beside dynamic sizes, TensorRT no longer knows. This is not done for every
-node, since export can record a constant that does not hold for sizes of 0 or 1.
-"""
+"""Static sizes for the operators whose stock converters need them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
-import tensorrt as trt
 import torch
 import torch.nn.functional as F
 
 from trt_patches import upstream
-from trt_patches.conversion.register import current_net
+from trt_patches.conversion.static import with_static_sizes
 from trt_patches.fx.families import packets
-from trt_patches.fx.nodes import is_dynamic, packet_of, value_of
-from trt_patches.network import wrap
+from trt_patches.fx.nodes import packet_of
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -40,15 +34,8 @@ _NEEDY = packets(
 
 def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
-    if packet_of(node) in _NEEDY and isinstance(args[0], trt.ITensor):
-        recorded = value_of(node.args[0])
-        x = wrap(current_net("static"), args[0])
-        if recorded is not None and recorded.dim() == x.rank:
-            sizes = zip(x.shape, recorded.shape, strict=True)
-            shape = [
-                n if isinstance(n, int) or is_dynamic(known) else int(known) for n, known in sizes
-            ]
-            args = (x.reshape(shape).raw, *args[1:])
+    if packet_of(node) in _NEEDY:
+        args = (with_static_sizes("static", args[0], node.args[0]), *args[1:])
     return inner(owner, target, args, kwargs)
 
 

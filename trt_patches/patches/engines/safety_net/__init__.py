@@ -68,6 +68,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.partitioning import always_partition as always_partition
+from trt_patches.upstream.partitioning import forget_partition
 from trt_patches.upstream.pytorch import limit_symbol
 from trt_patches.upstream.pytorch import real_tensors as real_tensors
 from trt_patches.upstream.pytorch import tree_leaves as tree_leaves
@@ -164,6 +165,7 @@ def _split(module: GraphModule, inputs: Any, settings: Any, cache: Any) -> Graph
     """Compiles the partition as a model of its own, for the same ranges."""
     for size, (_, _, most) in interpreter.profile_of(module, inputs):
         limit_symbol(size, most)
+    forget_partition(module)
     output = module.graph.output_node()
     if isinstance(output.args[0], Node):  # a partition returns one result bare, and a model never
         output.args = (output.args,)

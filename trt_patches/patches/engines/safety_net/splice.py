@@ -38,26 +38,22 @@ def splice(compiled: GraphModule) -> None:
 
 
 def _copy_in(compiled: GraphModule, call: Node, parts: GraphModule) -> Any:
-    """Stock tells engines from the rest by how their names start, and a node has its module's."""
+    """Stock tells engines by their names, and when saving it matches nodes by name too."""
     graph, suffix = compiled.graph, str(call.target).removeprefix("_run_on_acc")
     copies: dict[Node, Any] = dict(
         zip(parts.graph.find_nodes(op="placeholder"), call.args, strict=True)
     )
-    for node in parts.graph.nodes:
+    for node in (n for n in parts.graph.nodes if n.op not in ("placeholder", "output")):
+        name, target = f"{node.name}_of{suffix}", node.target
         if node.op in ("call_module", "get_attr"):
-            name, held = (
-                f"{node.target.replace('.', '_')}_of{suffix}",
-                operator.attrgetter(node.target)(parts),
-            )
+            held, target = operator.attrgetter(node.target)(parts), name
             if isinstance(held, torch.Tensor) and not isinstance(held, torch.nn.Parameter):
                 compiled.register_buffer(name, held)
             else:
                 setattr(compiled, name, held)
-            args = map_arg(node.args, copies.__getitem__)
-            copies[node] = graph.create_node(node.op, name, args, name=name)
-            copies[node].meta = dict(node.meta)
-        elif node.op not in ("placeholder", "output"):
-            copies[node] = graph.node_copy(node, copies.__getitem__)
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copies[node] = graph.create_node(node.op, target, args, kwargs, name)
+        copies[node].meta = dict(node.meta)
     return map_arg(parts.graph.output_node().args[0], copies.__getitem__)
 
 
