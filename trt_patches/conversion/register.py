@@ -15,7 +15,7 @@ from trt_patches.fx.nodes import describe, tensors_of, value_of
 from trt_patches.network import BYTES, HELD, Dim, Net, Tensor, weak_typing
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import interpreter
-from trt_patches.upstream.pytorch import real_tensors, schema_of, tree_leaves
+from trt_patches.upstream.pytorch import schema_of, tree_leaves
 from trt_patches.upstream.registry import Picks, override_converter
 
 from .fallback import Declines, declined
@@ -82,8 +82,7 @@ def register(
     def converter(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
         node = interpreter.current_node()
         cause = None
-        # torch.compile converts under a fake mode, but constants need real memory.
-        with interpreter.logged_errors() as errors, real_tensors():
+        with interpreter.logged_errors() as errors:
             try:
                 result = _convert(function, node, args, kwargs, name)
             except Exception as error:

@@ -16,6 +16,7 @@ from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 
 from .names import has, hook
+from .pytorch import real_tensors
 
 _current: ContextVar[Any] = ContextVar("interpreter")
 _place: ContextVar[tuple[str, Node]] = ContextVar("place")  # branch and node
@@ -91,7 +92,8 @@ def logged_errors(any_thread: bool = False) -> Iterator[list[str]]:
 
 
 def _remember(inner: Callable[..., Any], interpreter: Any, node: Node) -> Any:
-    with bound_to(_current, interpreter), bound_to(_place, ("", node)):
+    # torch.compile converts under a fake mode, but constants need real memory.
+    with bound_to(_current, interpreter), bound_to(_place, ("", node)), real_tensors():
         return inner(interpreter, node)
 
 

@@ -19,7 +19,6 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
-from trt_patches.upstream.pytorch import real_tensors
 from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
@@ -88,8 +87,7 @@ def _transposed_in_float32(
     def wide(operand: Any) -> Any:
         if isinstance(operand, trt.ITensor):
             return wrap(net, operand).cast(torch.float32).raw
-        with real_tensors():
-            return operand.float() if isinstance(operand, torch.Tensor) else operand
+        return operand.float() if isinstance(operand, torch.Tensor) else operand
 
     result = inner(owner, target, (*map(wide, args[:3]), *args[3:]), kwargs)
     return wrap(net, result).cast(torch.bfloat16).raw

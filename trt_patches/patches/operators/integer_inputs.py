@@ -18,7 +18,6 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
-from trt_patches.upstream.pytorch import real_tensors
 from trt_patches.upstream.registry import converts_by_stock
 
 PATCH = Patch(
@@ -44,8 +43,7 @@ def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs:
             return operand
         if isinstance(operand, trt.ITensor):
             return wrap(net, operand).cast(dtype).raw
-        with real_tensors():
-            return operand.to(dtype) if isinstance(operand, torch.Tensor) else operand
+        return operand.to(dtype) if isinstance(operand, torch.Tensor) else operand
 
     mixed = not all(tensor.is_floating_point() for tensor in tensors_of(node.args))
     if mixed and dtype.is_floating_point and dtype in HELD and converts_by_stock(node):
