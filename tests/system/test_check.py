@@ -1,19 +1,28 @@
 """The check command, and through its cases that stock really has each fault."""
 
 import json
+import random
 
 import pytest
 import torch
-from support.harness import GPU, is_applied, python
+from support.harness import GPU, RELEASE, is_applied, python
 
 import trt_patches
 from trt_patches.check.judge import all_cases, cases_of, judge
-from trt_patches.patching.catalog import NAMES
+from trt_patches.patching.catalog import NAMES, record
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import RELEASES
 from trt_patches.upstream.registry import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = all_cases()
+
+
+def sampled(patch, value, name):
+    """A run over several releases takes those of some releases only, and a third of the rest."""
+    everywhere = record(patch).releases == RELEASES
+    spared = everywhere and random.Random(patch + RELEASE).random() > 1 / 3
+    return pytest.param(value, id=name, marks=[pytest.mark.once] * spared)
 
 
 @pytest.fixture
@@ -29,7 +38,7 @@ def _graphs_as_on_a_gpu(gpu_attention, monkeypatch):
 
 
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
-@pytest.mark.parametrize("case", [case for _, case in CASES], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", [sampled(p, case, case.name) for p, case in CASES])
 def test_patched(case):
     verdict = judge(case, engines_run=True)
     assert verdict.verdict == "ok", verdict.detail
@@ -44,7 +53,7 @@ def failures(name):
 
 
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [sampled(name, name, name) for name in NAMES])
 def test_a_model_fails_with_just_its_patch_off(name):
     """Where a patch is not applied, `test_patched` shows that its models do without it."""
     if not is_applied(name):
