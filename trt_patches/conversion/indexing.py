@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import zip_longest
@@ -94,7 +95,7 @@ def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at
         else iota(x.net, x.shape[axis]).along(next(places), len(grid))
         for axis in range(depth)
     ]
-    dtype = max((column.dtype for column in columns), key=lambda dtype: dtype.itemsize)
+    dtype = functools.reduce(torch.promote_types, (column.dtype for column in columns))
     columns = [column.cast(dtype) for column in columns]
     coordinates = concat([c.broadcast_to(grid).unsqueeze(len(grid)) for c in columns], len(grid))
     if not isinstance(product(grid), int):  # else every element works out its own coordinates

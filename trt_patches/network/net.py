@@ -9,6 +9,7 @@ import tensorrt as trt
 import torch
 
 ConstantMaker = Callable[[torch.Tensor, str], trt.ITensor]
+_KIND = trt.ILayer.type
 MARK = "[trt_patches]"  # in the name of each of our layers
 
 
@@ -41,4 +42,4 @@ class Net:
 
 def kind_of(layer: trt.ILayer) -> trt.LayerType:
     """An activation's or a pooling layer's own `type` hides this one."""
-    return trt.ILayer.type.fget(layer)
+    return _KIND.fget(layer)

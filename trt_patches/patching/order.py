@@ -24,7 +24,7 @@ OUTERMOST_FIRST = {
     "safety_net": "the others see its parts spliced in, and it sees what they make of a node",
     "result_types": "it mends a result after all changes to the operands",
     "static_sizes": "it reads operands as the graph has them",
-    "convolution": "it shares no operator with those below",
+    "convolution": "it casts operands that have their static sizes already",
     "integer_inputs": "it shares no operator with attention_heads",
 }
 

@@ -20,6 +20,7 @@ from trt_patches.upstream.registry import override_converter
 PATCH = Patch(
     fault="A failed build raises an error that names no node.",
     fix="Names the nodes, their shapes and TensorRT's own message.",
+    symptoms=("build_serialized_network returned None",),
 )
 
 _MOST_NODES = 5

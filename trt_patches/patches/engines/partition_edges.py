@@ -27,6 +27,11 @@ PATCH = Patch(
     "2.14 a scalar output gains an axis, a size reaches PyTorch as a tensor, and an "
     "output that repeats or is an input is lost.",
     fix="Converts them, and gives every output a tensor of its own, with PyTorch's type and rank.",
+    symptoms=(
+        "Expected a value of type 'number' for argument",
+        "aten::clone not currently supported!",
+        "'NoneType' object has no attribute 'target'",
+    ),
 )
 
 

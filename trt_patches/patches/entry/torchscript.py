@@ -24,6 +24,7 @@ PATCH = Patch(
     "wrong, or is refused.",
     fix="Converts it to an exported program, and traces the result again where callers "
     "expect TorchScript.",
+    symptoms=("Module was provided in an unsupported format", "Unknown ir was requested"),
     reports=("https://github.com/pytorch/TensorRT/issues/1453",),
 )
 

@@ -25,6 +25,7 @@ PATCH = Patch(
     "model wrote to that tensor.",
     fix="Drops the view after tracing instead of during it.",
     last="2.14",
+    symptoms=("View operation returned a tensor that is the same as the input base tensor",),
 )
 
 _ALIAS = torch.ops.aten.alias.default

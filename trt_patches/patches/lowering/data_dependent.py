@@ -21,6 +21,7 @@ PATCH = Patch(
     fault="On TensorRT-RTX `nonzero` and a float from `.item()` abort the build through 2.14,"
     " and a size with no upper bound gets an unusable profile.",
     fix="Runs those nodes in PyTorch.",
+    symptoms=("This is only available in non TensorRT-RTX environments",),
 )
 
 

@@ -25,6 +25,7 @@ PATCH = Patch(
     fault="With symbolic bounds: wrong lengths and types, and failed builds for half types, "
     "fractional steps and values beyond int32.",
     fix="An exact length, and values computed in int64 or float32.",
+    symptoms=("Could not get tensor shape",),
 )
 
 Number = float | Dim

@@ -21,6 +21,7 @@ PATCH = Patch(
     "rounded to `dtype` first, and long rows and other axes are slow.",
     fix="The cumulative layer in PyTorch's types: blocked for long rows, transposed for "
     "other axes, and plain sums for small tensors.",
+    symptoms=("IndexError: Out of bounds",),
     reports=(
         "https://github.com/pytorch/TensorRT/pull/4706",
         "https://github.com/pytorch/TensorRT/pull/4511",

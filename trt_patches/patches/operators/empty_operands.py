@@ -19,6 +19,7 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="Arithmetic on an empty tensor, such as an empty slice, or flipping one fails the build.",
     fix="Broadcasts a size of 0 like any other, and skips the flip.",
+    symptoms=("Could not get tensor shape",),
 )
 
 

@@ -17,6 +17,7 @@ PATCH = Patch(
     fault="A size that is 1 only at run time is not broadcast.",
     fix="The stride is chosen at run time.",
     last="2.14",
+    symptoms=("infer_shapes error code: -1",),
 )
 
 

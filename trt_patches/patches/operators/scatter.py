@@ -41,6 +41,7 @@ PATCH = Patch(
     "from 2.14 an out-of-place cache write changes the caller's tensor.",
     fix="Converters for `slice_scatter`, `select_scatter`, `index_copy`, `scatter`, "
     "`scatter_add`, `masked_scatter`, `copy` and `empty`.",
+    symptoms=("array is too big",),
 )
 
 aten = torch.ops.aten

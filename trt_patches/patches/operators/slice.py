@@ -18,6 +18,7 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="Negative and out-of-range bounds fail or read out of bounds on dynamic axes.",
     fix="Python's clamping, at run time where the size ranges do not decide it.",
+    symptoms=("Could not get tensor shape",),
 )
 
 

@@ -92,7 +92,8 @@ def define_network(inner: Inner, owner: Any) -> Any:
             if not found or is_fatal(error):
                 raise
     if found:
-        first, kind = next(iter(found.values())), FailedNodes
+        first = next(iter(found.values()))
+        kind: type = FailedNodes
         if isinstance(first, unsupported := upstream.hook("unsupported")):  # callers catch it
             kind = type(kind.__name__, (kind, unsupported), {})
         raise kind(found) from first

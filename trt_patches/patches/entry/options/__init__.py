@@ -26,6 +26,7 @@ from .table import NO_REFIT, TABLE, Request
 PATCH = Patch(
     fault="Old options crash or are silently ignored, as are misspelt ones.",
     fix="Translates them, with a warning that gives the modern spelling.",
+    symptoms=("Use flag `immutable_weights` only",),
 )
 
 Inner = Callable[..., Any]

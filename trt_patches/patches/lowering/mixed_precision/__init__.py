@@ -32,6 +32,7 @@ PATCH = Patch(
     fault="Autocast crashes on dynamic sizes, casts indices, and rounds rotary angles and the"
     " inputs of norms.",
     fix="Half precision for matrix products, convolutions and attention, found by data flow.",
+    symptoms=("'SymInt' object has no attribute 'to'",),
 )
 
 Inner = Callable[..., Any]
