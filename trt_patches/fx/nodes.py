@@ -134,3 +134,7 @@ def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:
 
 def is_size_arithmetic(node: Node) -> bool:
     return all(isinstance(n, (int, torch.SymInt)) for n in value_of((node, *node.args)))
+
+
+def makes_floats(node: Node) -> bool:
+    return bool(value_of(node).is_floating_point())

@@ -118,11 +118,6 @@ def guard_on_value(source: Any) -> None:
     guards.install_guard(source.make_guard(guards.GuardBuilder.EQUALS_MATCH))
 
 
-def dynamo_config(**changes: Any) -> Any:
-    """A context manager."""
-    return torch._dynamo.config.patch(**changes)
-
-
 def limit_symbol(size: Any, most: int) -> None:
     """Gives an upper bound to a size that is one symbol and has none."""
     ranges, symbol = shape_env_of(size).var_to_range, expression_of(size)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import value_of
+from trt_patches.fx.nodes import makes_floats
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -90,12 +90,8 @@ def divide(call: Call, a: Operand, b: Operand, rounding_mode: str) -> Tensor:
     return _truncated((first / second).cast(call.dtype))
 
 
-def _of_floats(node: Node) -> bool:
-    return bool(value_of(node).is_floating_point())
-
-
 def _rounds(node: Node) -> bool:
-    return _of_floats(node) and node.kwargs.get("rounding_mode") is not None
+    return makes_floats(node) and node.kwargs.get("rounding_mode") is not None
 
 
 def install(edits: Edits) -> None:
@@ -111,7 +107,7 @@ def install(edits: Edits) -> None:
     }
     for names, converter in converters.items():
         for op in overloads(names):
-            register(edits, op, converter, takes=_of_floats, any_volume=True)
+            register(edits, op, converter, takes=makes_floats, any_volume=True)
     for op in overloads("div.Tensor_mode div.Scalar_mode"):
         register(edits, op, divide, takes=_rounds, any_volume=True)
 

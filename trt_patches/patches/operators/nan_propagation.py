@@ -7,13 +7,12 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
-from torch.fx import Node
 
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.reducing import axes_of, dropped
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import value_of
+from trt_patches.fx.nodes import makes_floats
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -58,10 +57,6 @@ def _reduced(
     return dropped(where(has_nan.equals(0), how(x, *axes), math.nan), axes, keepdim)
 
 
-def _of_floats(node: Node) -> bool:
-    return bool(value_of(node).is_floating_point())
-
-
 def install(edits: Edits) -> None:
     converters: dict[str, Callable[..., Tensor]] = {
         "maximum": functools.partial(_picked, Tensor.at_least),
@@ -73,7 +68,7 @@ def install(edits: Edits) -> None:
     }
     for names, converter in converters.items():
         for op in overloads(names):
-            register(edits, op, converter, takes=_of_floats, any_volume=True)
+            register(edits, op, converter, takes=makes_floats, any_volume=True)
 
 
 def cases() -> list[Case]:
