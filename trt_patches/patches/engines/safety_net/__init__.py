@@ -12,69 +12,14 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
-from trt_patches.conversion.operands import as_tensor as as_tensor
-from trt_patches.conversion.operands import engine_dtype as engine_dtype
-from trt_patches.conversion.register import Call as Call
-from trt_patches.conversion.register import current_net as current_net
-from trt_patches.conversion.register import register as register
-from trt_patches.errors import LOG as LOG
 from trt_patches.errors import ConversionError, strict, warn
-from trt_patches.fx.emit import emit as emit
-from trt_patches.fx.families import ATTENTION as ATTENTION
-from trt_patches.fx.families import overloads as overloads
-from trt_patches.fx.families import packets as packets
-from trt_patches.fx.nodes import arguments as arguments
-from trt_patches.fx.nodes import bounds as bounds
 from trt_patches.fx.nodes import describe, named_in
-from trt_patches.fx.nodes import is_dynamic as is_dynamic
-from trt_patches.fx.nodes import known_equal as known_equal
-from trt_patches.fx.nodes import packet_of as packet_of
-from trt_patches.fx.nodes import tensors_of as tensors_of
-from trt_patches.fx.nodes import value_of as value_of
-from trt_patches.network import BYTES as BYTES
-from trt_patches.network import HALVES as HALVES
-from trt_patches.network import HELD as HELD
-from trt_patches.network import MAX_RANK as MAX_RANK
-from trt_patches.network import Dim as Dim
-from trt_patches.network import Size as Size
-from trt_patches.network import Tensor as Tensor
-from trt_patches.network import accumulator as accumulator
-from trt_patches.network import broadcast_shapes as broadcast_shapes
-from trt_patches.network import ceil_div as ceil_div
-from trt_patches.network import concat as concat
-from trt_patches.network import constant as constant
-from trt_patches.network import full as full
-from trt_patches.network import highest as highest
-from trt_patches.network import iota as iota
-from trt_patches.network import is_static as is_static
-from trt_patches.network import lowest as lowest
-from trt_patches.network import maximum as maximum
-from trt_patches.network import minimum as minimum
-from trt_patches.network import product as product
-from trt_patches.network import same as same
-from trt_patches.network import scalar as scalar
-from trt_patches.network import take as take
-from trt_patches.network import take_along as take_along
-from trt_patches.network import where as where
-from trt_patches.network import wrap as wrap
-from trt_patches.patching.case import Case as Case
-from trt_patches.patching.case import Compile as Compile
-from trt_patches.patching.case import batch_and_length as batch_and_length
-from trt_patches.patching.case import grids as grids
-from trt_patches.patching.case import length as length
-from trt_patches.patching.case import rows as rows
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
-from trt_patches.upstream.partitioning import always_partition as always_partition
 from trt_patches.upstream.partitioning import forget_partition
 from trt_patches.upstream.pytorch import limit_symbol
-from trt_patches.upstream.pytorch import real_tensors as real_tensors
-from trt_patches.upstream.pytorch import tree_leaves as tree_leaves
-from trt_patches.upstream.pytorch import tree_map_only as tree_map_only
-from trt_patches.upstream.registry import change_decompositions as change_decompositions
-from trt_patches.upstream.registry import decompose_first as decompose_first
 
 from . import detection
 from .bisection import first_failing
