@@ -7,6 +7,7 @@ The names in `__all__` are the whole public API.
 from __future__ import annotations
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from .errors import ConversionError, PatchError, PatchWarning, VerificationError
@@ -14,7 +15,7 @@ from .state import PatchStatus, apply, disabled, revert, status
 from .version import __version__
 
 if TYPE_CHECKING:
-    from .diagnose import Location, Report, locate, verify
+    from .diagnose import Location, Repair, Report, locate, repair, verify
 
 __all__ = [
     "ConversionError",
@@ -22,12 +23,14 @@ __all__ = [
     "PatchError",
     "PatchStatus",
     "PatchWarning",
+    "Repair",
     "Report",
     "VerificationError",
     "__version__",
     "apply",
     "disabled",
     "locate",
+    "repair",
     "revert",
     "status",
     "verify",
@@ -40,4 +43,10 @@ def __getattr__(name: str) -> Any:
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
-apply()
+try:
+    apply()
+except ValueError as error:
+    if sys.argv[:1] != ["-m"] or sys.orig_argv[-len(sys.argv)].removeprefix("-m") != __name__:
+        raise
+    print(f"python -m {__name__}: error: {error}", file=sys.stderr)  # before its `main` can
+    sys.exit(2)

@@ -47,9 +47,10 @@ def _status(as_json: bool) -> bool:
 
 
 def _seconds(text: str) -> float:
-    if not 0 < float(text) < 1e6:
-        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
-    return float(text)
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
 
 
 def main() -> int:

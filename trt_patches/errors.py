@@ -62,3 +62,13 @@ def one_line(error: BaseException) -> str:
 
 def package_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """By PyTorch's type for it or TensorRT's text, also further down the chain of causes."""
+    if error is None:
+        return False
+    said = f"{type(error).__name__}{error}".lower().replace(" ", "")
+    return (
+        isinstance(error, MemoryError) or "outofmemory" in said or is_out_of_memory(error.__cause__)
+    )

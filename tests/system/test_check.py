@@ -9,6 +9,7 @@ from support.harness import GPU, RELEASE, is_applied, python
 
 import trt_patches
 from trt_patches.check.judge import all_cases, cases_of, judge
+from trt_patches.patching import journal
 from trt_patches.patching.catalog import NAMES, record
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import RELEASES
@@ -16,6 +17,9 @@ from trt_patches.upstream.registry import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = all_cases()
+# These act alike on every compile, only when a module runs, or by what they keep stock from doing.
+UNRECORDED = """build_errors compile_record full_compilation launches size_ranges threads
+whole_attention""".split()
 
 
 def sampled(patch, value, name):
@@ -38,10 +42,12 @@ def _graphs_as_on_a_gpu(gpu_attention, monkeypatch):
 
 
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
-@pytest.mark.parametrize("case", [sampled(p, case, case.name) for p, case in CASES])
-def test_patched(case):
-    verdict = judge(case, engines_run=True)
-    assert verdict.verdict == "ok", verdict.detail
+@pytest.mark.parametrize("name", [sampled(name, name, name) for name in NAMES])
+def test_patched(name):
+    with journal.kept() as (acted, _):
+        verdicts = {case.name: judge(case, engines_run=True) for case in cases_of(name)}
+    assert {case: v for case, v in verdicts.items() if v.verdict != "ok"} == {}
+    assert name in acted or name in UNRECORDED or not is_applied(name)
 
 
 def failures(name):
@@ -80,3 +86,12 @@ def test_the_command():
 def test_the_command_fails_when_a_patched_case_overruns():
     done = python("-m", "trt_patches", "check", "-k", "x[:, -1:]", "--timeout", "0.001", ok=False)
     assert "timeout: no result in 0.001 s" in done.stdout
+
+
+@pytest.mark.once
+def test_bad_input_gets_one_plain_line():
+    done = python("-m", "trt_patches", "status", ok=False, TRT_PATCHES_DISABLE="cumsun")
+    [line] = done.stderr.splitlines()
+    assert (done.returncode, "did you mean 'cumsum'" in line) == (2, True)
+    done = python("-m", "trt_patches", "check", "--timeout", "abc", ok=False)
+    assert done.stderr.endswith("--timeout: abc is not a positive number of seconds\n")

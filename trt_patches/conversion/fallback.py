@@ -11,14 +11,16 @@ from torch.fx import Node
 from trt_patches.errors import LOG
 from trt_patches.fx.marks import DECLINED
 from trt_patches.fx.nodes import describe
+from trt_patches.patching import journal
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.registry import hide_converters
 
 Declines = Callable[[Node, Any], str | None]  # of a node and the settings: the reason, if any
 
 
-def declined(node: Node, reason: str | None) -> bool:
+def declined(patch: str, node: Node, reason: str | None) -> bool:
     """Logs a reason once, though a node is looked up many times."""
+    journal.note(patch, reason)
     if reason and node.meta.get(DECLINED) != reason:
         node.meta[DECLINED] = reason
         LOG.debug("%s runs in PyTorch: %s", describe(node), reason)
@@ -29,7 +31,7 @@ def keep_in_pytorch(edits: Edits, declines: Declines) -> None:
     """For nodes of any operator. It overrules every converter, the user's too."""
 
     def hides(node: Node, settings: Any) -> bool:
-        if declined(node, declines(node, settings)):
+        if declined(edits.name, node, declines(node, settings)):
             return True
         wholes = node.all_input_nodes[:1] if node.target is operator.getitem else ()
         return any(declines(whole, settings) for whole in wholes)  # a tuple cannot enter an engine

@@ -13,6 +13,7 @@ from trt_patches import upstream
 from trt_patches.errors import ConversionError
 from trt_patches.fx.nodes import describe, tensors_of, value_of
 from trt_patches.network import BYTES, HELD, Dim, Net, Tensor, weak_typing
+from trt_patches.patching import journal
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.pytorch import schema_of, tree_leaves
@@ -73,6 +74,7 @@ def register(
 
     def validator(node: Node, settings: Any = None) -> bool:
         return is_ours(node) and not declined(
+            edits.name,
             node,
             unholdable(node, settings)
             or (None if any_volume else too_large(node))
@@ -80,6 +82,7 @@ def register(
         )
 
     def converter(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
+        journal.note(edits.name)
         node = interpreter.current_node()
         cause = None
         with interpreter.logged_errors() as errors:

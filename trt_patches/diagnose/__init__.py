@@ -1,7 +1,9 @@
-"""Comparing a compiled model with eager PyTorch, and finding the operator that departs from it."""
+"""Comparing a compiled model with eager PyTorch, and finding and avoiding what departs from it."""
 
-from .bisection import Location, locate
+from .bisection import locate
+from .location import Location
+from .repairing import Repair, repair
 from .report import Report
 from .verification import verify
 
-__all__ = ["Location", "Report", "locate", "verify"]
+__all__ = ["Location", "Repair", "Report", "locate", "repair", "verify"]

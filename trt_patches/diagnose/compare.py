@@ -3,38 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from trt_patches.fx.nodes import brief
-from trt_patches.upstream.pytorch import keystr, tree_flatten_with_path, tree_leaves
 
-_ROUNDINGS = 4
-_LEAST_RELATIVE = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded
-_LEAST_ABSOLUTE = 1e-6
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """The user's `rtol` and `atol`, or else what rounding explains."""
-
-    rtol: float | None = None
-    atol: float | None = None
-    epsilon: float = 0.0  # of the coarsest arithmetic on the way
-    products: int = 0  # rounding errors add up like a random walk over these
-
-    def limit(self, want: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-        size = want.abs()
-        if self.rtol is not None or self.atol is not None:
-            return (self.atol or 0) + (self.rtol or 0) * size
-        epsilon = max(self.epsilon, torch.finfo(dtype).eps)
-        relative = max(_ROUNDINGS * epsilon * math.sqrt(1 + self.products), _LEAST_RELATIVE)
-        ordinary = size[size < torch.finfo(dtype).max / 4]  # masks would dwarf the rest
-        typical = ordinary.square().mean().sqrt() if ordinary.numel() else 0
-        return _LEAST_ABSOLUTE + relative * (size + typical)
+from .leaves import Leaf
+from .tolerance import Tolerance
 
 
 @dataclass(frozen=True)
@@ -42,54 +22,99 @@ class Comparison:
     what: str  # such as "output[1]", "input[0]" or "buffer keys"
     problem: str | None = None
     max_error: float | None = None
+    ratio: float | None = None  # its error against a wider run, as a multiple of eager's own
+    estimated: bool = False  # the wider run was of no use for it, so rounding was estimated
 
 
-def compare(what: str, want: Any, got: Any, tolerance: Tolerance) -> Iterator[Comparison]:
-    """One comparison for each leaf of a nested result."""
-    wanted, found = tree_flatten_with_path(want)[0], tree_leaves(got)
-    if len(wanted) != len(found):
-        yield Comparison(what, f"has {len(found)} values, expected {len(wanted)}")
+def compare(
+    what: str,
+    want: list[Leaf],
+    got: list[Leaf],
+    references: Sequence[list[Leaf]],
+    tolerance: Tolerance,
+) -> Iterator[Comparison]:
+    """One comparison for each leaf. `references` are the results that `Tolerance` asks for."""
+    if problem := _structure(want, got):
+        yield Comparison(what, problem)
         return
-    for (path, a), b in zip(wanted, found, strict=True):
-        yield Comparison(what + keystr(path), *_leaf(a, b, tolerance))
+    if any(_structure(want, reference) for reference in references):
+        references = ()
+    for a, b, *others in zip(want, got, *references, strict=True):
+        yield _leaf(what + a.path, a.value, b.value, [leaf.value for leaf in others], tolerance)
 
 
-def _leaf(want: Any, got: Any, tolerance: Tolerance) -> tuple[str | None, float | None]:
-    if isinstance(want, (bool, int, float)):  # an engine gives numbers as tensors
-        if isinstance(got, torch.Tensor) and got.numel() == 1:
-            got = got.item()
-        if isinstance(want, float) and isinstance(got, float):
-            return _values(torch.tensor(want), torch.tensor(got), tolerance)
-    if not isinstance(want, torch.Tensor):
+def compare_by(function: Callable[[Any, Any], Any], want: Any, got: Any) -> Comparison:
+    """By the user's function, which may assert, or return a truth value or what is wrong."""
+    try:
+        verdict = function(want, got)
+    except AssertionError as error:
+        verdict = " ".join(str(error).split()) or False
+    if isinstance(verdict, str):
+        return Comparison("output", verdict or None)
+    agrees = torch.as_tensor(True if verdict is None else verdict)
+    if agrees.dtype != torch.bool:
+        raise TypeError(f"compare must return True, False, None or a message, not {verdict!r}")
+    name = getattr(function, "__name__", "compare")
+    return Comparison("output", None if agrees.all() else f"{name} says that it differs")
+
+
+def _structure(want: list[Leaf], got: list[Leaf]) -> str | None:
+    for verb, ours, theirs in (("lacks", want, got), ("has an extra", got, want)):
+        names = {leaf.names for leaf in theirs}
+        if odd := [leaf.path for leaf in ours if leaf.names and leaf.names not in names]:
+            return f"{verb} {', '.join(odd)}"
+    if len(want) != len(got):
+        return f"has {len(got)} values, expected {len(want)}"
+    moved = (
+        f"has {b.path} for {a.path}" for a, b in zip(want, got, strict=True) if a.names != b.names
+    )
+    return next(moved, None)
+
+
+def _leaf(what: str, want: Any, got: Any, others: list[Any], tolerance: Tolerance) -> Comparison:
+    if isinstance(want, (bool, int, float)) and isinstance(got, Tensor) and got.numel() == 1:
+        got = got.item()  # an engine gives numbers as tensors
+    if isinstance(want, (float, np.ndarray)) and type(want) is type(got):
+        want, got, *others = map(torch.as_tensor, (want, got, *others))
+    if not isinstance(want, Tensor):
         equal = type(want) is type(got) and want == got
-        return None if equal else f"is {got!r}, expected {want!r}", None
-    if not isinstance(got, torch.Tensor) or (want.shape, want.dtype) != (got.shape, got.dtype):
-        return f"is {brief(got)}, expected {brief(want)}", None
-    got = got.to(want.device)
-    if want.is_complex():
-        want, got = torch.view_as_real(want.resolve_conj()), torch.view_as_real(got.resolve_conj())
-    return _values(want, got, tolerance)
+        return Comparison(what, None if equal else f"is {got!r}, expected {want!r}")
+    if not isinstance(got, Tensor) or (want.shape, want.dtype) != (got.shape, got.dtype):
+        return Comparison(what, f"is {brief(got)}, expected {brief(want)}")
+    if not all(isinstance(other, Tensor) and other.shape == want.shape for other in others):
+        others = []
+    want, got, *others = (_real(t.to(want.device)) for t in (want, got, *others))
+    return _values(what, want, got, others, tolerance)
+
+
+def _real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _values(
-    want: torch.Tensor, got: torch.Tensor, tolerance: Tolerance
-) -> tuple[str | None, float]:
+    what: str, want: Tensor, got: Tensor, others: list[Tensor], tolerance: Tolerance
+) -> Comparison:
     wrong = (want != got) & ~(want.isnan() & got.isnan())
     if not wrong.any():
-        return None, 0.0
+        return Comparison(what, None, 0.0)
+    ratio, estimated = None, False
     if want.is_floating_point():
         error = (got.double() - want.double()).abs().nan_to_num(math.inf, math.inf).where(wrong, 0)
-        wrong &= error.isinf() | (error > tolerance.limit(want.double(), want.dtype))
+        finite = want.double().isfinite() & got.double().isfinite()
+        found = tolerance.judge(want[finite], got[finite], [other[finite] for other in others])
+        wrong[finite] &= found.wrong
+        ratio, estimated = found.ratio, bool(others and found.ratio is None and finite.any())
     else:
         error = (got.long() - want.long()).double().abs()
-    largest = error.max().item()
-    if not wrong.any():
-        return None, largest
+    problem = _described(want, got, wrong, error) if wrong.any() else None
+    if problem and ratio is not None and error.isfinite().all():
+        problem += f"; the error is {ratio:.3g} times eager's own"
+    return Comparison(what, problem, error.max().item(), ratio, estimated)
+
+
+def _described(want: Tensor, got: Tensor, wrong: Tensor, error: Tensor) -> str:
     worst = [int(i) for i in torch.unravel_index(error.where(wrong, -1).argmax(), want.shape)]
     ours, theirs = (t[tuple(worst)].item() for t in (got, want))
-    values = (
-        f"{ours:.6g}, expected {theirs:.6g}"
-        if isinstance(ours, float)
-        else f"{ours}, expected {theirs}"
-    )
-    return f"{int(wrong.sum())} of {want.numel()} values differ; at {worst} it is {values}", largest
+    form = ".6g" if isinstance(ours, float) else ""
+    count = f"{int(wrong.sum())} of {want.numel()} values differ"
+    return f"{count}; at {worst} it is {ours:{form}}, expected {theirs:{form}}"

@@ -71,6 +71,10 @@ def prefix(program: ExportedProgram, last: Node) -> ExportedProgram:
 def _distinct(graph: Graph, node: Node) -> Node:
     """Stock engines can lose an output that is also an input or another output."""
     value = value_of(node)
+    if value.dtype in (torch.uint8, torch.int8):  # an engine computes with neither
+        widened = graph.call_function(aten._to_copy.default, (node,), {"dtype": torch.float32})
+        widened.meta["val"] = value.float()
+        return widened
     aliases = any(share_storage(value, other) for other in tensors_of(node.args))
     if not aliases or value.is_complex():
         return node

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from trt_patches.fx.families import PRODUCTS
+from trt_patches.fx.families import multiplies_matrices
 from trt_patches.upstream.pytorch import TorchDispatchMode, tree_leaves
 
 aten = torch.ops.aten
@@ -22,7 +22,8 @@ class Probe(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.epsilon, self.products = 0.0, 0
+        self.products, self.multiplies_float32 = 0, False
+        self.floats: set[torch.dtype] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         packet = getattr(func, "overloadpacket", func)
@@ -30,10 +31,13 @@ class Probe(TorchDispatchMode):
             if index.numel() and not -size <= int(index.min()) <= int(index.max()) < size:
                 raise IndexError(f"{packet} gets an index that is out of range for size {size}")
         result = func(*args, **(kwargs or {}))
-        self.products += packet in PRODUCTS or "attention" in packet.__name__
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.float16, torch.bfloat16):
-                self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
+        if multiplies_matrices(func):
+            self.products += 1
+            self.multiplies_float32 |= any(
+                getattr(x, "dtype", None) == torch.float32 for x in tree_leaves(args[:2])
+            )
+        tensors = (t for t in tree_leaves(result) if isinstance(t, torch.Tensor))
+        self.floats.update(tensor.dtype for tensor in tensors if tensor.is_floating_point())
         return result
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -11,18 +10,20 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from trt_patches.errors import one_line
+from trt_patches.errors import one_line, strict
 from trt_patches.patching import installed
-from trt_patches.upstream.pytorch import tree_map_only
 
-from .compare import Tolerance, compare
+from . import compare as comparing
+from .arithmetic import Coarser, Wider
 from .placement import Placement, placement
 from .probe import Probe
 from .report import Report, SampleResult
+from .runs import Effects, Model, Runs, Side
 from .samples import Sample, at_other_sizes, parse
-from .snapshot import Snapshot, buffers_of, overwrite, preserved
+from .snapshot import Weights, preserved
+from .tolerance import Tolerance
 
-Model = Callable[..., Any]
+Compare = Callable[[Any, Any], Any]
 _TF32_EPSILON = 2**-10  # engines multiply float32 matrices in TF32
 
 
@@ -34,19 +35,27 @@ def verify(
     sizes: bool | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    compare: Compare | None = None,
 ) -> Report:
-    """Compares outputs, inputs after the call and buffers with eager PyTorch.
+    """Compares outputs, inputs after the call, buffers and written parameters with eager PyTorch.
 
     `samples` is a list, each item a tuple of arguments, a dict of keywords or one tensor. They run
     in order, so state carries over, and afterwards everything is as it was. An exported program
     needs none: it has its example. `sizes` adds its smallest, its largest and an odd size, and is
-    on when there are no samples. Integers must be equal; floats must be within `rtol` and `atol`
-    as in `torch.isclose`, or by default within what rounding explains.
+    on when there are no samples.
+
+    Integers must be equal. The error of floats against a run in wider precision may be about twice
+    eager's own, unless `rtol` and `atol` set a limit as in `torch.isclose`. For the output,
+    `compare(expected, actual)` may decide instead: it asserts, or returns a truth value or what is
+    wrong.
     """
     program = model if isinstance(model, ExportedProgram) else None
     eager: Model = model.module() if isinstance(model, ExportedProgram) else model
+    tolerance = Tolerance(rtol, atol)
     if not callable(eager) or not callable(compiled):
         raise TypeError("verify takes a model or an exported program, and then a compiled module")
+    if not (compare is None or callable(compare)):
+        raise TypeError(f"compare must be a function of two outputs, not {compare!r}")
     if program is None and (sizes or samples is None):
         raise ValueError(
             "pass samples, or as the model the exported program, which knows its sizes"
@@ -55,75 +64,107 @@ def verify(
     made_up = program and (samples is None if sizes is None else sizes)
     others = list(at_other_sizes(program, given[0])) if program and made_up else []
 
-    with preserved(eager, compiled):
-        pair = _Pair(eager, compiled)
-        where, tolerance = pair.survey(given[0], Tolerance(rtol, atol))
-        results = [pair.run(f"sample {n}", sample, tolerance) for n, sample in enumerate(given)]
+    with preserved(eager, compiled) as weights:
+        judge = _Judge(eager, compiled, tolerance, compare)
+        where = judge.survey(given[0], weights)
+        results = [judge.run(f"sample {n}", sample) for n, sample in enumerate(given)]
         for label, sample in others:
-            if refusal := pair.refusal(sample):
+            if refusal := judge.refusal(sample):
                 results.append(SampleResult(label, str(sample), skipped=refusal))
             else:
-                results.append(pair.run(label, sample, tolerance))
-    return Report(tuple(results), where.engines, where.pytorch_ops, tuple(installed.active()))
+                results.append(judge.run(label, sample))
+    return Report(
+        tuple(results),
+        where.engines,
+        where.pytorch_ops,
+        tuple(installed.active()),
+        judged_by=judge.basis,
+        changed_by=where.changed_by,
+        pytorch_nodes=where.pytorch_nodes,
+        needs_an_engine=strict(),
+    )
 
 
-class _Pair:
-    """Each side has a history of its own, even where the two share buffers."""
+class _Judge:
+    def __init__(
+        self, eager: Model, compiled: Model, tolerance: Tolerance, compare: Compare | None
+    ) -> None:
+        self._runs, self._eager, self._compiled = Runs(eager, compiled), Side(eager), Side(compiled)
+        self._tolerance, self._compare = tolerance, compare
+        self._references: list[Side] = []
+        self._basis = f"rtol={tolerance.rtol or 0} and atol={tolerance.atol or 0}"
 
-    def __init__(self, eager: Model, compiled: Model) -> None:
-        self._eager, self._compiled = eager, compiled
-        own = buffers_of(compiled)
-        for name, buffer in buffers_of(eager).items():  # earlier calls may have parted them
-            if name in own and own[name].shape == buffer.shape:
-                overwrite(own[name], buffer)
-        self._states = dict.fromkeys(("eager", "compiled"), Snapshot(eager, compiled))
-        # Once freed, eager's results could be found in memory by an engine that writes nothing.
-        self._held: deque[Any] = deque(maxlen=2)
+    @property
+    def basis(self) -> str:
+        own = "your comparison for the output; for the rest, " if self._compare else ""
+        return own + self._basis
 
-    def survey(self, sample: Sample, tolerance: Tolerance) -> tuple[Placement, Tolerance]:
+    def survey(self, sample: Sample, weights: Weights) -> Placement:
+        """Trial calls show what runs where, how coarse the arithmetic is, and what is written."""
+
         def attempt() -> None:
             with contextlib.suppress(Exception):  # the real run reports it
-                self._call("compiled", sample)
+                self._runs.trial(self._compiled, sample)
 
-        if not isinstance(self._compiled, torch.fx.GraphModule):
+        compiled = self._compiled.function
+        if not isinstance(compiled, torch.fx.GraphModule):
             attempt()  # torch.compile compiles now
-        where, probe = placement(self._compiled, attempt), Probe()
-        with contextlib.suppress(Exception):  # it only refines the tolerance
-            self._call("eager", sample, probe)
-        epsilon = max(probe.epsilon, where.autocast_epsilon, _TF32_EPSILON if probe.products else 0)
-        return where, replace(tolerance, epsilon=epsilon, products=probe.products)
+        where, probe = placement(compiled, attempt), Probe()
+        with contextlib.suppress(Exception):  # likewise
+            self._runs.trial(self._eager, sample, probe)
+        self._runs.track_writes(weights)
+        if not self._tolerance.is_explicit:
+            self._choose_references(probe, where.half)
+        return where
+
+    def _choose_references(self, probe: Probe, half: torch.dtype | None) -> None:
+        halves = [torch.finfo(dtype).eps for dtype in probe.floats if dtype.itemsize == 2]
+        wide = torch.float32 if halves else torch.float64
+        self._references = [Side(self._eager.function, Wider(wide))]
+        self._basis = f"eager's own error against a run in {_name(wide)}"
+        epsilon = max(halves, default=0)
+        if probe.multiplies_float32:
+            self._references.append(Side(self._eager.function, Coarser(half)))
+            self._basis += f", allowing for products in {_name(half) if half else 'TF32'}"
+            epsilon = max(epsilon, torch.finfo(half).eps if half else _TF32_EPSILON)
+        self._tolerance = replace(self._tolerance, epsilon=epsilon, products=probe.products)
+        if probe.floats == {torch.float64}:
+            self._estimate("no type is wider than float64")
+
+    def _estimate(self, reason: str) -> None:
+        self._references = []
+        self._basis = f"an estimate of rounding from the types and the depth, since {reason}"
 
     def refusal(self, sample: Sample) -> str | None:
         try:
-            self._call("eager", sample, Probe())
+            self._runs.trial(self._eager, sample, Probe())
         except Exception as error:
             return one_line(error)
         return None
 
-    def run(self, label: str, sample: Sample, tolerance: Tolerance) -> SampleResult:
-        want = self._effects("eager", sample)
+    def run(self, label: str, sample: Sample) -> SampleResult:
+        want = self._runs.effects(self._eager, sample)
+        references = self._reference_runs(sample)
         try:
-            got = self._effects("compiled", sample)
+            got = self._runs.effects(self._compiled, sample)
         except Exception as error:
             return SampleResult(label, str(sample), error=one_line(error))
-        found = (c for what in want for c in compare(what, want[what], got.get(what), tolerance))
+        found = []
+        for what, leaves in want.leaves.items():
+            if what == "output" and self._compare:
+                found.append(comparing.compare_by(self._compare, want.output, got.output))
+            else:
+                ours, *others = (run.leaves.get(what, []) for run in (got, *references))
+                found += comparing.compare(what, leaves, ours, others, self._tolerance)
         return SampleResult(label, str(sample), tuple(found))
 
-    def _call(self, side: str, sample: Sample, probe: Probe | None = None) -> tuple[Any, Sample]:
-        self._states[side].restore()
-        inputs = sample.copy()
-        function = self._eager if side == "eager" else self._compiled
-        with probe or contextlib.nullcontext():
-            output = function(*inputs.args, **inputs.kwargs)
-        if side == "eager":
-            self._held.append(output)
-        return output, inputs
+    def _reference_runs(self, sample: Sample) -> list[Effects]:
+        try:
+            return [self._runs.effects(side, sample) for side in self._references]
+        except Exception as error:
+            self._estimate(f"the wider run raised {one_line(error)}")
+            return []
 
-    def _effects(self, side: str, sample: Sample) -> dict[str, Any]:
-        output, inputs = self._call(side, sample)
-        own = buffers_of(self._compiled) if side == "compiled" else {}
-        effects = {"output": output, "input": inputs.args, "keyword": inputs.kwargs}
-        effects |= {f"buffer {k}": own.get(k, v) for k, v in buffers_of(self._eager).items()}
-        self._states[side] = Snapshot(self._eager, self._compiled)
-        copies: dict[str, Any] = tree_map_only(torch.Tensor, torch.clone, effects)
-        return copies
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

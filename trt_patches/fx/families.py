@@ -29,3 +29,11 @@ ATTENTION = frozenset(
 
 CONVOLUTIONS = packets("convolution conv1d conv2d conv3d")
 PRODUCTS = ATTENTION | CONVOLUTIONS | packets("mm bmm addmm baddbmm linear matmul mv dot einsum")
+_FUSED = ("attention", "rnn", "lstm", "gru", "transformer", "trilinear", "conv_transpose")
+
+
+def multiplies_matrices(op: Any) -> bool:
+    """Also of the fused operators that only eager PyTorch has."""
+    packet = getattr(op, "overloadpacket", None)
+    name = getattr(packet, "__name__", "")
+    return packet in PRODUCTS or any(word in name for word in _FUSED)

@@ -1,4 +1,5 @@
-"""Keys in `node.meta` that one part of this library sets and another reads."""
+"""Keys in the `meta` of a node or a module that one part of this library sets and another reads."""
 
 REPLAYS_A_WRITE = "trt_patches_write"  # the node repeats a write of the model behind the engines
 DECLINED = "trt_patches_declined"  # why the node runs in PyTorch
+RECORD = "trt_patches"  # of a compiled module: what the patches did, in plain values

@@ -20,9 +20,9 @@ _intercepted: dict[FunctionType, _Interception] = {}
 class Edits(ExitStack):
     """The changes of one patch. `close()` undoes them, last first."""
 
-    def __init__(self, rank: int = 0) -> None:
+    def __init__(self, rank: int = 0, name: str = "") -> None:
         super().__init__()
-        self._rank = rank
+        self._rank, self.name = rank, name
 
     def intercept(self, function: Any, wrapper: Wrapper, outermost: bool = False) -> None:
         """Sends every call of `function` through `wrapper`.

@@ -38,7 +38,7 @@ def reconcile(wanted: Sequence[str], caveats: Sequence[str]) -> None:
 
 
 def _install(name: str) -> bool:
-    edits = Edits(rank=order.rank(name))
+    edits = Edits(order.rank(name), name)
     failed.pop(name, None)
     not_needed.pop(name, None)
     try:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 # Each name, and why it comes before those below it.
 OUTERMOST_FIRST = {
+    "compile_record": "it sees all that the others do",
     "torchscript": "it picks the frontend, and only the dynamo one has options to translate",
     "options": "the others read options by their modern names",
     "tracing": "it reads the inputs, which may have come as `input_signature`",

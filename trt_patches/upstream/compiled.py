@@ -13,6 +13,16 @@ def is_engine(path: str) -> bool:
     return path.rpartition(".")[2].startswith("_run_on_acc")
 
 
+def holds_engine(module: Any) -> bool:
+    """Of a module under any name, as `require_full_compilation` returns one."""
+    return "serialized_engine" in vars(module)
+
+
+def engines_in_script(module: Any) -> int:
+    graph = getattr(module, "inlined_graph", None) if hasattr(module, "forward") else None
+    return len(graph.findAllNodes("tensorrt::execute_engine")) if graph else 0
+
+
 def runs_engine(node: Node) -> bool:
     """Of a node in a saved program."""
     return str(node.target).startswith("tensorrt.execute_engine")

@@ -90,11 +90,6 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Counts the writes to it."""
-    return tensor._version
-
-
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 

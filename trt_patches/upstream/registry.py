@@ -9,6 +9,7 @@ from typing import Any
 
 from torch.fx import Node
 
+from trt_patches.patching import journal
 from trt_patches.patching.edits import Edits
 
 from .names import hook
@@ -96,11 +97,31 @@ def change_decompositions(edits: Edits, changes: Mapping[Any, Callable[[Any], An
     def decompositions(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[Any, Any]:
         table = dict(inner(*args, **kwargs))
         for target, change in changes.items():
-            if (changed := change(table.pop(target, None))) is not None:
+            if (changed := _noting(edits.name, change, table.pop(target, None))) is not None:
                 table[target] = changed
         return table
 
     edits.intercept(hook("decompositions"), decompositions)
+
+
+def _noting(patch: str, change: Callable[[Any], Any], stock: Any) -> Any:
+    """The changed decomposition. It counts as the patch's work unless it hands over to stock."""
+    handed_over = False
+
+    def theirs(*args: Any, **kwargs: Any) -> Any:
+        nonlocal handed_over
+        result, handed_over = stock(*args, **kwargs), True
+        return result
+
+    def decompose(*args: Any, **kwargs: Any) -> Any:
+        nonlocal handed_over
+        handed_over = False
+        result = ours(*args, **kwargs)
+        journal.note(patch, result is not NotImplemented and not handed_over)
+        return result
+
+    ours = change(stock and theirs)
+    return ours and (stock if ours is theirs else decompose)
 
 
 def decompose_first(edits: Edits, functions: Mapping[Any, Callable[..., Any]]) -> None:

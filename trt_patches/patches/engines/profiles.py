@@ -13,6 +13,7 @@ import torch
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import bounds, expression_bounds, ranges_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -44,14 +45,23 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
         return inner(size, *filter(None, [user_symbol_bounds]))
     spans = {s: _span(size, s, user_symbol_bounds or {}) for s in expression.free_symbols}
     least, most = _extremes(expression, {s: (low, high) for s, (low, high, _) in spans.items()})
-    if any(guessed for _, _, guessed in spans.values()):
+    is_guessed = any(guessed for _, _, guessed in spans.values())
+    if is_guessed:
         if most > _MOST_DERIVED and not expression.is_Symbol:
             most = _ceiling(_MOST_DERIVED, example)
         if in_dynamo_backend():
             guard_at_most(size, most)
     # Only size 1, for which export does not vouch, would make it empty: some layers refuse that.
     floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
-    return {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
+    span = {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
+    journal.note(__name__, is_guessed or not _is_stocks(span, inner, size, user_symbol_bounds))
+    return span
+
+
+def _is_stocks(span: Any, inner: Callable[..., Any], size: Any, given: Any) -> bool:
+    with contextlib.suppress(AttributeError, TypeError, ValueError):
+        return bool(inner(size, *filter(None, [given])) == span)
+    return False
 
 
 def _span(size: Any, symbol: Any, given: Mapping[Any, Any]) -> tuple[int, int, bool]:

@@ -13,6 +13,7 @@ from trt_patches import upstream
 from trt_patches.conversion.operands import engine_dtype, is_type_recorded
 from trt_patches.conversion.register import current_net
 from trt_patches.network import wrap
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -44,6 +45,7 @@ def _conformed(node: Node, role: str, raw: Any, recorded: Any) -> Any:
     has_an_axis = recorded.dim() == 0 and tensor.may_be_single and not recorded.is_complex()
     if not (mistyped or has_an_axis) or not converts_by_stock(node):
         return raw
+    journal.note(__name__)
     tensor = tensor.cast(dtype) if mistyped else tensor
     return (tensor.reshape(()) if has_an_axis else tensor).raw
 

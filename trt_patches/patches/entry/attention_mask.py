@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from trt_patches import upstream
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -52,6 +53,7 @@ def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any
         )
         if unread and len(node.args) > 4:
             node.update_arg(4, False)
+        journal.note(__name__, node.args[3] is not None and getattr(settings, _OPTION) is not True)
     return inner(gm, settings)
 
 

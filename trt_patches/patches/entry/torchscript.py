@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 from trt_patches import upstream
 from trt_patches.errors import PatchError, PatchWarning, complain, one_line, warn
 from trt_patches.fx.nodes import value_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -69,6 +70,7 @@ def _for_dynamo(call: Mapping[str, Any]) -> dict[str, Any]:
     """The same call, of a module that the dynamo frontend can export."""
     if call.get("method_name", "forward") != "forward":
         raise ValueError("only the forward method of a TorchScript module can be converted")
+    journal.note(__name__)
     options = {_RENAMED.get(name, name): value for name, value in call.items()}
     for name in ("input_signature", "inputs", "allow_shape_tensors"):
         options.pop(name, None)

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import is_dynamic
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
@@ -57,6 +58,7 @@ class _Given:
         self.are_fixed = False
 
     def restored(self, examples: Any) -> Any:
+        journal.note(__name__)
         self.are_fixed = True
         return tree_map(
             lambda given, made: given if _is_value(given) else made, self.inputs, examples
@@ -142,6 +144,8 @@ def _distinct(examples: Any) -> Any:
 def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
     dynamic_shapes = dynamic_shapes | dict(enumerate(_positional.get()))
     args, kwargs = _distinct((args, kwargs))
+    parameters = inspect.signature(module.forward).parameters.values()
+    journal.note(__name__, any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters))
     module = _with_named_arguments(module, args, kwargs)
     ranges: dict[int, Any] = {}
     for key, value in (*enumerate(args), *kwargs.items()):
@@ -156,6 +160,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
         except upstream.hook("export_error"):
             if options.get("strict"):
                 raise
+        journal.note(__name__)
         with _AnyAttentionKernel():
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
 

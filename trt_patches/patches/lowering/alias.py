@@ -14,6 +14,7 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches import upstream
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
@@ -47,6 +48,7 @@ def _drop_aliases(gm: GraphModule) -> None:
         node.replace_all_uses_with(node.args[0])
         gm.graph.erase_node(node)
     if aliases:
+        journal.note(__name__)
         gm.recompile()
 
 

@@ -15,6 +15,7 @@ from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.emit import emit
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import known_equal, packet_of, tensors_of, value_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
@@ -162,6 +163,7 @@ def _is_ours(graph: Graph) -> bool:
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     if ours := _is_ours(gm.graph):
+        journal.note(__name__)
         _rewrite(gm.graph)
         gm.recompile()
     with bound_to(_rewritten, ours):

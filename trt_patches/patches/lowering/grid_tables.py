@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from trt_patches import upstream
 from trt_patches.fx.emit import emit
 from trt_patches.fx.nodes import arguments, example_size, known_equal, value_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -89,6 +90,7 @@ def _rewrite(cat: Node) -> None:
             joined = add(aten.where.self, columns, stored(table), joined)
     if known_equal(value_of(joined).shape, result.shape):  # else an axis is broadcast in them all
         cat.replace_all_uses_with(joined)
+        journal.note(__name__)
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:

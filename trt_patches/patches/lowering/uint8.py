@@ -16,6 +16,7 @@ from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.emit import emit
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of, tensors_of, value_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -133,6 +134,7 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
         with gm.graph.inserting_before(node):
             widening.rewrite(node)
     if nodes:
+        journal.note(__name__)
         gm.graph.eliminate_dead_code()
         gm.recompile()
     return inner(gm, *args, **kwargs)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from trt_patches import upstream
 from trt_patches.conversion.static import with_static_sizes
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import packet_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, batch_and_length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -28,7 +30,9 @@ PATCH = Patch(
 def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
     if packet_of(node) in ATTENTION:
-        args = (*map(with_static_sizes, ("query", "key", "value"), args, node.args), *args[3:])
+        known = list(map(with_static_sizes, ("query", "key", "value"), args, node.args))
+        journal.note(__name__, any(map(operator.is_not, known, args)))
+        args = (*known, *args[3:])
     return inner(owner, target, args, kwargs)
 
 

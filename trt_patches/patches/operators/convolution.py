@@ -15,6 +15,7 @@ from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
 from trt_patches.network import wrap
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -82,6 +83,7 @@ def _transposed_in_float32(
     """TensorRT-RTX has that layer for float16, but not for bfloat16."""
     if target is not aten.convolution.default or not args[6] or args[0].dtype != trt.bfloat16:
         return inner(owner, target, args, kwargs)
+    journal.note(__name__)
     net = current_net("float32")
 
     def wide(operand: Any) -> Any:

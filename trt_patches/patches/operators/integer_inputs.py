@@ -14,6 +14,7 @@ from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of, tensors_of, value_of
 from trt_patches.network import HELD, wrap
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -47,6 +48,7 @@ def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs:
 
     mixed = not all(tensor.is_floating_point() for tensor in tensors_of(node.args))
     if mixed and dtype.is_floating_point and dtype in HELD and converts_by_stock(node):
+        journal.note(__name__)
         args = tuple(map(promoted, node.args, args))
     return inner(owner, target, args, kwargs)
 

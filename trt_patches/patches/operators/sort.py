@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import tensors_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -22,8 +23,10 @@ PATCH = Patch(
 
 def _validate(inner: Callable[..., bool], node: Node, settings: Any = None) -> bool:
     if any(tensor.dim() == 0 for tensor in tensors_of(node.args[0])):
+        journal.note(__name__)
         return False
     if len(node.args) == 1:
+        journal.note(__name__)
         node.args = (*node.args, -1)
     return inner(node, settings)
 

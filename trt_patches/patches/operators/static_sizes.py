@@ -12,6 +12,7 @@ from trt_patches import upstream
 from trt_patches.conversion.static import with_static_sizes
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -35,7 +36,9 @@ _NEEDY = packets(
 def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
     if packet_of(node) in _NEEDY:
-        args = (with_static_sizes("static", args[0], node.args[0]), *args[1:])
+        known = with_static_sizes("static", args[0], node.args[0])
+        journal.note(__name__, known is not args[0])
+        args = (known, *args[1:])
     return inner(owner, target, args, kwargs)
 
 

@@ -14,6 +14,7 @@ from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.errors import ConversionError, strict, warn
 from trt_patches.fx.nodes import describe, named_in
+from trt_patches.patching import journal
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -53,6 +54,7 @@ def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     with bound_to(_current, state):
         compiled = inner(*args, **kwargs)
     if state.causes:
+        journal.note(__name__)
         splice(compiled)
         if outer is None:
             warn(_report(state.causes))

@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.operands import engine_dtype, is_type_recorded
-from trt_patches.errors import ConversionError, PatchError, one_line
+from trt_patches.errors import ConversionError, PatchError, is_out_of_memory, one_line
 from trt_patches.fx.nodes import describe, is_dynamic, tensors_of
 from trt_patches.network.dtypes import FROM_TRT, TO_TRT
 from trt_patches.patching.context import bound_to
@@ -52,9 +52,8 @@ def is_fatal(error: BaseException | None) -> bool:
     """Whether running a node in PyTorch would only hide it."""
     if error is None:
         return False
-    said = str(error).lower().replace(" ", "")
-    fatal = isinstance(error, (MemoryError, torch.OutOfMemoryError, Warning, PatchError))
-    return fatal or "outofmemory" in said or is_fatal(error.__cause__)
+    asked_for = isinstance(error, (Warning, PatchError))
+    return asked_for or is_out_of_memory(error) or is_fatal(error.__cause__)
 
 
 def build(inner: Inner, owner: Any, *args: Any, **kwargs: Any) -> Any:

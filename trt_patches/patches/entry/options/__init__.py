@@ -13,7 +13,7 @@ from torch import Tensor
 
 from trt_patches import upstream
 from trt_patches.errors import complain, warn
-from trt_patches.patching import installed
+from trt_patches.patching import installed, journal
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import entries
@@ -58,6 +58,7 @@ def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("enable_autocast") and options.get("autocast_low_precision_type") is None:
         del options["enable_autocast"]
         complain("enable_autocast is ignored without autocast_low_precision_type", ValueError)
+    journal.note(__name__, translations)
     for old, translation in translations.items():
         warn(f"{old} is an old option or spelling: {translation.advice}")
     return options

@@ -17,6 +17,7 @@ from torch.fx import GraphModule, Node
 from trt_patches import upstream
 from trt_patches.errors import warn
 from trt_patches.fx.spelling import operator_names
+from trt_patches.patching import journal
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -136,6 +137,7 @@ def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) ->
         half = half_nodes(
             gm.graph, lambda node: _MARK in node.meta.get("custom", {}) or excluded(node)
         )
+        journal.note(__name__)
         insert_casts(gm, half, dtype)
         for node in (*gm.graph.nodes, *(marked or ())):
             _unmark(node)

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import complain, warn
+from trt_patches.patching import journal
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -42,6 +43,7 @@ def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     if traced := _traced.get():
         traced.as_copies(gm)
     copies = written_tensors(gm)
+    journal.note(__name__, copies)
     mutations = None
     if _bare_engine.get():
         _report_lost(copies)

@@ -1,4 +1,4 @@
-"""verify and locate"""
+"""What verify compares and reports."""
 
 import json
 import math
@@ -15,13 +15,11 @@ from support.harness import (
     on_device,
     rand,
     torch_tensorrt,
-    upstream,
 )
 from torch import nn
 
 import trt_patches
-from trt_patches import locate, verify
-from trt_patches.patching.edits import Edits
+from trt_patches import verify
 
 X = rand(4, 8).to(DEVICE)
 
@@ -111,8 +109,11 @@ def test_bad_arguments():
         verify(torch.relu, torch.relu, [])
     with pytest.raises(ValueError, match="exported program"):
         verify(torch.relu, torch.relu, X, sizes=True)
-    with pytest.raises(TypeError, match=r"torch\.export"):
-        locate(Stateful(), (X,))
+    for limits in ({"rtol": math.nan}, {"atol": -1e-3}):
+        with pytest.raises(ValueError, match="must be zero or more"):
+            verify(torch.relu, torch.relu, X, **limits)
+    with pytest.raises(TypeError, match="compare must return"):
+        verify(torch.relu, torch.relu, X, compare=lambda a, b: 0.5)
 
 
 def test_other_sizes_of_an_exported_program():
@@ -138,64 +139,90 @@ def test_a_size_at_which_the_indices_are_invalid_is_skipped():
     assert [s.label for s in report.samples if s.skipped] == ["smallest"]
 
 
-class Block(nn.Module):
-    def __init__(self, faulty):
+def test_keys_count_and_their_order_does_not():
+    def model(x):
+        return {"a": x, "b": -x}
+
+    assert verify(model, lambda x: {"b": -x, "a": x}, X)
+    assert not verify(model, lambda x: {"b": x, "a": -x}, X)
+    assert "lacks ['b']" in str(verify(model, lambda x: {"a": x, "c": -x}, X))
+    assert not verify(model, lambda x: (x, -x), X)
+
+
+class Learns(nn.Module):
+    def __init__(self, step=1):
         super().__init__()
-        self.norm, self.linear, self.faulty = nn.LayerNorm(8), nn.Linear(8, 8), faulty
+        self.weight, self.step = nn.Parameter(torch.zeros(8), requires_grad=False), step
 
     def forward(self, x):
-        h = self.linear(self.norm(x))
-        if self.faulty:
-            h = torch.sigmoid(h)  # planted
-        return x + h.relu()
+        self.weight += x[0].sin() * self.step
+        return x * 2
 
 
-@pytest.fixture
-def _sigmoid_is_tanh():
-    table, aten = upstream.hook("converters"), torch.ops.aten
-    with Edits() as edits:
-        edits.callback(table.__setitem__, aten.sigmoid.default, table[aten.sigmoid.default])
-        table[aten.sigmoid.default] = table[aten.tanh.default]
-        yield
+def test_a_write_to_a_parameter_is_compared_and_undone():
+    model = as_module(Learns())
+    report = verify(model, as_module(Learns(0)), [X, X])
+    assert "parameter weight" in report.problems[0]
+    assert "float64" in report.judged_by
+    assert verify(model, model, [X, X])
+    assert verify(model, compile_model(model, (X,)), [X, X])
+    assert not model.weight.any()
 
 
-@pytest.mark.usefixtures("_sigmoid_is_tanh")
-def test_locate_finds_a_planted_fault_in_12_layers(capsys):
-    program = export(as_module(nn.Sequential(*(Block(n == 7) for n in range(12)))), (X,))
-    before = str(program)
-    found = locate(program, (X,), **OPTIONS)
-    assert (found.operator, found.module_path) == ("aten.sigmoid.default", "7")
-    assert found.source.startswith(__file__)
-    assert found.code.endswith("# planted")
-    assert (found.torch_executed_ops, found.avoided) == (("torch.ops.aten.sigmoid.default",), True)
-    assert found.builds <= math.ceil(math.log2(49)) + 3
-    assert capsys.readouterr().err.count("locate: build") == found.builds
-    assert str(program) == before
+@pytest.mark.parametrize("static", [False, True])
+def test_hugging_face_caches_are_compared_by_their_contents(static):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 50}
+    config = transformers.LlamaConfig(num_hidden_layers=1, **sizes)
+    model = transformers.LlamaModel(config).eval()
+    sample = {"input_ids": torch.randint(50, (1, 5)), "use_cache": True}
+    if static:
+        sample["past_key_values"] = transformers.StaticCache(config, 8)
+
+    def spoils_the_cache(**inputs):
+        result = model(**inputs)
+        result.past_key_values.layers[0].keys.mul_(1.1)
+        return result
+
+    assert verify(model, lambda **inputs: model(**inputs), [sample])
+    report = verify(model, spoils_the_cache, [sample])
+    assert "layers[0].keys" in report.problems[0]
+    assert "float64" in report.judged_by
 
 
-def test_locate_finds_nothing_in_a_right_model():
-    found = locate(export(as_module(Block(True)), (X,)), X, progress=False, **OPTIONS)
-    assert (bool(found), found.builds) == (False, 1)
+def test_state_may_drift_by_rounding_over_many_samples():
+    class Decays(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.step = step
+            self.register_buffer("total", torch.zeros(256, dtype=torch.bfloat16))
+
+        def forward(self, x):
+            return self.total.copy_(self.step(self.total, x))
+
+    samples = list(rand(60, 256, dtype=torch.bfloat16))
+    honest = Decays(lambda total, x: total + x / 3)
+    assert verify(Decays(lambda total, x: (total * 3 + x) / 3), honest, samples)
 
 
-def test_locate_finds_a_lost_write():
-    def model(cache, x):
-        y = x.relu() + 1
-        cache[1:3].copy_(y[:2])
-        return y * 2
+def test_no_engine_is_said_first_and_fails_when_strict(monkeypatch):
+    model = as_module(lambda x: x.cumprod(0))
+    compiled = compile_model(model, (X,))
+    report = verify(model, compiled, X)
+    assert report
+    assert "no TensorRT engine was built" in str(report).splitlines()[0]
+    monkeypatch.setenv("TRT_PATCHES_STRICT", "1")
+    assert verify(model, compiled, X).problems == ["no TensorRT engine was built"]
+    model = as_module(lambda x: x + 1)
+    assert verify(model, compile_model(model, (X,)), X)
 
-    inputs = on_device((X, X))
-    with trt_patches.disabled():
-        found = locate(export(as_module(model), inputs), inputs, progress=False, **OPTIONS)
-    assert (found.operator, found.avoided) == ("aten.copy_.default", False)
-    assert "input[0]" in found.problem
 
+def test_a_comparison_of_ones_own():
+    def top_1(expected, actual):
+        return expected.argmax(-1) == actual.argmax(-1)
 
-def test_locate_finds_the_operator_that_fails_the_build():
-    x = rand(2, 7, 4).to(DEVICE)
-    program = export(
-        as_module(lambda x: (x.relu() + 1)[:, -1:].sin() * 2), (x,), [{0: dim("b"), 1: dim()}]
-    )
-    with trt_patches.disabled():
-        found = locate(program, (x,), progress=False, **OPTIONS)
-    assert found.operator == "aten.slice.Tensor"
+    assert verify(torch.exp, torch.sigmoid, X, compare=top_1)
+    assert "top_1 says" in verify(torch.exp, torch.neg, X, compare=top_1).problems[0]
+    assert "not close" in str(verify(torch.exp, torch.neg, X, compare=torch.testing.assert_close))
+    assert "far off" in str(verify(torch.exp, torch.exp, X, compare=lambda a, b: "far off"))
+    assert not verify(torch.exp, torch.exp_, X, compare=top_1), "the input still counts"

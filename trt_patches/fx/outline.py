@@ -1,0 +1,54 @@
+"""What a compiled module runs in engines, and what in PyTorch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+
+from trt_patches.upstream import compiled as stock
+from trt_patches.upstream.pytorch import OpOverload
+
+from .marks import REPLAYS_A_WRITE
+from .nodes import value_of
+
+_BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
+
+
+@dataclass(frozen=True)
+class Outline:
+    engine_modules: list[Any]
+    engines: int  # a saved or traced program has nodes in place of modules
+    pytorch_nodes: list[Node]
+
+
+def outline(roots: Iterable[torch.nn.Module]) -> Outline:
+    modules = {module: name for root in roots for name, module in root.named_modules()}
+    engines = [m for m, name in modules.items() if stock.is_engine(name) or stock.holds_engine(m)]
+    inside = {part for engine in engines for part in engine.modules()}
+    graphs = [m.graph for m in modules if isinstance(m, GraphModule) and m not in inside]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    count = len(engines) + sum(map(stock.runs_engine, nodes))
+    scripts = [m for m in modules if isinstance(m, torch.jit.ScriptModule)]
+    count = max([count, *map(stock.engines_in_script, scripts)])
+    return Outline(engines, count, list(filter(_computes, nodes)))
+
+
+def operator_name(node: Node) -> str:
+    if isinstance(node.target, (str, OpOverload)):
+        return str(node.target)
+    return getattr(node.target, "__name__", str(node.target))
+
+
+def _computes(node: Node) -> bool:
+    if node.op not in ("call_function", "call_method") or node.meta.get(REPLAYS_A_WRITE):
+        return False
+    on_sizes = isinstance(value_of(node), (torch.SymInt, torch.SymBool, torch.SymFloat, int))
+    name = operator_name(node)
+    return not (
+        on_sizes or name == "getitem" or _BOOKKEEPING.match(name) or stock.runs_engine(node)
+    )
