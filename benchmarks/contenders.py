@@ -68,7 +68,6 @@ def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callab
         copy.deepcopy(model),
         problem.inputs,
         dynamic_shapes=dynamic,
-        prefer_deferred_runtime_asserts_over_guards=True,
     )
     return lambda: torch_tensorrt.dynamo.compile(program, inputs=list(problem.inputs), **options)
 

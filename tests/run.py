@@ -23,15 +23,15 @@ from system.acceptance import judge as acceptance
 import trt_patches
 
 
-def work(suite, stock, seed, job):
+def work(args, job):
     warnings.filterwarnings("error", ".*after a failure", trt_patches.PatchWarning)
-    if stock:
+    if args.stock:
         trt_patches.revert()
-    if suite != "operators":
-        return acceptance.judge(job)
+    if args.suite != "operators":
+        return acceptance.judge(job, args.verify)
     from system import sweep  # OpInfo is slow to import
 
-    return sweep.judge(job, seed)
+    return sweep.judge(job, args.seed)
 
 
 def jobs_of(suite):
@@ -50,6 +50,7 @@ def main():
     parser.add_argument("-k", default="", metavar="REGEX", help="only those whose name matches")
     parser.add_argument("-j", type=int, default=os.cpu_count(), metavar="WORKERS")
     parser.add_argument("--stock", action="store_true", help="with the patches reverted")
+    parser.add_argument("--verify", action="store_true", help="count false alarms of verify too")
     parser.add_argument("--seed", type=int, default=0, help="picks OpInfo's samples")
     parser.add_argument("--seconds", type=float, default=1e9, help="start none after this long")
     parser.add_argument("--json", type=Path, help="each verdict is added to this file")
@@ -69,10 +70,10 @@ def main():
         if verdict not in ("ok", "unexportable"):
             print(f"{verdict:9}{job}: {detail}", flush=True)
 
-    function = functools.partial(work, args.suite, args.stock, args.seed)
+    function = functools.partial(work, args)
     run_all(function, jobs, record, args.j, 180, time.monotonic() + args.seconds)
     print(f"{counts.total()} of {len(jobs)} ran: {dict(counts)}")
-    return bool(counts["wrong"] or counts["error"] or not jobs)
+    return bool(counts["wrong"] or counts["error"] or counts["alarm"] or not jobs)
 
 
 if __name__ == "__main__":

@@ -117,8 +117,6 @@ def export(model, inputs, dynamic=None):
         model,
         inputs,
         dynamic_shapes=dynamic,
-        strict=False,
-        prefer_deferred_runtime_asserts_over_guards=True,
     )
 
 

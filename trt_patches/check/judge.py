@@ -105,7 +105,5 @@ def _compile(case: Case) -> Any:
         model,
         inputs,
         dynamic_shapes=dynamic,
-        strict=False,
-        prefer_deferred_runtime_asserts_over_guards=True,
     )
     return torch_tensorrt.dynamo.compile(program, inputs=list(inputs), **options)

@@ -9,6 +9,8 @@ import torch
 
 from trt_patches import upstream
 
+from .pytorch import tree_leaves
+
 
 def by_name(point: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """All the arguments that were passed, as keywords."""
@@ -27,3 +29,8 @@ def uses_old_frontend(call: Mapping[str, Any]) -> bool:
     return ir in ("ts", "torchscript", "fx") or (
         ir == "default" and is_torchscript(call.get("module"))
     )
+
+
+def has_several_profiles(call: Mapping[str, Any]) -> bool:
+    given = [call.get(name) for name in ("inputs", "arg_inputs", "kwarg_inputs")]
+    return any(getattr(spec, "profiles", None) for spec in tree_leaves(given))

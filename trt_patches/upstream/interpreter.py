@@ -38,6 +38,10 @@ def current() -> Any:
     return _current.get()
 
 
+def is_converting() -> bool:
+    return _current.get(None) is not None
+
+
 def current_node() -> Node:
     return _place.get()[1]
 

@@ -75,6 +75,7 @@ _PLACES = {
     "unsupported": f"{_CONVERSION}._TRTInterpreter:UnsupportedOperatorException",
     "builder_config": f"{_CONVERSION}._TRTInterpreter:TRTInterpreter._populate_trt_builder_config",
     "constant": f"{_CONVERSION}.converter_utils:get_trt_tensor",
+    "new_constant": f"{_CONVERSION}.converter_utils:create_constant",
     "cast": f"{_CONVERSION}.converter_utils:cast_trt_tensor",
     "broadcast": f"{_CONVERSION}.converter_utils:broadcast_to_same_shape",
     "prepend_ones": f"{_CONVERSION}.converter_utils:prepend_ones",

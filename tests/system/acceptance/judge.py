@@ -1,6 +1,7 @@
 """Compiles a case and compares it with eager PyTorch.
 
 The verdicts are ok, fallback (right, but partly run by PyTorch), wrong (silently) and error.
+On request, a right model that `verify` fails is an alarm.
 """
 
 import copy
@@ -13,6 +14,7 @@ from support.attention import as_on_a_gpu
 from support.harness import DEVICE, OPTIONS, on_device, torch_tensorrt, upstream
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+import trt_patches
 from trt_patches.patching.edits import Edits
 
 from .kit import CASES, Wrong
@@ -106,7 +108,7 @@ def expect(got, want, atol=None):
         raise Wrong(found)
 
 
-def _judge(make, graphs):
+def _judge(make, graphs, verifies):
     torch.manual_seed(0)
     spec = make()
     if spec is None:  # it made its own calls, and checked them with `expect`
@@ -126,6 +128,9 @@ def _judge(make, graphs):
             for what, pair in (("output", (want, got)), ("input after the call", (theirs, ours))):
                 if found := difference(*pair, spec.atol):
                     return "wrong", f"sample {number} {what}: {found}"
+        samples = [on_device(sample) for sample in spec.samples]
+        if verifies and not (report := trt_patches.verify(eager, compiled, samples)):
+            return "alarm", report.problems[0]
     left = left_in_pytorch(graphs)
     return "fallback" if left and not spec.may_fall_back else "ok", ", ".join(left)
 
@@ -138,7 +143,7 @@ def names(*files):
     ]
 
 
-def judge(name):
+def judge(name, verifies=False):
     """The verdict and its detail. An error is raised."""
     graphs = []
 
@@ -152,6 +157,6 @@ def judge(name):
     with Edits() as edits, nullcontext() if whole else as_on_a_gpu():
         edits.intercept(upstream.hook("compile_module"), record, outermost=True)
         try:
-            return _judge(CASES[name], graphs)
+            return _judge(CASES[name], graphs, verifies)
         except Wrong as error:
             return "wrong", str(error)

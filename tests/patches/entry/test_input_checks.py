@@ -1,0 +1,87 @@
+import pytest
+import torch
+from support.harness import (
+    DEVICE,
+    GPU,
+    OPTIONS,
+    as_module,
+    compile_model,
+    dim,
+    export,
+    torch_tensorrt,
+)
+from torch import nn
+
+
+class Step(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cache", torch.zeros(1, 2, 8, 4))
+
+    def forward(self, position, key, extra, unused=None):
+        self.cache.index_copy_(2, position, key)
+        return self.cache.sum().cumprod(0) + extra["scale"].sum()
+
+
+def inputs(n=2, scales=4):
+    with torch.device(DEVICE):
+        return {
+            "position": torch.arange(n),
+            "key": torch.ones(1, 2, n, 4),
+            "extra": {"scale": torch.ones(scales)},
+            "unused": torch.ones(3),
+        }
+
+
+@pytest.fixture(scope="module")
+def step():
+    n, half = dim("n", 1, 4), dim("half", 2, 5)
+    sample = tuple(inputs().values())
+    program = export(as_module(Step()), sample, [{0: n}, {2: n}, {"scale": {0: 2 * half}}, None])
+    return torch_tensorrt.dynamo.compile(program, inputs=list(sample), **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (inputs(5), r"'position' has shape \[5\]: axis 0 must be from 1 to 4.*\[1\.\.4\]"),
+        (inputs(0), "from 1 to 4"),
+        ({"key": inputs(3)["key"]}, "'key'.*axis 2 must be 2, to go with axis 0 of 'position'"),
+        ({"key": inputs()["key"][..., :3]}, "axis 3 must be 4"),
+        ({"key": inputs()["key"][0]}, r"'key' has shape \[2, 2, 4\]"),
+        (
+            {"key": inputs()["key"].half()},
+            r"'key' is torch.float16.*float32 of shape \[1, 2, 1\.\.4, 4\]",
+        ),
+        ({"key": inputs()["key"].to("cpu" if GPU else "meta")}, "'key' is on (cpu|meta)"),
+        (inputs(scales=12), "'extra_scale'.*to 10"),
+        (inputs(scales=5), r"of the form 2\*"),
+    ],
+)
+def test_bad_input_is_named_and_changes_nothing(step, change, said):
+    step.cache.zero_()
+    for call in (lambda given: step(**given), lambda given: step(*given.values())):
+        with pytest.raises(ValueError, match=said):
+            call(inputs() | change)
+    assert not step.cache.any()
+    assert step(**inputs(3, 6)) == 3 * 8 + 6
+
+
+def test_an_input_that_is_not_read_may_be_anything(step):
+    step.cache.zero_()
+    assert step(**inputs(1) | {"unused": torch.ones(9, 9)}) == 8 + 4
+
+
+def test_a_size_with_no_bound_ends_where_its_profile_does():
+    x = torch.ones(3, device=DEVICE)
+    compiled = compile_model(torch.sin, (x,), [{0: torch.export.Dim.DYNAMIC}])
+    assert compiled(x[:1]) == x[0].sin()
+    with pytest.raises(ValueError, match=r"from 1 to (4096|65536)"):
+        compiled(x.repeat(2**16))
+
+
+def test_the_top_level_entry_point():
+    spec = torch_tensorrt.Input(min_shape=(1, 4), opt_shape=(2, 4), max_shape=(8, 4))
+    compiled = torch_tensorrt.compile(as_module(nn.Linear(4, 4)), inputs=[spec], **OPTIONS)
+    with pytest.raises(ValueError, match=r"'input'.*from 1 to 8"):
+        compiled(torch.ones(9, 4, device=DEVICE))

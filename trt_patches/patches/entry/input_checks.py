@@ -1,0 +1,189 @@
+"""Refuses an input that the model was not compiled for, before anything has run or been written."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from trt_patches import upstream
+from trt_patches.fx.nodes import expression_bounds, is_dynamic
+from trt_patches.patching.case import Case, Compile, length, rows
+from trt_patches.patching.context import bound_to
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.hooks import PreHook
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream.calls import by_name, has_several_profiles
+from trt_patches.upstream.pytorch import expression_of, tree_flatten, value_range
+
+PATCH = Patch(
+    fault="A size outside its range, or a wrong type or device, gets an error about some inner "
+    "engine, perhaps after a cache has been written, or just garbage.",
+    fix="Checks each call first, and names the input and its range.",
+    symptoms=("Dtype mismatch for input", "does not satisfy any optimization profiles"),
+)
+
+Inner = Callable[..., Any]
+Spans = dict[Any, tuple[float, float]]  # by symbol
+_REMEMBERED = 1024  # combinations of shapes that were found good
+_profiles: ContextVar[Spans] = ContextVar("profiles")
+
+
+@dataclass(frozen=True)
+class _Expected:
+    name: str
+    shape: tuple[Any, ...]  # numbers and expressions
+    dtype: torch.dtype
+    device: str
+
+
+class _InputCheck(PreHook):
+    """A forward pre-hook. `expected` has an entry for each leaf of the inputs, or None."""
+
+    def __init__(
+        self, names: Sequence[str], layouts: Sequence[Any], expected: Sequence[Any], spans: Spans
+    ) -> None:
+        self._arguments = list(zip(names, layouts, strict=True))
+        self._expected, self._spans = expected, spans
+        self._check = functools.lru_cache(_REMEMBERED)(self._check_anew)
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
+        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
+            self._check(
+                *[
+                    (t.shape, t.dtype, t.device) if isinstance(t, torch.Tensor) else None
+                    for t in self._leaves(args, kwargs)
+                ]
+            )
+
+    def _leaves(self, args: Any, kwargs: Any) -> Iterator[Any]:
+        """What is nested otherwise than in the example is left for the module to judge."""
+        for position, (name, layout) in enumerate(self._arguments):
+            value = args[position] if position < len(args) else kwargs.get(name)
+            leaves, found = ([value], layout) if layout.is_leaf() else tree_flatten(value)
+            yield from leaves if found is layout or found == layout else [None] * layout.num_leaves
+
+    def _check_anew(self, *given: Any) -> None:
+        pairs = [(e, g) for e, g in zip(self._expected, given, strict=True) if e and g]
+        known: dict[Any, tuple[int, str]] = {}  # by symbol: its value, and where that was seen
+        for expected, (shape, dtype, device) in pairs:
+            self._check_kind(expected, shape, dtype, device)
+            for axis, (size, n) in enumerate(zip(expected.shape, shape, strict=True)):
+                if isinstance(size, sympy.Symbol):
+                    known.setdefault(size, (n, f"axis {axis} of {expected.name!r}"))
+        for expected, (shape, _, _) in pairs:
+            for axis, (size, n) in enumerate(zip(expected.shape, shape, strict=True)):
+                if demand := self._unmet(size, n, known):
+                    raise self._error(
+                        expected, f"has shape {list(shape)}: axis {axis} must be {demand}"
+                    )
+
+    def _check_kind(self, expected: _Expected, shape: Any, dtype: Any, device: Any) -> None:
+        truncated = (expected.dtype, dtype) == (torch.float64, torch.float32)
+        if dtype != expected.dtype and not truncated:
+            raise self._error(expected, f"is {dtype}")
+        if len(shape) != len(expected.shape):
+            raise self._error(expected, f"has shape {list(shape)}")
+        if shape and device.type not in (expected.device, "cuda"):  # a scalar may be anywhere
+            raise self._error(expected, f"is on {device}")
+
+    def _unmet(self, size: Any, n: int, known: dict[Any, tuple[int, str]]) -> str | None:
+        if isinstance(size, int):
+            return None if n == size else str(size)
+        low, high = self._span(size)
+        if not low <= n <= high:
+            return f"from {low} to {high}" if high < math.inf else f"at least {low}"
+        if size.free_symbols <= known.keys():
+            value = size.xreplace({symbol: known[symbol][0] for symbol in size.free_symbols})
+            places = " and ".join(known[symbol][1] for symbol in size.free_symbols)
+            return None if n == value else f"{value}, to go with {places}"
+        return None if sympy.solve(size - n) else f"of the form {size}"
+
+    def _span(self, size: Any) -> tuple[float, float]:
+        ranges = {symbol: value_range(*self._spans[symbol]) for symbol in size.free_symbols}
+        return expression_bounds(size, ranges)
+
+    def _error(self, expected: _Expected, problem: str) -> ValueError:
+        sizes = (
+            n if isinstance(n, int) else "{}..{}".format(*self._span(n)) for n in expected.shape
+        )
+        return ValueError(
+            f"input {expected.name!r} {problem}. It was compiled for {expected.dtype} of shape "
+            f"[{', '.join(map(str, sizes))}] on {expected.device}"
+        )
+
+
+def _expectations(program: ExportedProgram) -> list[_Expected | None]:
+    """An input that the model never reads may be anything."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    found: list[_Expected | None] = []
+    for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
+        if spec.kind.name == "USER_INPUT":
+            value = node.meta.get("val")
+            if not (isinstance(value, torch.Tensor) and node.users):
+                found.append(None)
+                continue
+            shape = tuple(expression_of(n) if is_dynamic(n) else int(n) for n in value.shape)
+            found.append(_Expected(node.name, shape, value.dtype, value.device.type))
+    return found
+
+
+def _spans(program: ExportedProgram, profiles: Spans) -> Spans:
+    """Export takes 2 for the least of any size, and an engine ends where its profile does."""
+    spans = {}
+    for symbol in filter(lambda key: key.is_Symbol, program.range_constraints):
+        low, high = expression_bounds(symbol, program.range_constraints)
+        least, most = profiles.get(symbol, (0, 2**62))
+        spans[symbol] = max(1 if low == 2 else low, min(least, 1)), min(high, most)
+    return spans
+
+
+def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
+    call = by_name("dynamo.compile", args, kwargs)
+    program, profiles = call["exported_program"], Spans()
+    with bound_to(_profiles, profiles):
+        compiled = inner(*args, **kwargs)
+    positional, keywords = program.call_spec.in_spec.children()
+    layouts = [*positional.children(), *keywords.children()]
+    names = list(inspect.signature(compiled.forward).parameters)
+    if isinstance(compiled, GraphModule) and len(names) == len(layouts):
+        spans = _spans(program, {} if has_several_profiles(call) else profiles)
+        check = _InputCheck(names, layouts, _expectations(program), spans)
+        compiled.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+    return compiled
+
+
+def _note_profile(inner: Inner, size: Any, *args: Any, **kwargs: Any) -> Any:
+    span = inner(size, *args, **kwargs)
+    if is_dynamic(size) and span.get("max") is not None:
+        _profiles.get({}).setdefault(expression_of(size), (span["min"], span["max"]))
+    return span
+
+
+def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("dynamo.compile"), _compile)
+    edits.intercept(upstream.hook("size_range"), _note_profile)
+
+
+def _names_the_range(case: Case, compile: Compile) -> str | None:
+    compiled, [x] = compile(case), case.samples[0]
+    try:
+        compiled(x.repeat(2, 1))
+    except Exception as error:
+        return None if "from 1 to 8" in str(error) else "the error names no range"
+    return "nothing was raised"
+
+
+def cases() -> list[Case]:
+    return [
+        Case("a size beyond its range", torch.sin, rows()[:1], length(8), inspect=_names_the_range)
+    ]
