@@ -87,6 +87,11 @@ def dim(name="n", low=2, high=64):
     return torch.export.Dim(name, min=low, max=high)
 
 
+def loose(low=2, high=64):
+    """For a model whose guards export cannot prove over a named range."""
+    return torch.export.Dim.DYNAMIC(min=low, max=high)
+
+
 def rand(*shape, dtype=torch.float32):
     if dtype == torch.bool:
         return torch.rand(shape) > 0.5
@@ -113,11 +118,7 @@ def as_module(model):
 
 def export(model, inputs, dynamic=None):
     dynamic = (tuple(dynamic),) if dynamic and isinstance(model, Function) else dynamic
-    return torch.export.export(
-        model,
-        inputs,
-        dynamic_shapes=dynamic,
-    )
+    return torch.export.export(model, inputs, dynamic_shapes=dynamic)
 
 
 def compile_model(model, sample, dynamic=None, frontend="dynamo", **options):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import DEVICE, assigned, check, dim, rand
+from support.harness import DEVICE, assigned, check, loose, rand
 
 
 def positions(x):
@@ -34,4 +34,4 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_far_from_the_tuned_size(name, lengths):
     samples = [(rand(n, 16).round(), rand(8, 16).round()) for n in lengths]
-    check(MODELS[name], samples, [{0: dim("n", 4, 3000)}, None])
+    check(MODELS[name], samples, [{0: loose(4, 3000)}, None])

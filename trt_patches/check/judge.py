@@ -101,9 +101,5 @@ def _compile(case: Case) -> Any:
         traced = torch.jit.trace(model, inputs)  # type: ignore[no-untyped-call]
         return torch_tensorrt.compile(traced, ir="dynamo", inputs=list(inputs), **options)
     dynamic = (case.dynamic,) if case.dynamic and isinstance(model, Function) else case.dynamic
-    program = torch.export.export(
-        model,
-        inputs,
-        dynamic_shapes=dynamic,
-    )
+    program = torch.export.export(model, inputs, dynamic_shapes=dynamic)
     return torch_tensorrt.dynamo.compile(program, inputs=list(inputs), **options)

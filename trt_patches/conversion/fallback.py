@@ -13,6 +13,7 @@ from trt_patches.fx.marks import DECLINED
 from trt_patches.fx.nodes import describe
 from trt_patches.patching import journal
 from trt_patches.patching.edits import Edits
+from trt_patches.upstream.interpreter import is_converting
 from trt_patches.upstream.registry import hide_converters
 
 Declines = Callable[[Node, Any], str | None]  # of a node and the settings: the reason, if any
@@ -25,6 +26,11 @@ def declined(patch: str, node: Node, reason: str | None) -> bool:
         node.meta[DECLINED] = reason
         LOG.debug("%s runs in PyTorch: %s", describe(node), reason)
     return bool(reason)
+
+
+def may_choose(settings: Any) -> bool:
+    """Whether a node may be declined for speed alone: not where an engine must hold it."""
+    return not (getattr(settings, "require_full_compilation", False) or is_converting())
 
 
 def keep_in_pytorch(edits: Edits, declines: Declines) -> None:

@@ -32,10 +32,13 @@ from trt_patches.network import (
 )
 from trt_patches.network.duplicates import MAX_KEYS, RADIX, totals_by_key
 from trt_patches.network.scan import running_sum
+from trt_patches.upstream.pytorch import hint_of
 
-from .limits import MAX_VOLUME, largest_volume
+from .limits import MAX_VOLUME, largest_size, largest_volume
 
 _WIDE_ROW = 8  # narrower rows would cost about as much in coordinates as in data
+# Elements to accumulate, in the example and at most. Each takes about 0.4 ns and 32 bytes.
+_WORTH_SORTING, _WORTH_RESERVING = 2**18, 2**21
 
 
 def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bool) -> Tensor:
@@ -191,3 +194,12 @@ def cannot_accumulate(x: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> s
         return f"it can have more than {MAX_KEYS} indices to accumulate"
     row = largest_volume(size for axis, size in enumerate(x.shape) if axis not in indices)
     return "its partial sums could exceed int32" if count * row * RADIX > MAX_VOLUME else None
+
+
+def slow_to_accumulate(x: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> str | None:
+    """PyTorch adds atomically, which outweighs the split of the engine for many values."""
+    axes = [max(sizes, key=largest_size) for sizes in aligned_sizes(indices.values())]
+    shape = [*axes, *(size for axis, size in enumerate(x.shape) if axis not in indices)]
+    usual = math.prod(n if isinstance(n, int) else hint_of(n) or 0 for n in shape)
+    is_slow = usual > _WORTH_SORTING or largest_volume(shape) > _WORTH_RESERVING
+    return "PyTorch is faster at accumulating so many values" if is_slow else None

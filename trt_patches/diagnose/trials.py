@@ -54,7 +54,7 @@ class Trials:
             if options.get("enable_autocast"):  # the stock one may return half precision
                 for module in (eager, compiled):
                     module.register_forward_hook(lambda _, args, result: tree_map(_widened, result))
-            limits = {"rtol": self._tolerance.rtol, "atol": self._tolerance.atol}
+            limits: dict[str, Any] = {"rtol": self._tolerance.rtol, "atol": self._tolerance.atol}
             [result] = verify(eager, compiled, [(sample.args, sample.kwargs)], **limits).samples
             problem, crashed = next(iter(result.problems), None), result.error is not None
         self.say("fails" if crashed else "differs" if problem else "agrees")

@@ -7,6 +7,7 @@ many contiguous rows of moderate length, so other shapes are brought into that f
 from __future__ import annotations
 
 import functools
+import math
 import operator
 
 import tensorrt as trt
@@ -22,6 +23,7 @@ _FEW_PAIRS = 2**23  # of positions, over all rows
 _FEW_ROWS = 192  # about as many as a large GPU scans at once
 _LONG = 4096
 _BLOCK = 2048
+_MODEST = 2**25  # elements, of which two copies take 256 MB
 _FEW_BLOCKS = 256  # up to this many, one masked sum gives every block's offset
 
 
@@ -45,12 +47,20 @@ def running_sum(x: Tensor, dim: int, fanned_out: bool = True) -> Tensor:
         return _unrolled(x, dim, length)
     if dim == x.rank - 1 and _is_small(x) and not fanned_out:
         return _in_groups(x.flatten(0, dim)).reshape(x.shape)
+    if not _affords_copies(x):
+        return scan(x, dim)
     if (typical(product(x.shape[dim + 1 :])) > 1 and rows > _FEW_ROWS) or _is_long(length, rows):
         last = x.rank - 1
         moved = x.move([dim], last)
         scanned = _blocked(moved) if _is_long(length, rows) else scan(moved, last)
         return scanned.move([last], dim)
     return scan(x, dim)
+
+
+def _affords_copies(x: Tensor) -> bool:
+    """Moving or blocking takes two copies, which are reserved for the end of the profile."""
+    most = math.prod(map(highest, x.shape))
+    return most <= max(_MODEST, 4 * math.prod(map(typical, x.shape)))
 
 
 def _is_long(length: Size, rows: float) -> bool:

@@ -6,8 +6,8 @@ from support.harness import (
     DEVICE,
     check,
     compile_model,
-    dim,
     is_applied,
+    loose,
     rand,
     upstream,
 )
@@ -55,6 +55,4 @@ def test_the_cpp_runtime_gets_a_warning(monkeypatch):
 
 def test_no_warning_where_nothing_can_be_empty(monkeypatch):
     monkeypatch.setattr(launches, "uses_cpp_runtime", lambda engine: True)
-    check(
-        lambda x: (x[x.shape[0] // 2 :], x + 1), [(rand(n, 4),) for n in (9, 6)], [{0: dim("n", 6)}]
-    )
+    check(lambda x: (x[x.shape[0] // 2 :], x + 1), [(rand(n, 4),) for n in (9, 6)], [{0: loose(6)}])

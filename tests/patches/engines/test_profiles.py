@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.harness import DEVICE, check, compile_model, dim, rand, seen
+from support.harness import DEVICE, check, compile_model, dim, loose, rand, seen
 
 DERIVED = {
     "product": lambda x: x.flatten(),
@@ -12,7 +12,7 @@ DERIVED = {
 @pytest.mark.parametrize("name", DERIVED)
 def test_an_inner_engine_takes_all_that_the_inputs_produce(name):
     samples = [(torch.full(shape, 0.5),) for shape in ((3, 7), (1, 4), (8, 16))]
-    sizes = [{0: dim("batch", 1, 8), 1: dim("n", 4, 16)}]
+    sizes = [{0: dim("batch", 1, 8), 1: loose(4, 16)}]
     check(lambda x: DERIVED[name](x * 2).cumprod(0) + 1, samples, sizes, pytorch=["cumprod"])
 
 

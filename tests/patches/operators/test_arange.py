@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.harness import DEVICE, check, dim, rand
+from support.harness import DEVICE, check, dim, loose, rand
 from support.samples import BOTH, GRIDS
 
 RANGES = {
@@ -54,6 +54,6 @@ def test_arange_to_a_float_that_depends_on_a_size():
     check(
         lambda x: torch.arange(x.shape[0] * 0.1, device=DEVICE) + x[0],
         samples,
-        [{0: dim()}],
+        [{0: loose()}],
         pytorch=["arange"],
     )

@@ -1,6 +1,10 @@
+import re
+
 import pytest
 import torch
 from support.harness import DEVICE, check, dim, rand, seen, upstream
+
+from trt_patches.patching.edits import Edits
 
 DTYPES = [
     torch.bool,
@@ -121,3 +125,18 @@ def test_float64_runs_in_pytorch_unless_truncated():
 def test_a_refittable_engine_takes_a_dynamic_length():
     samples = [(rand(n, dtype=torch.int32),) for n in (5, 9)]
     check(lambda x: x.cumsum(0), samples, [{0: dim()}], ours="cumsum", immutable_weights=False)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_wide_range_reserves_no_copies_of_its_largest_size(axis):
+    reserved = []
+
+    def listen(inner, logger, severity, message):
+        reserved.extend(map(int, re.findall(r"Total Activation Memory: (\d+)", message)))
+        return inner(logger, severity, message)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("logger"), listen)
+        sizes = [{0: dim("rows", 1, 256), 1: dim("length", 1, 2**20)}]
+        check(lambda x: x.cumsum(axis), [(torch.ones(4, 5000),)], sizes)
+    assert max(reserved) < 2**20

@@ -182,6 +182,25 @@ def test_accumulate_limit(count, where):
     check(lambda x, i, v: x.index_add(0, i, v), [sample], **where)
 
 
+def add_rows(x, i, v):
+    return (x * 2).index_add(0, i, v)
+
+
+def rows_to_add(count, width=512):
+    return rand(9, width), torch.randint(9, (count,)), rand(count, width)
+
+
+def test_many_values_are_accumulated_by_pytorch():
+    check(add_rows, [rows_to_add(512)], ours="index_put")
+    check(add_rows, [rows_to_add(513)], pytorch=["index_put"])
+    count = {0: dim("n", 2, 4096)}
+    check(add_rows, [rows_to_add(4, 1024)], [None, count, count], pytorch=["index_put"])
+
+
+def test_but_not_where_an_engine_must_hold_them():
+    check(add_rows, [rows_to_add(513)], ours="index_put", require_full_compilation=True)
+
+
 def test_accumulate_up_to_the_limit_over_two_dynamic_axes():
     samples = [
         (rand(9, 9), torch.randint(9, s), torch.randint(9, s), rand(*s).round())

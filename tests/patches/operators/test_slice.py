@@ -1,7 +1,8 @@
 import pytest
-from support.harness import check, dim, rand, upstream
-from support.samples import BOTH, GRIDS
+from support.harness import check, loose, rand, upstream
+from support.samples import GRIDS
 
+import trt_patches
 from trt_patches.patching.edits import Edits
 
 SLICES = {
@@ -20,7 +21,7 @@ SLICES = {
 
 @pytest.mark.parametrize("name", SLICES)
 def test_slice(name):
-    check(lambda x: SLICES[name](x) * 2, GRIDS, BOTH, ours="slice")
+    check(lambda x: SLICES[name](x) * 2, GRIDS, [{0: loose(2, 8), 1: loose(9, 33)}], ours="slice")
 
 
 @pytest.fixture
@@ -34,6 +35,7 @@ def _profiles_from_1():
                 spec.shape["min_shape"] = tuple(low if low == high else 1 for low, high in ends)
         return inner(module, inputs, **options)
 
+    trt_patches.apply(skip="input_checks")
     with Edits() as edits:
         edits.intercept(upstream.hook("convert_module"), widen)
         yield
@@ -42,12 +44,10 @@ def _profiles_from_1():
 @pytest.mark.usefixtures("_profiles_from_1")
 def test_slice_clamps_where_the_profile_is_wider_than_the_traced_branch():
     samples = [(rand(n),) for n in (10, 3, 1, 8)]
-    check(lambda x: (x[-4:] * 2, x[:8] * 2), samples, [{0: dim("n", 9, 16)}], ours="slice")
+    check(lambda x: (x[-4:] * 2, x[:8] * 2), samples, [{0: loose(9, 16)}], ours="slice")
 
 
 @pytest.mark.usefixtures("_profiles_from_1")
 def test_slice_start_that_is_minus_zero_at_run_time():
     samples = [(rand(20), rand(n)) for n in (5, 2)]
-    check(
-        lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: dim("n", 4, 10)}], ours="slice"
-    )
+    check(lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: loose(4, 10)}], ours="slice")

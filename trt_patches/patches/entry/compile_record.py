@@ -54,7 +54,7 @@ def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     found = outline([compiled])
     nodes = [(describe(node), _reason(node)) for node in found.pytorch_nodes]
     record = {"changed_by": [], "engines": found.engines, "pytorch_nodes": nodes}
-    vars(compiled).setdefault("meta", {})[RECORD] = record
+    compiled.__dict__.setdefault("meta", {})[RECORD] = record
     _current.get([]).append(record)
     return compiled
 

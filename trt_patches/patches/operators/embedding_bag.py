@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
+from trt_patches.conversion.fallback import may_choose
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
@@ -84,7 +85,8 @@ def _declines(node: Node, settings: Any) -> str | None:
     gathered = (*indices.shape, weight.shape[1])
     if node.meta.get(_EVEN):
         return "its rows could exceed int32" if largest_volume(gathered) > MAX_VOLUME else None
-    if largest_volume((bags, *gathered)) > _MOST_MASKED:
+    most = _MOST_MASKED if may_choose(settings) else MAX_VOLUME
+    if largest_volume((bags, *gathered)) > most:
         return "PyTorch is faster for so many ragged bags"
     return None
 

@@ -10,7 +10,14 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.conversion.indexing import aligned_sizes, cannot_accumulate, put, put_masked
+from trt_patches.conversion.fallback import may_choose
+from trt_patches.conversion.indexing import (
+    aligned_sizes,
+    cannot_accumulate,
+    put,
+    put_masked,
+    slow_to_accumulate,
+)
 from trt_patches.conversion.limits import MAX_VOLUME, cannot_scan, largest_size, largest_volume
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import arguments, known_equal, value_of
@@ -63,7 +70,10 @@ def _declines(node: Node, settings: Any) -> str | None:
         return f"its updates have more than {MAX_RANK} axes"
     if math.prod(shape) * largest_volume(free) > MAX_VOLUME:
         return "the positions of its updates could exceed int32"
-    return cannot_accumulate(x, given) if accumulate else None
+    if not accumulate:
+        return None
+    slow = slow_to_accumulate(x, given) if may_choose(settings) else None
+    return cannot_accumulate(x, given) or slow
 
 
 def _suits_the_plugin(node: Node) -> bool:

@@ -146,7 +146,7 @@ def cases() -> list[Case]:
     return [
         Case(
             "resizing to a dynamic size",
-            lambda x: F.interpolate(x[None, :, ::2], size=x.shape[1:], mode="bilinear"),
+            lambda x: F.interpolate(x[None, :, :, ::2], size=x.shape[1:], mode="bilinear"),
             grids(),
             batch_and_length(),
         )

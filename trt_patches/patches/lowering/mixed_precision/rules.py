@@ -19,15 +19,14 @@ _NORMS = packets(
     "native_layer_norm native_group_norm native_batch_norm batch_norm _native_batch_norm_legit "
     "_native_batch_norm_legit_no_training _fused_rms_norm _softmax"
 )
+_LAYOUTS = packets(
+    "view reshape _reshape_copy permute transpose t expand slice select squeeze unsqueeze "
+    "clone alias split split_with_sizes cat"
+) | {operator.getitem}
 # These stay in half precision between two products. Everything else is float32.
-_LINKS = (
-    _ACTIVATIONS
-    | packets(
-        "view reshape _reshape_copy permute transpose t expand slice select squeeze unsqueeze "
-        "clone alias split split_with_sizes cat add sub mul neg max_pool2d avg_pool2d"
-    )
-    | {operator.getitem}
-)
+_LINKS = _ACTIVATIONS | _LAYOUTS | packets("add sub mul neg max_pool2d avg_pool2d")
+# ModelOpt's, which quantize and dequantize at once, to the type of their input.
+_FAKE_QUANTIZERS = ("quantize_op", "dynamic_block_quantize_op")
 _ANGLES = packets("sin cos tan polar")
 _CASTS = packets("to type_as _to_copy")
 _NOT_POSITIONS = ATTENTION | CONVOLUTIONS | _ACTIVATIONS | _NORMS | packets("embedding")
@@ -41,19 +40,52 @@ def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:
         n for n in candidates if packet_of(n) in PRODUCTS and all(map(_is_float32, float_inputs(n)))
     }
     links = {n for n in candidates if packet_of(n) in _LINKS and float_inputs(n)}
-    # A link is half only if all its inputs and readers are, so that none feeds a norm, a sum or a
-    # cumsum. The parts of a tuple have the type of the tuple in any case.
-    pending = list(links)
-    while pending:
-        node = pending.pop()
-        neighbours = [*float_inputs(node), *(user for user in node.users if not _reads_size(user))]
-        if node in links and not all(
-            n in links or n in products or _is_part(n, products) for n in neighbours
-        ):
-            links.remove(node)
-            pending += neighbours
+    links |= set(filter(_is_fake_quantizer, candidates))
+    dequantized = _dequantized(calls)
+    while True:
+        links = _between(products, links)
+        # A cast behind a dequantizer would keep TensorRT from running the product quantized.
+        spoilt = {n for n in products if dequantized.intersection(float_inputs(n)) - links}
+        if not spoilt:
+            break
+        products -= spoilt
     half = products | links
     return half | {node for node in calls if _is_part(node, half)}
+
+
+def _between(products: set[Node], links: set[Node]) -> set[Node]:
+    """A link is half only if all its inputs and readers are, so none feeds a norm or a sum.
+
+    The parts of a tuple have the type of the tuple in any case.
+    """
+    links, pending = set(links), list(links)
+    while pending:
+        node = pending.pop()
+        readers = [user for user in node.users if not _reads_size(user)]
+        sources = [] if _is_fake_quantizer(node) else float_inputs(node)  # it may follow a cast
+        if node in links and not all(
+            n in links or n in products or _is_part(n, products) for n in (*sources, *readers)
+        ):
+            links.remove(node)
+            pending += [*float_inputs(node), *readers]
+    return links
+
+
+def _dequantized(calls: list[Node]) -> set[Node]:
+    found: set[Node] = set()
+    for node in calls:
+        is_moved = packet_of(node) in _LAYOUTS and not found.isdisjoint(node.all_input_nodes)
+        if is_moved or _is_fake_quantizer(node) or _name(node).startswith("dequantize"):
+            found.add(node)
+    return found
+
+
+def _is_fake_quantizer(node: Node) -> bool:
+    return _name(node) in _FAKE_QUANTIZERS
+
+
+def _name(node: Node) -> str:
+    return getattr(packet_of(node), "__name__", "")
 
 
 def declared_float32(graph: Graph, inputs: Iterable[str]) -> set[Node]:
@@ -92,9 +124,9 @@ def declared_float32(graph: Graph, inputs: Iterable[str]) -> set[Node]:
 
 
 def float_inputs(node: Node) -> list[Node]:
-    return [
-        n for n in node.all_input_nodes if any(t.is_floating_point() for t in tensors_of(n)[:1])
-    ]
+    """Without a quantizer's scales, which keep their type."""
+    sources = node.all_input_nodes[: 1 if _is_fake_quantizer(node) else None]
+    return [n for n in sources if any(t.is_floating_point() for t in tensors_of(n)[:1])]
 
 
 def _position_arithmetic(calls: list[Node]) -> set[Node]:
