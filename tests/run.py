@@ -28,7 +28,7 @@ def work(args, job):
     if args.stock:
         trt_patches.revert()
     if args.suite != "operators":
-        return acceptance.judge(job, args.verify)
+        return acceptance.judge(job, args.verify, args.exported)
     from system import sweep  # OpInfo is slow to import
 
     return sweep.judge(job, args.seed)
@@ -51,6 +51,7 @@ def main():
     parser.add_argument("-j", type=int, default=os.cpu_count(), metavar="WORKERS")
     parser.add_argument("--stock", action="store_true", help="with the patches reverted")
     parser.add_argument("--verify", action="store_true", help="count false alarms of verify too")
+    parser.add_argument("--exported", action="store_true", help="the zoo by dynamo.compile")
     parser.add_argument("--seed", type=int, default=0, help="picks OpInfo's samples")
     parser.add_argument("--seconds", type=float, default=1e9, help="start none after this long")
     parser.add_argument("--json", type=Path, help="each verdict is added to this file")

@@ -74,6 +74,16 @@ def shape_env_of(size: Any) -> Any:
     return size.node.shape_env
 
 
+def assumptions_of(size: Any) -> list[Any]:
+    """All guards and run-time assertions of the trace that made this size."""
+    env = shape_env_of(size)
+    facts = [
+        *env.guards,
+        *(fact for some in env.deferred_runtime_asserts.values() for fact in some),
+    ]
+    return [env.replace(fact.expr) for fact in facts]
+
+
 def bound(expression: Any, ranges: Mapping[Any, Any]) -> tuple[Any, Any]:
     found = bound_sympy(expression, dict(ranges))
     return found.lower, found.upper

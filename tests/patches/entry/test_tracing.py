@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support.harness import DEVICE, OPTIONS, TARGET, rand, seen, torch_tensorrt, upstream
+from support.harness import DEVICE, OPTIONS, TARGET, as_module, rand, seen, torch_tensorrt, upstream
 from torch import nn
 
 
@@ -63,3 +63,58 @@ def test_an_encoder_over_its_whole_range():
 def test_upstreams_helper_still_gives_ranges_by_name():
     dims = upstream.hook("argument_dims")(nn.ReLU(), [ranged((1,), (3,), (8,))])
     assert list(dims) == ["input"]
+
+
+def agrees(model, specs, *shapes):
+    model = as_module(model)
+    compiled = torch_tensorrt.compile(model, inputs=specs, **OPTIONS)
+    for sample in shapes:
+        inputs = [rand(*shape).to(DEVICE) for shape in sample]
+        torch.testing.assert_close(compiled(*inputs), model(*inputs), rtol=0.01, atol=0.02)
+    return compiled
+
+
+@pytest.mark.parametrize("most", [9, 12], ids=["one range", "two ranges"])
+def test_sizes_are_tied_only_where_the_model_ties_them(most):
+    def model(query, memory):
+        mixed = (query @ memory.mT).softmax(-1) @ memory
+        return mixed / memory.shape[1] + query / query.shape[1]
+
+    specs = [ranged((1, 1, 4), (3, 5, 4), (4, end, 4)) for end in (9, most)]
+    compiled = agrees(model, specs, [(2, 3, 4), (2, 8, 4)], [(1, 9, 4), (1, 1, 4)])
+    with pytest.raises(ValueError, match="axis 0 must be 2, to go with"):
+        compiled(rand(2, 3, 4).to(DEVICE), rand(3, 3, 4).to(DEVICE))
+
+
+def test_images_of_any_size():
+    norm = nn.Sequential(nn.GroupNorm(2, 4), nn.Flatten(2))
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3, 2, 1), nn.MaxPool2d(3, 2, 1), nn.Conv2d(4, 4, 1, 2), norm
+    )
+    spec = ranged((1, 3, 32, 32), (2, 3, 48, 64), (4, 3, 80, 80))
+    agrees(model, [spec], [(1, 3, 32, 32)], [(3, 3, 33, 47)], [(2, 3, 78, 35)])
+
+
+def test_heads_that_are_repeated():
+    def model(x):
+        return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape[0], 4, -1, 8) * 2
+
+    agrees(
+        model, [ranged((1, 2, 1, 8), (2, 2, 6, 8), (4, 2, 40, 8))], [(1, 2, 1, 8)], [(3, 2, 7, 8)]
+    )
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x.reshape(2, 3) * 2,
+        lambda x: x[:4] * 2,
+        lambda x: x.reshape(-1, 1) * (2 if x.shape[0] % 2 else 3),
+    ],
+    ids=["fixed", "clamped", "parity"],
+)
+def test_a_range_that_the_traced_model_does_not_hold_over_is_refused_or_right(model):
+    try:
+        agrees(model, [ranged((2,), (6,), (9,))], [(3,)], [(8,)])
+    except upstream.hook("export_error") as error:
+        assert "Constraints violated" in str(error)  # noqa: PT017

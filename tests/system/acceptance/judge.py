@@ -41,18 +41,27 @@ def as_module(model, arity):
 
 
 def export(model, inputs, dynamic):
-    settings = {"dynamic_shapes": dynamic, "strict": False}
+    """Plainly if PyTorch allows it: it refuses a size guard that it cannot prove."""
     try:
-        return torch.export.export(model, inputs, **settings)
-    except (
-        torch._dynamo.exc.UserError
-    ):  # a size guard that export cannot prove over the whole range
+        return torch.export.export(model, inputs, dynamic_shapes=dynamic)
+    except upstream.hook("export_error"):
         return torch.export.export(
-            model, inputs, **settings, prefer_deferred_runtime_asserts_over_guards=True
+            model, inputs, dynamic_shapes=dynamic, prefer_deferred_runtime_asserts_over_guards=True
         )
 
 
-def compile_case(spec, model, inputs):
+def with_range(example, dims):
+    if not dims:
+        return example
+    low, high = (
+        [getattr(dims[i], end) if i in dims else n for i, n in enumerate(example.shape)]
+        for end in ("min", "max")
+    )
+    ends = {"min_shape": low, "opt_shape": example.shape, "max_shape": high}
+    return torch_tensorrt.Input(**ends, dtype=example.dtype)
+
+
+def compile_case(spec, model, inputs, top):
     options = OPTIONS | spec.options
     if spec.frontend == "jit":
         torch._dynamo.reset()
@@ -66,6 +75,9 @@ def compile_case(spec, model, inputs):
         if "input_signature" not in options:
             options["inputs"] = list(inputs)
         return torch_tensorrt.compile(model, **options)
+    if top:
+        ranges = spec.dynamic or [None] * len(inputs)
+        return torch_tensorrt.compile(model, inputs=[*map(with_range, inputs, ranges)], **options)
     program = export(model, inputs, spec.dynamic)
     return torch_tensorrt.dynamo.compile(program, inputs=list(inputs), **options)
 
@@ -108,14 +120,14 @@ def expect(got, want, atol=None):
         raise Wrong(found)
 
 
-def _judge(make, graphs, verifies):
+def _judge(make, graphs, verifies, top):
     torch.manual_seed(0)
     spec = make()
     if spec is None:  # it made its own calls, and checked them with `expect`
         return "ok", ""
     eager = as_module(spec.model, len(spec.samples[0])).to(DEVICE).eval()
     with torch.no_grad():
-        compiled = compile_case(spec, copy.deepcopy(eager), on_device(spec.samples[0]))
+        compiled = compile_case(spec, copy.deepcopy(eager), on_device(spec.samples[0]), top)
         for number, sample in enumerate(spec.samples):
             ours, theirs = on_device(sample), on_device(sample)
             want, got = eager(*theirs), compiled(*ours)
@@ -143,8 +155,11 @@ def names(*files):
     ]
 
 
-def judge(name, verifies=False):
-    """The verdict and its detail. An error is raised."""
+def judge(name, verifies=False, exported=False):
+    """The verdict and its detail. An error is raised.
+
+    The zoo goes through `torch_tensorrt.compile` with ranges, unless it is to be `exported`.
+    """
     graphs = []
 
     def record(inner, *args, **kwargs):
@@ -157,6 +172,6 @@ def judge(name, verifies=False):
     with Edits() as edits, nullcontext() if whole else as_on_a_gpu():
         edits.intercept(upstream.hook("compile_module"), record, outermost=True)
         try:
-            return _judge(CASES[name], graphs, verifies)
+            return _judge(CASES[name], graphs, verifies, name.startswith("zoo_") and not exported)
         except Wrong as error:
             return "wrong", str(error)

@@ -9,10 +9,8 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import is_dynamic
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.context import bound_to
@@ -23,22 +21,26 @@ from trt_patches.upstream.calls import by_name
 from trt_patches.upstream.pytorch import (
     key_get,
     keystr,
-    shape_env_of,
     tree_flatten_with_path,
     tree_leaves,
     tree_map,
     tree_map_only,
 )
 
+from .guards import LAYING_OUT, export_over
+from .ties import Ranges
+
 PATCH = Patch(
     fault="`torch_tensorrt.compile` fails on `forward(*args, **kwargs)`, on a Python bool or int "
-    "that steers the model, and on ranges over which attention would pick several kernels.",
-    fix="Matches ranges to tensors rather than names, fixes such a value, and drops the guards "
-    "that only pick a kernel.",
+    "that steers the model, and on ranges over which an operator would pick several kernels or "
+    "layouts. It takes the same axis of all unnamed inputs for one size.",
+    fix="Matches ranges to tensors rather than names, fixes such a value, drops the guards that "
+    "only pick a kernel or a layout, and ties sizes only where the model does.",
     symptoms=(
         "Detected mismatch between the structure of `inputs` and `dynamic_shapes`",
         "Could not guard on data-dependent expression Eq(u0, 1)",
         "Constraints violated",
+        "for the same symbolic dimension",
     ),
 )
 
@@ -78,19 +80,6 @@ class _FixedValues(PreHook):
         for path, value in self._values:
             if path[0].key in passed and (found := key_get(passed, path)) != value:
                 raise ValueError(f"input{keystr(path)} was compiled as {value!r}, but is {found!r}")
-
-
-class _AnyAttentionKernel(TorchFunctionMode):
-    """Export keeps attention as one operator, so it does not matter which kernel would run."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if "scaled_dot_product_attention" in getattr(func, "__name__", ""):
-            tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
-            for size in (n for tensor in tensors for n in tensor.shape if is_dynamic(n)):
-                with shape_env_of(size).suppress_guards():
-                    return func(*args, **kwargs)
-        return func(*args, **kwargs)
 
 
 def _is_value(leaf: Any) -> bool:
@@ -153,16 +142,12 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
             tree_map(lambda leaf, dims: ranges.update({id(leaf): dims}), value, dynamic_shapes[key])
 
     def export(args: Any, kwargs: Any) -> Any:
-        dims = tree_map(lambda leaf: ranges.get(id(leaf)) or None, (args, kwargs))
-        shapes = dict(inspect.signature(module.forward).bind(*dims[0], **dims[1]).arguments)
-        try:
+        def attempt(chosen: Ranges) -> Any:
+            dims = tree_map(lambda leaf: chosen.get(id(leaf)) or None, (args, kwargs))
+            shapes = dict(inspect.signature(module.forward).bind(*dims[0], **dims[1]).arguments)
             return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
-        except upstream.hook("export_error"):
-            if options.get("strict"):
-                raise
-        journal.note(__name__)
-        with _AnyAttentionKernel():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
+
+        return export_over(attempt, tree_leaves((args, kwargs)), ranges, options.get("strict"))
 
     given = _given.get()
     try:
@@ -174,7 +159,8 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
 
 
 def install(edits: Edits) -> None:
-    upstream.hook("export_error")
+    for name in ("export_error", *LAYING_OUT):
+        upstream.hook(name)
     edits.intercept(upstream.hook("compile"), _compile)
     edits.intercept(upstream.hook("argument_dims"), _note_positions)
     edits.set(upstream.hook("tracer"), "export", _export)
