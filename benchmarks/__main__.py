@@ -15,11 +15,11 @@ import torch
 from trt_patches import upstream
 from trt_patches.environment import environment, summary
 
-from . import chart, models, operators
+from . import chart, decode, grid, models, operators
 from .summary import lines
 from .workload import DEVICE, Problem, Workload
 
-_GROUPS = ("ops", "dynamic", "scale", "models")
+_GROUPS = ("ops", "dynamic", "scale", "models", "decode", "grid")
 
 
 def _run(chosen: list[Workload], output: Path | None) -> list[dict[str, Any]]:
@@ -46,7 +46,7 @@ def _run(chosen: list[Workload], output: Path | None) -> list[dict[str, Any]]:
 
 
 def _line(row: dict[str, Any]) -> str:
-    parts = [f"  {row['contender']:9}"]
+    parts = [f"  {row['contender']:18}"]
     if row["kernel_us"]:
         parts.append(f"kernel {row['kernel_us']:9.1f} us, wall {row['wall_us']:9.1f} us")
     if row["build_s"]:
@@ -70,10 +70,11 @@ def main() -> int:
         "--group", action="append", choices=(*_GROUPS, "all"), help="may be repeated (default: ops)"
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows")
-    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw the group ops")
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="draw ops and decode")
     args = parser.parse_args()
     groups = _GROUPS if "all" in (args.group or ()) else args.group or ["ops"]
-    every, text = [*operators.workloads(), *models.workloads()], args.text or args.name
+    every = [w for part in (operators, models, decode, grid) for w in part.workloads()]
+    text = args.text or args.name
     chosen = [
         w for group in groups for w in every if w.group == group and text.lower() in w.name.lower()
     ]
@@ -81,8 +82,8 @@ def main() -> int:
         parser.error(
             f"no workload in {', '.join(groups)} has {text!r} in its name; try --group all"
         )
-    if args.chart and not any(workload.group == "ops" for workload in chosen):
-        parser.error("the chart shows the group ops")
+    if args.chart and not any(workload.group in chart.PANELS for workload in chosen):
+        parser.error("the chart shows the groups ops and decode")
     for path in filter(None, (args.json, args.chart)):
         if not path.parent.is_dir():
             parser.error(f"{path.parent} is not a directory")
@@ -92,7 +93,7 @@ def main() -> int:
     print("", *lines(rows), sep="\n")
     if args.chart:
         chart.draw(rows, args.chart)
-    return int(any(row["contender"] == "patched" and not row["correct"] for row in rows))
+    return int(any("patched" in row["contender"] and not row["correct"] for row in rows))
 
 
 if __name__ == "__main__":

@@ -26,17 +26,23 @@ def measure(problem: Problem, contender: str) -> dict[str, Any]:
     model = problem.model if isinstance(problem.model, torch.nn.Module) else Function(problem.model)
     model, inputs = model.to(DEVICE).eval(), copy.deepcopy(problem.inputs)
     torch._dynamo.reset()
+    if contender == "inductor" and problem.cuda_graphs:
+        for tensor in (*inputs, *model.buffers()):
+            torch._dynamo.mark_static_address(tensor)
     with (
         torch.no_grad(),
         trt_patches.disabled() if contender == "stock" else contextlib.nullcontext(),
+        contextlib.ExitStack() as stack,
     ):
         try:
             build = _builder(problem, model, contender)
             start = time.perf_counter()
-            built = build()
+            built = compiled = build()
+            if contender == "patched+cudagraphs":
+                built = stack.enter_context(torch_tensorrt.runtime.enable_cudagraphs(compiled))
             built(*inputs)  # torch.compile and TensorRT-RTX finish compiling here
             if contender not in ("copy", "eager"):
-                row["build_s"], row["engine_bytes"] = time.perf_counter() - start, _memory(built)
+                row["build_s"], row["engine_bytes"] = time.perf_counter() - start, _memory(compiled)
                 report = trt_patches.verify(model, built, [problem.inputs], atol=problem.atol)
                 row["correct"], row["note"] = report.ok, next(iter(report.problems), None)
             _specialize(built, inputs, problem)
@@ -54,7 +60,8 @@ def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callab
     if contender == "eager":
         return lambda: model
     if contender == "inductor":
-        return lambda: torch.compile(model, dynamic=bool(problem.dynamic))
+        mode = "reduce-overhead" if problem.cuda_graphs else None
+        return lambda: torch.compile(model, dynamic=bool(problem.dynamic), mode=mode)
     options = {"min_block_size": 1, **problem.options}
     if problem.frontend == "torch.compile":
         options["pass_through_build_failures"] = True
@@ -64,11 +71,7 @@ def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callab
     dynamic = (
         (problem.dynamic,) if problem.dynamic and isinstance(model, Function) else problem.dynamic
     )
-    program = torch.export.export(
-        copy.deepcopy(model),
-        problem.inputs,
-        dynamic_shapes=dynamic,
-    )
+    program = torch.export.export(copy.deepcopy(model), problem.inputs, dynamic_shapes=dynamic)
     return lambda: torch_tensorrt.dynamo.compile(program, inputs=list(problem.inputs), **options)
 
 

@@ -7,6 +7,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+_AGAINST_STOCK = {"kernel time": "kernel_us", "build time": "build_s", "memory": "engine_bytes"}
+
 
 def lines(rows: list[dict[str, Any]]) -> Iterator[str]:
     table: dict[tuple[str, str], dict[str, Any]] = defaultdict(dict)
@@ -23,9 +25,16 @@ def lines(rows: list[dict[str, Any]]) -> Iterator[str]:
         lead = statistics.geometric_mean(leads)
         yield f"faster of eager and Inductor / patched, geometric mean of {len(leads)}: {lead:.2f}"
     both = {name: found for (_, name), found in table.items() if {"stock", "patched"} <= set(found)}
-    for label, key in (("kernel time", "kernel_us"), ("build time", "build_s")) if both else ():
-        ratios = {name: found["patched"][key] / found["stock"][key] for name, found in both.items()}
+    for label, key in _AGAINST_STOCK.items():
+        pairs = {name: (f["patched"].get(key), f["stock"].get(key)) for name, f in both.items()}
+        ratios = {name: ours / theirs for name, (ours, theirs) in pairs.items() if ours and theirs}
+        if not ratios:
+            continue
         worst = max(ratios, key=ratios.__getitem__)
         mean = statistics.geometric_mean(ratios.values())
         figures = f"geometric mean {mean:.2f}, worst {ratios[worst]:.2f} ({worst})"
         yield f"patched / stock, {label}: {figures}"
+    for (group, name), found in table.items():
+        if group == "decode" and {"inductor", "patched+cudagraphs"} <= set(found):
+            ratio = found["patched+cudagraphs"]["wall_us"] / found["inductor"]["wall_us"]
+            yield f"patched / Inductor, wall time with CUDA graphs: {ratio:.2f} ({name})"

@@ -20,6 +20,7 @@ class Problem:
     options: dict[str, Any] = field(default_factory=dict)
     frontend: str = "export"  # or "torch.compile"
     atol: float | None = None
+    cuda_graphs: bool = False  # for Inductor
 
 
 @dataclass(frozen=True)

@@ -141,6 +141,17 @@ def test_a_few_values_raise_no_alarm(count, dtype):
     assert report, report
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_a_folded_batch_norm_raises_no_alarm(dtype):
+    norm = torch.nn.BatchNorm2d(16).eval()
+    norm.running_mean.normal_(8), norm.running_var.uniform_(0.5, 2)
+    x = (torch.randn(4, 16, 8, 8) + norm.running_mean[:, None, None]).to(DEVICE, dtype)
+    compiled = compile_model(norm.to(DEVICE, dtype), (x,))
+    report = verify(norm, compiled, x)
+    assert report, report
+    assert not verify(norm, lambda x: compiled(x) * 1.3, x)
+
+
 def test_tiny_values_are_judged_by_their_own_scale():
     x = torch.rand(100) * 1e-8
     assert not verify(lambda x: x * 2, lambda x: x * 3, x)

@@ -1,9 +1,9 @@
 """The parts of the benchmarks that need no GPU."""
 
 import pytest
-from support.harness import python
+from support.harness import check, python
 
-from benchmarks import chart, operators, summary
+from benchmarks import chart, decode, grid, operators, summary
 
 pytestmark = pytest.mark.once
 
@@ -17,6 +17,28 @@ ROWS = [
     *rows("a", eager=8, inductor=20, stock=4, patched=1),
     *rows("b", eager=9, inductor=2, stock=4, patched=4),
 ]
+DECODE = [
+    row | {"group": "decode", "wall_us": 10 + row["kernel_us"]}
+    for row in rows("c", inductor=10, **{"patched+cudagraphs": 20})
+]
+
+
+def test_decoding_is_judged_by_wall_time():
+    [line] = summary.lines(DECODE)
+    assert line.endswith("1.50 (c)")
+
+
+@pytest.mark.parametrize("as_inputs", [False, True])
+def test_a_small_decode_step_is_right_and_repeats_no_cache(as_inputs):
+    step = decode.step(2, 32, as_inputs, layers=1, heads=4, groups=2)
+    compiled = check(step.model, [step.inputs], atol=step.atol)
+    assert "grouped_attention" in compiled.meta["trt_patches"]["changed_by"]
+
+
+@pytest.mark.parametrize("name", grid.OPERATORS)
+def test_the_least_of_the_grid_is_right(name):
+    problem = grid.problem(name, grid.SHAPES[0], dynamic=True)
+    check(problem.model, [problem.inputs], problem.dynamic)
 
 
 def test_the_lead_is_over_the_faster_rival():
@@ -32,7 +54,7 @@ def test_a_wrong_result_does_not_count():
 
 def test_the_chart(tmp_path):
     pytest.importorskip("matplotlib")
-    chart.draw(ROWS, tmp_path / "chart.png")
+    chart.draw(ROWS + DECODE, tmp_path / "chart.png")
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from trt_patches.fx.families import multiplies_matrices
-from trt_patches.upstream.pytorch import TorchDispatchMode, tree_map, tree_map_only
+from trt_patches.upstream.pytorch import TorchDispatchMode, schema_of, tree_map, tree_map_only
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 _CASTS = (Tensor.half, Tensor.bfloat16, Tensor.float)
@@ -55,7 +55,11 @@ class Wider(TorchFunctionMode):
 
 
 class Coarser(TorchDispatchMode):
-    """Multiplies float32 matrices as an engine may: in TF32, or in `half` if that was asked for."""
+    """Rounds where an engine may and PyTorch does not.
+
+    Float32 matrices are multiplied in TF32, or in `half` if that was asked for. A batch norm of
+    halves is folded into one scale and one shift of that type.
+    """
 
     supports_higher_order_operators = True
 
@@ -64,6 +68,9 @@ class Coarser(TorchDispatchMode):
         self._half = half
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if folds_in_half(func, args):
+            result, folded = func(*args, **(kwargs or {})), _folded(**_named(func, args))
+            return (folded, *result[1:]) if isinstance(result, tuple) else folded
         if not multiplies_matrices(func) or _is_an_outer_product(func, args):
             return func(*args, **(kwargs or {}))
         result = func(*tree_map_only(Tensor, self._rounded, args), **(kwargs or {}))
@@ -77,6 +84,29 @@ class Coarser(TorchDispatchMode):
             return (x.view(torch.int32) >> _TF32_DROPS << _TF32_DROPS).view(x.dtype)
         rounded = x.to(self._half).float()
         return rounded.where(rounded.isfinite(), x)
+
+
+def folds_in_half(func: Any, args: Any) -> bool:
+    if "batch_norm" not in func.__name__ or args[0].dtype.itemsize != 2:
+        return False
+    given = _named(func, args)
+    return given.get("running_var") is not None and not given.get("training")
+
+
+def _named(func: Any, args: Any) -> dict[str, Any]:
+    names = (entry.name.replace("epsilon", "eps") for entry in schema_of(func).arguments)
+    return dict(zip(names, args, strict=False))
+
+
+def _folded(
+    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, **_: Any
+) -> Tensor:
+    scale = (running_var.float() + eps).rsqrt() * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - running_mean * scale
+    scale, shift = (
+        part.to(input.dtype).view(-1, *[1] * (input.dim() - 2)) for part in (scale, shift)
+    )
+    return (input.float() * scale + shift).to(input.dtype)  # type: ignore[no-any-return]
 
 
 def _is_an_outer_product(func: Any, args: Any) -> bool:

@@ -9,6 +9,8 @@ import torch
 from trt_patches.fx.families import multiplies_matrices
 from trt_patches.upstream.pytorch import TorchDispatchMode, tree_leaves
 
+from .arithmetic import folds_in_half
+
 aten = torch.ops.aten
 _ALONG_AN_AXIS = (
     "gather index_select index_copy index_add index_fill scatter scatter_add scatter_reduce"
@@ -23,6 +25,7 @@ class Probe(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.products, self.multiplies_float32 = 0, False
+        self.folds_in_half = False
         self.floats: set[torch.dtype] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -31,6 +34,7 @@ class Probe(TorchDispatchMode):
             if index.numel() and not -size <= int(index.min()) <= int(index.max()) < size:
                 raise IndexError(f"{packet} gets an index that is out of range for size {size}")
         result = func(*args, **(kwargs or {}))
+        self.folds_in_half |= folds_in_half(func, args)
         if multiplies_matrices(func):
             self.products += 1
             self.multiplies_float32 |= any(

@@ -123,8 +123,11 @@ class _Judge:
         self._references = [Side(self._eager.function, Wider(wide))]
         self._basis = f"eager's own error against a run in {_name(wide)}"
         epsilon = max(halves, default=0)
-        if probe.multiplies_float32:
+        if probe.multiplies_float32 or probe.folds_in_half:
             self._references.append(Side(self._eager.function, Coarser(half)))
+        if probe.folds_in_half:
+            self._basis += ", allowing for folded batch norms"
+        if probe.multiplies_float32:
             self._basis += f", allowing for products in {_name(half) if half else 'TF32'}"
             epsilon = max(epsilon, torch.finfo(half).eps if half else _TF32_EPSILON)
         self._tolerance = replace(self._tolerance, epsilon=epsilon, products=probe.products)

@@ -15,11 +15,12 @@ from support.harness import DEVICE, OPTIONS, on_device, torch_tensorrt, upstream
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trt_patches
+from trt_patches.fx.outline import outline
 from trt_patches.patching.edits import Edits
 
 from .kit import CASES, Wrong
 
-FILES = ("mission", "ops", "reports", "models", "reports_operators", "service", "zoo")
+FILES = ("mission", "ops", "reports", "models", "reports_operators", "service", "zoo", "zoo_more")
 TOLERANCE = {
     "torch.float16": 4e-3,
     "torch.bfloat16": 2e-2,
@@ -144,7 +145,8 @@ def _judge(make, graphs, verifies, top):
         if verifies and not (report := trt_patches.verify(eager, compiled, samples)):
             return "alarm", report.problems[0]
     left = left_in_pytorch(graphs)
-    return "fallback" if left and not spec.may_fall_back else "ok", ", ".join(left)
+    detail = f"engines: {outline(graphs).engines}; {', '.join(left)}"
+    return "fallback" if left and not spec.may_fall_back else "ok", detail
 
 
 def names(*files):

@@ -33,7 +33,7 @@ LAYING_OUT = "elementwise_layout is_contiguous is_dense is_channels_last memory_
 class _AnyKernelAndLayout(TorchFunctionMode):
     def __init__(self) -> None:
         self._thread = threading.get_ident()
-        self._size: torch.SymInt | None = None  # any one of this trace
+        self._size: Any = None  # any one of this trace
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
