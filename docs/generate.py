@@ -1,15 +1,16 @@
 """Rewrites the generated tables in the docs.
 
-    python docs/generate.py [SWEEP.json]
+    python docs/generate.py [--operators FILE] [--zoo FILE]
 
-The file is from `tests/run.py operators --json`. Without one, operators.md stays as it is.
+The files are from `tests/run.py operators --json` and `zoo --json`. A page that needs one of them
+stays as it is without it.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import re
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -28,15 +29,18 @@ def _table(head: Row, rows: Iterable[Row]) -> str:
     return "".join(f"| {' | '.join(row)} |\n" for row in (head, ("---",) * len(head), *rows))
 
 
+def _links(name: str) -> str:
+    return ", ".join(f"[#{url.rpartition('/')[2]}]({url})" for url in record(name).reports)
+
+
 def _patches() -> Iterator[Row]:
     for name in NAMES:
         patch = record(name)
         span = " to ".join(sorted({patch.first, patch.last}))
-        links = "".join(f" [Report]({url})." for url in patch.reports)
         yield (
             f"`{name}`",
             "all" if patch.releases == RELEASES else span,
-            patch.fault + links,
+            f"{patch.fault} {_links(name)}".strip(),
             patch.fix,
         )
 
@@ -44,7 +48,7 @@ def _patches() -> Iterator[Row]:
 def _symptoms() -> list[Row]:
     pairs = ((text, name) for name in NAMES for text in record(name).symptoms)
     return [
-        (f"`` {text} ``" if "`" in text else f"`{text}`", f"`{name}`")
+        (f"`` {text} ``" if "`" in text else f"`{text}`", f"`{name}`", _links(name))
         for text, name in sorted(pairs)
     ]
 
@@ -67,17 +71,30 @@ def _operators(sweep: Path) -> Iterator[Row]:
         )
 
 
-def pages(sweep: Path | None = None) -> dict[Path, str]:
+def _architectures(zoo: Path) -> Iterator[Row]:
+    for name, (verdict, detail) in sorted(json.loads(zoo.read_text()).items()):
+        engines, _, left = detail.removeprefix("engines: ").partition("; ")
+        left = re.sub(r"aten\.|\.(default|Tensor)", "", left)
+        cells = (
+            (engines, left) if verdict in ("ok", "fallback") else ("", f"**{verdict}**: {detail}")
+        )
+        yield (name.removeprefix("zoo_"), *cells)
+
+
+def pages(sweep: Path | None = None, zoo: Path | None = None) -> dict[Path, str]:
     """What each page should hold."""
     tables = {
         "patches.md": [
             _table(("name", "releases", "fault", "fix"), _patches()),
-            _table(("error text", "patch"), _symptoms()),
+            _table(("error text", "patch", "upstream's reports"), _symptoms()),
         ],
         "options.md": [_table(("option", "becomes"), ((f"`{r.name}`", r.meaning) for r in TABLE))],
     }
     if sweep:
         tables["operators.md"] = [_table(("operator", *_DTYPES, "in PyTorch"), _operators(sweep))]
+    if zoo:
+        head = ("architecture", "engines", "in PyTorch")
+        tables["architectures.md"] = [_table(head, _architectures(zoo))]
     texts = {}
     for name, parts in tables.items():
         path = Path(__file__).with_name(name)
@@ -87,5 +104,9 @@ def pages(sweep: Path | None = None) -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for path, text in pages(*map(Path, sys.argv[1:])).items():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for option in ("--operators", "--zoo"):
+        parser.add_argument(option, type=Path, metavar="FILE")
+    args = parser.parse_args()
+    for path, text in pages(args.operators, args.zoo).items():
         path.write_text(text)

@@ -9,6 +9,7 @@ import collections
 import functools
 import json
 import os
+import random
 import re
 import sys
 import time
@@ -53,7 +54,7 @@ def main():
     parser.add_argument("--verify", action="store_true", help="count false alarms of verify too")
     parser.add_argument("--exported", action="store_true", help="the zoo by dynamo.compile")
     parser.add_argument("--seed", type=int, default=0, help="picks OpInfo's samples")
-    parser.add_argument("--seconds", type=float, default=1e9, help="start none after this long")
+    parser.add_argument("--seconds", type=float, help="start none after this long")
     parser.add_argument("--json", type=Path, help="each verdict is added to this file")
     parser.add_argument("--retry", action="store_true", help="skip what is ok in that file")
     args = parser.parse_args()
@@ -61,6 +62,8 @@ def main():
     results = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     done = {job for job, (verdict, _) in results.items() if args.retry and verdict == "ok"}
     jobs = [job for job in jobs_of(args.suite) if re.search(args.k, job) and job not in done]
+    if args.seconds:  # so that what has run by then is a fair sample
+        random.Random(args.seed).shuffle(jobs)
     counts = collections.Counter()
 
     def record(job, verdict, detail):
@@ -72,7 +75,7 @@ def main():
             print(f"{verdict:9}{job}: {detail}", flush=True)
 
     function = functools.partial(work, args)
-    run_all(function, jobs, record, args.j, 180, time.monotonic() + args.seconds)
+    run_all(function, jobs, record, args.j, 180, time.monotonic() + (args.seconds or 1e9))
     print(f"{counts.total()} of {len(jobs)} ran: {dict(counts)}")
     return bool(counts["wrong"] or counts["error"] or counts["alarm"] or not jobs)
 

@@ -95,6 +95,15 @@ def test_images_of_any_size():
     agrees(model, [spec], [(1, 3, 32, 32)], [(3, 3, 33, 47)], [(2, 3, 78, 35)])
 
 
+def test_a_skip_connection_around_a_resize():
+    def model(x):
+        back = nn.functional.interpolate(nn.functional.avg_pool2d(x, 2), scale_factor=2)
+        return torch.cat([back + x, back], 1)
+
+    spec = ranged((1, 3, 8, 8), (2, 3, 16, 24), (4, 3, 32, 32))
+    agrees(model, [spec], [(1, 3, 8, 8)], [(3, 3, 30, 14)])
+
+
 def test_heads_that_are_repeated():
     def model(x):
         return x[:, :, None].expand(-1, -1, 2, -1, -1).reshape(x.shape[0], 4, -1, 8) * 2

@@ -6,6 +6,7 @@ from torch import nn
 from .zoo import (
     BART,
     BF16,
+    EAGER,
     F16,
     F32,
     GQA,
@@ -45,14 +46,14 @@ add("m2m100", F32, hf("M2M100ForConditionalGeneration", **BART), translate, pair
 add(
     "umt5",
     F32,
-    hf("UMT5ForConditionalGeneration", **T5),
+    hf("UMT5ForConditionalGeneration", **T5, **EAGER),  # with sdpa, export itself changes it
     translate,
     pairs(),
     scale_queries,
 )
 
 timm_model("edgenext", F32, "edgenext_xx_small", depths=(1, 1, 1, 1))
-timm_model("focalnet", F16, "focalnet_tiny_srf", depths=(1, 1, 1, 1), embed_dim=16)
+timm_model("poolformer", F16, "poolformerv2_s12")
 timm_model("ghostnet", F32, "ghostnet_050")
 timm_model("halonet", F32, "halonet26t", images(256, batch=(2, 1, 3)))
 timm_model("pvt_v2", F16, "pvt_v2_b0", depths=(1, 1, 1, 1))

@@ -24,6 +24,7 @@ PATCH = Patch(
         "Expect torch.float32, got torch.float64",
         "Provided an unsupported data type as a data type for translation",
     ),
+    reports=("https://github.com/pytorch/TensorRT/issues/4608",),
 )
 
 _NEVER_HELD = {torch.int16, torch.uint16, torch.uint32, torch.uint64}

@@ -30,6 +30,7 @@ PATCH = Patch(
     fix="In the Python runtime, binds empty outputs and raises on a refusal. For the C++ "
     "runtime, warns of an output that can be empty.",
     last="2.14",
+    reports=("https://github.com/pytorch/TensorRT/pull/4662",),
 )
 
 

@@ -33,6 +33,7 @@ PATCH = Patch(
         "aten::clone not currently supported!",
         "'NoneType' object has no attribute 'target'",
     ),
+    reports=("https://github.com/pytorch/TensorRT/issues/4614",),
 )
 
 

@@ -32,6 +32,7 @@ PATCH = Patch(
     fix="Works each profile out from the inputs' own. Beyond a ceiling, torch.compile compiles "
     "again for one four times as high.",
     symptoms=("TensorRT refused shape", "'Infinity' object has no attribute '_mpf_'"),
+    reports=("https://github.com/pytorch/TensorRT/issues/3306",),
 )
 
 _FIRST_CEILING, _WIDENING = 4096, 4

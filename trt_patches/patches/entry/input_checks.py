@@ -143,7 +143,7 @@ def _spans(program: ExportedProgram, profiles: Spans) -> Spans:
     for symbol in filter(lambda key: key.is_Symbol, program.range_constraints):
         low, high = expression_bounds(symbol, program.range_constraints)
         least, most = profiles.get(symbol, (0, 2**62))
-        spans[symbol] = max(1 if low == 2 else low, min(least, 1)), min(high, most)
+        spans[symbol] = max(1 if low == 2 else low, least), min(high, most)
     return spans
 
 

@@ -22,6 +22,7 @@ PATCH = Patch(
     " and a size with no upper bound gets an unusable profile.",
     fix="Runs those nodes in PyTorch.",
     symptoms=("This is only available in non TensorRT-RTX environments",),
+    reports=("https://github.com/pytorch/TensorRT/pull/4692",),
 )
 
 

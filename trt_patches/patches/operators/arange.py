@@ -26,6 +26,10 @@ PATCH = Patch(
     "fractional steps and values beyond int32.",
     fix="An exact length, and values computed in int64 or float32.",
     symptoms=("Could not get tensor shape",),
+    reports=(
+        "https://github.com/pytorch/TensorRT/issues/2894",
+        "https://github.com/pytorch/TensorRT/issues/4625",
+    ),
 )
 
 Number = float | Dim

@@ -14,6 +14,7 @@ PATCH = Patch(
     fault="With dynamic shapes it runs in PyTorch, which splits the engine.",
     fix="The gather layer for any shape.",
     last="2.14",
+    reports=("https://github.com/pytorch/TensorRT/pull/4704",),
 )
 
 

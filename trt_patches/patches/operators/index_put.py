@@ -32,6 +32,10 @@ PATCH = Patch(
     "`accumulate` fall back, crash or lose repeated indices; a dynamic engine drops "
     "writes when the indices outnumber the rows.",
     fix="Scatters whole rows, selects by mask, and adds repeated indices up first.",
+    reports=(
+        "https://github.com/pytorch/TensorRT/pull/4143",
+        "https://github.com/pytorch/TensorRT/issues/4621",
+    ),
 )
 
 aten = torch.ops.aten

@@ -24,6 +24,7 @@ PATCH = Patch(
     fault="`remainder`, `fmod`, `pow` and divisions of integers pass through float32 or overflow, "
     "and `floor`, `isinf`, arithmetic on booleans and a number beyond int32 fail the build.",
     fix="Exact integer arithmetic in PyTorch's types.",
+    reports=("https://github.com/pytorch/TensorRT/issues/3230",),
 )
 
 Operand = Tensor | float | Dim

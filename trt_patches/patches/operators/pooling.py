@@ -32,6 +32,7 @@ PATCH = Patch(
         "Channel dim can't be dynamic for pooling",
         "at least 4 dimensions are required for input",
     ),
+    reports=("https://github.com/pytorch/TensorRT/pull/3021",),
 )
 
 Ints = int | Sequence[int]

@@ -42,6 +42,10 @@ PATCH = Patch(
     fix="Converters for `slice_scatter`, `select_scatter`, `index_copy`, `scatter`, "
     "`scatter_add`, `masked_scatter`, `copy` and `empty`.",
     symptoms=("array is too big",),
+    reports=(
+        "https://github.com/pytorch/TensorRT/pull/4512",
+        "https://github.com/pytorch/TensorRT/pull/4455",
+    ),
 )
 
 aten = torch.ops.aten

@@ -18,6 +18,7 @@ PATCH = Patch(
     "smaller than the source crash.",
     fix="Sums and means are a `scatter_add`. PyTorch runs what the stock loop gets wrong.",
     symptoms=("include_self False for scatter reduce not yet supported",),
+    reports=("https://github.com/pytorch/TensorRT/pull/3153",),
 )
 
 aten = torch.ops.aten

@@ -19,6 +19,10 @@ PATCH = Patch(
     fault="Negative and out-of-range bounds fail or read out of bounds on dynamic axes.",
     fix="Python's clamping, at run time where the size ranges do not decide it.",
     symptoms=("Could not get tensor shape",),
+    reports=(
+        "https://github.com/pytorch/TensorRT/issues/4607",
+        "https://github.com/pytorch/TensorRT/pull/4486",
+    ),
 )
 
 

@@ -18,6 +18,7 @@ PATCH = Patch(
     fault="Naming a dynamic axis, as `squeeze()` with no argument does, crashes.",
     fix="Drops the named axes that PyTorch recorded as of size 1.",
     symptoms=("We don't support squeeze dynamic dim",),
+    reports=("https://github.com/pytorch/TensorRT/pull/2994",),
 )
 
 

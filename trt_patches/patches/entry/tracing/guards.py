@@ -19,12 +19,12 @@ from trt_patches.upstream.pytorch import shape_env_of, tree_leaves
 
 from .ties import Attempt, Ranges, candidates
 
-# Export keeps these whole, and their results have one formula for all sizes. Not so a slice, a
-# squeeze or a broadcast, whose guards say which shape results.
+# Export keeps these whole, and an engine works their shapes out as PyTorch does, or refuses the
+# sizes. Not so a slice, a squeeze or a split, whose guards say which shape results.
 _WHOLE = re.compile(
     r"scaled_dot_product_attention|multi_head_attention_forward|conv(_transpose)?\dd|linear|matmul"
     r"|bmm|einsum|(batch|group|instance|layer|rms)_norm|reshape|view|(un)?flatten|contiguous"
-    r"|(max|avg)_pool\dd"
+    r"|(max|avg)_pool\dd|cat|stack|where|_*[ir]?(add|sub|mul|div|truediv)_*"
 )
 # The answers of these decide only strides.
 LAYING_OUT = "elementwise_layout is_contiguous is_dense is_channels_last memory_format".split()
