@@ -44,3 +44,9 @@ def uses_cpp_runtime(engine_module: Any) -> bool:
 def allocates_outputs(engine_module: Any) -> bool:
     """As TensorRT asks for them, which it does where their sizes depend on the data."""
     return bool(getattr(engine_module, "requires_output_allocator", False))
+
+
+def shape_inputs(engine: Any) -> list[tuple[int, str]]:
+    """The place and name of each input that is a size, of an engine in the Python runtime."""
+    kinds = enumerate(engine.is_shape_inference_io.items())
+    return [(place, name) for place, (name, is_size) in kinds if is_size]

@@ -90,6 +90,10 @@ _PLACES = {
         "dynamo.runtime._TRTEngine:TRTEngine.execute "
         "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule.forward"
     ),
+    "bind_inputs": (
+        "dynamo.runtime._TRTEngine:TRTEngine.setup_input_tensors "
+        "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule.setup_input_tensors"
+    ),
     "cache_key": "dynamo._engine_cache:BaseEngineCache.get_hash",
     "exporter": "dynamo._exporter:",
     "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
