@@ -18,6 +18,7 @@ OUTERMOST_FIRST = {
     "attention_mask": "the default that it fills in is the user's own, as far as the rest can tell",
     "size_ranges": "whatever the others trace must not narrow a range either",
     "alias": "passes that follow data need not look through aliases",
+    "as_strided": "it follows views as they were traced",
     "grouped_attention": "no cast stands between a repeat and its attention yet",
     "mixed_precision": "a written value is cast back to its tensor's type before it is taken out",
     "write_back": "the others see a graph without writes, and the writes go in after their changes",

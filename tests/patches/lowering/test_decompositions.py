@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support.harness import (
     check,
     dim,
+    loose,
     rand,
 )
 
@@ -54,3 +55,14 @@ def test_the_final_states_of_an_lstm():
             return self.lstm(x)[1]
 
     check(Last().half(), [(rand(n, 2, 4).half(),) for n in (3, 4)], [{0: dim()}], atol=0.01)
+
+
+def test_windows_of_a_slice_and_of_windows():
+    def model(x):
+        return (x * 2)[:, 1:, ::2].unfold(1, 3, 2) + 1, x.unfold(1, 4, 2).unfold(2, 3, 3) + 1
+
+    check(model, [(rand(2, n, 12),) for n in (11, 20)], [{1: loose(9)}])
+
+
+def test_index_select_of_a_scalar():
+    check(lambda x, i: x.index_select(0, i) * 2, [(rand(), torch.tensor([0]))])

@@ -7,3 +7,11 @@ def test_a_permuted_tensor_of_dynamic_size():
         return y.as_strided((x.shape[0], 2), (12, 5), 1), y.as_strided(y.shape, y.stride())
 
     check(model, [(rand(n, 3, 4),) for n in (5, 9)], [{0: dim()}], ours="as_strided")
+
+
+def test_a_view_that_does_not_fill_its_memory():
+    def model(x):
+        part = (x * 2)[1:, ::2]
+        return part.as_strided((2, 3), (6, 1)) + 1, part.as_strided((2, 2), (1, 6), 2) + 1
+
+    check(model, [(rand(4, 6),)], ours="as_strided")

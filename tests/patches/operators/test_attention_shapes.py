@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, compile_model, dim, on_device, rand
+from support.harness import RELEASE, check, compile_model, dim, on_device, rand
 
 
 def attend(*parts):
@@ -24,3 +24,12 @@ def test_what_the_layer_cannot_take_is_still_right(fault):
     sizes = [{3: 8 * dim("n", 2, 8)}] * 3 if fault == "dynamic width" else None
     compiled = compile_model(attend, inputs, sizes)
     torch.testing.assert_close(compiled(*inputs), attend(*inputs), rtol=0, atol=0.02)
+
+
+def test_two_attentions_with_one_query():
+    def model(q, k, v):
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return attend(q, k, v) - attend(q, k, v * 2)
+
+    left = ["scaled_dot_product_attention"] if RELEASE != "2.15" else []
+    check(model, [[rand(2, 2, 8, 16).half() for _ in range(3)]], pytorch=left, atol=0.02)

@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from support.harness import (
     check,
+    compile_model,
+    on_device,
 )
 from support.samples import FLOATS
 
@@ -25,3 +27,14 @@ def test_remainders_and_rounded_quotients(dtype):
 
     a, b = torch.arange(-120, 120) * 0.75, torch.tensor([0.75, -1.5, 7, 49])
     check(model, [(a[:, None].to(dtype), b.to(dtype))], atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_small_values_keep_their_digits(dtype):
+    def model(x):
+        return x.log1p(), x.expm1()
+
+    sizes = torch.logspace(-4, -0.1, 80)
+    [x] = on_device([torch.cat([sizes, -sizes, EDGES]).to(dtype)])
+    limits = {"rtol": max(1e-5, torch.finfo(dtype).eps), "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(compile_model(model, (x,))(x), model(x), **limits)

@@ -9,3 +9,7 @@ def test_only_the_axes_of_size_one_go():
         [{0: dim()}],
         ours="squeeze",
     )
+
+
+def test_a_scalar():
+    check(lambda x: x.squeeze((0,)) * 2, [(rand(),)], ours="squeeze")

@@ -41,6 +41,13 @@ def _beyond_limits(node: Node, settings: Any) -> str | None:
             return "this release's C++ runtime does not know uint8"
         if tensor.dim() > MAX_RANK:
             return f"an engine cannot hold more than {MAX_RANK} axes"
+    is_cast = node.target is torch.ops.aten._to_copy.default
+    if (
+        is_cast
+        and node.kwargs.get("dtype") == torch.int8
+        and not upstream.tensorrt_at_least("11.2")
+    ):
+        return "this TensorRT holds int8 only as quantized values"
     return None
 
 

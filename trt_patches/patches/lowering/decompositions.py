@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from trt_patches import upstream
 from trt_patches.conversion.limits import largest_size, largest_volume
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import bounds
@@ -27,7 +28,7 @@ from trt_patches.upstream.registry import (
 PATCH = Patch(
     fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, the `*_copy` views, `fmax`, "
     "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes, "
-    "and the final states of an LSTM gain an axis.",
+    "and through 2.14 that of a view is wrong. The final states of an LSTM gain an axis.",
     fix="PyTorch's own decompositions, or short ones where those would not convert.",
 )
 
@@ -125,7 +126,16 @@ def _searchsorted(
 
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Any:
-    return NotImplemented if x.dim() else x.unsqueeze(0)[:size]
+    """Before 2.15 it is an `as_strided`, which of a slice or of windows reads other elements."""
+    if not x.dim():
+        return x.unsqueeze(0)[:size]
+    if upstream.at_least("2.15"):
+        return NotImplemented
+    axis = dimension % x.dim()
+    starts = torch.arange((x.shape[axis] - size) // step + 1, device=x.device) * step
+    places = starts[:, None] + torch.arange(size, device=x.device)
+    windows = x.index_select(axis, places.flatten()).unflatten(axis, tuple(places.shape))
+    return windows.movedim(axis + 1, -1)
 
 
 def _shifted(x: Tensor, count: Any, left: bool) -> Any:
@@ -163,6 +173,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": functools.partial(_shifted, left=False),
     "take": lambda x, index: aten.index(x.flatten(), [index]),
     "unfold": _unfold,
+    "index_select": lambda x, dim, index: NotImplemented if x.dim() else x.clone(),
 }
 
 

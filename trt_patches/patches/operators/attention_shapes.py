@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of
@@ -18,7 +19,7 @@ from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
-    "wide as its keys.",
+    "wide as its keys. Through 2.14, two with one query can crash the builder.",
     fix="Gives it four axes, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
@@ -46,8 +47,17 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
         return "the attention layer takes four axes"
     if any(is_dynamic(part.shape[-1]) or is_dynamic(part.shape[1]) for part in parts):
         return "the number or the width of its heads is dynamic"
+    if not upstream.at_least("2.15") and _shares_its_query(node):
+        return "TensorRT's builder crashes on two attention layers with one query"
     alike = known_equal(parts[1].shape[-1], parts[2].shape[-1])
     return None if alike else "its values are not as wide as its keys"
+
+
+def _shares_its_query(node: Node) -> bool:
+    """With a node before it, which stays in the engine."""
+    query: Any = node.args[0]
+    others = (user for user in query.users if packet_of(user) in ATTENTION)
+    return any(other.args[0] is query and other < node for other in others)
 
 
 def install(edits: Edits) -> None:

@@ -22,11 +22,13 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` make NaN of an "
-    "infinity, and `remainder`, `fmod` and rounded divisions of halves round the quotient first.",
+    "infinity, and `remainder`, `fmod` and rounded divisions of halves round the quotient first. "
+    "`log1p` and `expm1` lose small values.",
     fix="Formulas that hold everywhere, in float32.",
 )
 
 Operand = Tensor | float | Dim
+_SMALL = 0.03  # below, four terms of a series are more exact than adding 1
 
 
 def _wide(call: Call, *operands: Operand) -> list[Tensor]:
@@ -48,6 +50,23 @@ def softplus(call: Call, x: Tensor, beta: float = 1, threshold: float = 20) -> T
     layer = call.net.raw.add_activation((wide * beta).raw, trt.ActivationType.SOFTPLUS)
     layer.alpha, layer.beta = 1 / beta, 1
     return where(wide * beta > threshold, wide, wide.result(layer))
+
+
+def log1p(call: Call, x: Tensor) -> Tensor:
+    x = x.cast(torch.float32)
+    return _series_near_zero(x, (-1 / 2, 1 / 3, -1 / 4), (x + 1).unary("LOG"))
+
+
+def expm1(call: Call, x: Tensor) -> Tensor:
+    x = x.cast(torch.float32)
+    return _series_near_zero(x, (1 / 2, 1 / 6, 1 / 24), x.unary("EXP") - 1)
+
+
+def _series_near_zero(x: Tensor, weights: tuple[float, ...], elsewhere: Tensor) -> Tensor:
+    """`weights` are of the powers from the second to the fourth."""
+    second, third, fourth = weights
+    series = (((x * fourth + third) * x + second) * x + 1) * x
+    return where(x.unary("ABS") < _SMALL, series, elsewhere)
 
 
 def atan2(call: Call, y: Operand, x: Operand) -> Tensor:
@@ -98,6 +117,8 @@ def install(edits: Edits) -> None:
     converters: dict[str, Callable[..., Tensor]] = {
         "trunc": trunc,
         "softplus": softplus,
+        "log1p": log1p,
+        "expm1": expm1,
         "atan2": atan2,
         "remainder.Tensor remainder.Scalar remainder.Scalar_Tensor": functools.partial(
             _part, 1, True

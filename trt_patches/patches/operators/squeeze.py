@@ -15,7 +15,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Naming a dynamic axis, as `squeeze()` with no argument does, crashes.",
+    fault="Naming a dynamic axis, as `squeeze()` with no argument does, or that of a scalar, "
+    "crashes.",
     fix="Drops the named axes that PyTorch recorded as of size 1.",
     symptoms=("We don't support squeeze dynamic dim",),
     reports=("https://github.com/pytorch/TensorRT/pull/2994",),
@@ -23,20 +24,21 @@ PATCH = Patch(
 
 
 def squeeze(call: Call, x: Tensor, dim: int | Sequence[int]) -> Tensor:
-    named = {axis % x.rank for axis in ([dim] if isinstance(dim, int) else dim)}
+    named = {axis % max(x.rank, 1) for axis in ([dim] if isinstance(dim, int) else dim)}
     recorded = value_of(call.node.args[0]).shape
     return x.reshape(
         [n for i, n in enumerate(x.shape) if i not in named or not known_equal(recorded[i], 1)]
     )
 
 
-def _has_dynamic_sizes(node: Node) -> bool:
-    return is_dynamic(value_of(node.args[0]).shape)
+def _beyond_stock(node: Node) -> bool:
+    shape = value_of(node.args[0]).shape
+    return not shape or is_dynamic(shape)
 
 
 def install(edits: Edits) -> None:
     for op in overloads("squeeze.dim squeeze.dims"):
-        register(edits, op, squeeze, takes=_has_dynamic_sizes, any_volume=True)
+        register(edits, op, squeeze, takes=_beyond_stock, any_volume=True)
 
 
 def cases() -> list[Case]:

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 _ACTIVATIONS = packets("relu gelu silu sigmoid tanh leaky_relu elu hardtanh hardsigmoid")
 _NORMS = packets(
     "native_layer_norm native_group_norm native_batch_norm batch_norm _native_batch_norm_legit "
-    "_native_batch_norm_legit_no_training _fused_rms_norm _softmax"
+    "_native_batch_norm_legit_no_training _fused_rms_norm _softmax _log_softmax"
 )
 _LAYOUTS = packets(
     "view reshape _reshape_copy permute transpose t expand slice select squeeze unsqueeze "
