@@ -61,7 +61,8 @@ def _operators(sweep: Path) -> Iterator[Row]:
         if verdict in _MARKS:
             marks[name][dtype, shapes] = _MARKS[verdict]
         if verdict == "fallback":
-            reasons[name].update(part.replace(".default", "") for part in detail.split("; "))
+            plain = re.sub(r"\.default|<function | at 0x\w+>", "", detail)
+            reasons[name].update(plain.split("; "))
     for name, found in sorted(marks.items()):
         cells = ("".join(found.get((d, s), "·") for s in ("static", "dynamic")) for d in _DTYPES)
         yield (

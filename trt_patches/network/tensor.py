@@ -230,6 +230,9 @@ class Tensor:
     def __neg__(self) -> Tensor:
         return self * -1
 
+    def power(self, other: Operand) -> Tensor:
+        return self._binary(Op.POW, other)
+
     def equals(self, other: Operand) -> Tensor:
         return self._binary(Op.EQUAL, other)
 

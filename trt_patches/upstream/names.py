@@ -60,6 +60,7 @@ _PLACES = {
     "lift_buffers": "dynamo.lowering._buffer_lifting:lift_mutated_buffers",
     "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",
     # Partitioning and conversion
+    "engine_inputs": "dynamo.partitioning.common:construct_submodule_inputs",
     "compile_module": "dynamo._compiler:compile_module",
     "may_skip_partitioning": "dynamo._compiler:_placeholders_are_engine_bindings",
     "size_range": "dynamo.utils:extract_var_range_info",

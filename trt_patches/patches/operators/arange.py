@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch.fx import Node
 
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import arguments, bounds, is_size_arithmetic, value_of
 from trt_patches.network import Dim, Size, Tensor, ceil_div, iota, lowest, maximum
@@ -112,20 +111,7 @@ def _arithmetic(operation: Callable[..., Size], call: Call, *sizes: Size) -> Siz
     return operation(*sizes)
 
 
-def _feeds_arange_a_float(node: Node) -> bool:
-    """In an engine it would be a float32, whose rounding can change the length."""
-    readers = (
-        u.target is torch.ops.aten.arange.start_step or _feeds_arange_a_float(u) for u in node.users
-    )
-    return isinstance(value_of(node), torch.SymFloat) and any(readers)
-
-
-def _float_for_arange(node: Node, settings: Any) -> str | None:
-    return "a length depends on this float's last digits" if _feeds_arange_a_float(node) else None
-
-
 def install(edits: Edits) -> None:
-    keep_in_pytorch(edits, _float_for_arange)
     register(edits, torch.ops.aten.arange.start_step, arange, _declines)
     for operation in (operator.add, operator.sub, operator.mul, operator.neg):
         wide = functools.partial(_arithmetic, operation)

@@ -1,0 +1,54 @@
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support.harness import DEVICE, check, loose, rand
+
+SIZES = [{0: loose(8)}]
+
+
+def samples():
+    return [(rand(n, 4) * 3,) for n in (10, 17, 30)]
+
+
+def test_floats_made_from_a_size():
+    def model(x):
+        n = x.shape[0]
+        filled = torch.full((n, 1), n / 3, device=DEVICE)
+        return x * (n / 3), x * n**-0.5, x - (0.5 - n), x.clamp(max=n / 30), x > 7 / n, filled
+
+    compiled = check(model, samples(), SIZES, atol=1e-5)
+    assert len(list(compiled.children())) == 1
+
+
+def test_integers_follow_pythons_rules():
+    def model(x):
+        n = x.shape[0]
+        return x * ((5 - n) % 3), x * (n % (3 - n)), F.pad(x, (0, 0, 0, -n % 4)), x.long() + n**7
+
+    check(model, samples(), SIZES)
+
+
+@pytest.mark.parametrize(
+    "length",
+    [lambda n: math.ceil(n / 3), lambda n: round(n / 3), lambda n: torch.sym_int(n * 0.1 * 7)],
+    ids=["ceil", "round", "int"],
+)
+def test_a_float_that_decides_a_size(length):
+    check(lambda x: x[: length(x.shape[0])] + 1, samples(), SIZES)
+
+
+def test_a_resize_by_a_fraction():
+    def model(x):
+        return F.interpolate(x.t()[None], scale_factor=0.7, recompute_scale_factor=True)
+
+    check(model, samples(), SIZES)
+
+
+def test_a_float_from_pytorch_enters_the_engine():
+    check(lambda x: x / torch.sym_sqrt(x.shape[0]) + x.shape[0] % 2.5, samples(), SIZES)
+
+
+def test_a_comparison_of_sizes():
+    check(lambda x: x * (x.shape[0] > 12) + 1, samples(), SIZES, pytorch=["mul"])
