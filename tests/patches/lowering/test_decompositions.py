@@ -66,3 +66,10 @@ def test_windows_of_a_slice_and_of_windows():
 
 def test_index_select_of_a_scalar():
     check(lambda x, i: x.index_select(0, i) * 2, [(rand(), torch.tensor([0]))])
+
+
+def test_variances_over_a_dynamic_size():
+    def model(x):
+        return x.std(), x.var(0), x.var(0, correction=0.5), F.instance_norm(x.t()[None])
+
+    check(model, [(rand(n, m),) for n, m in ((10, 4), (17, 7))], [{0: loose(), 1: loose()}])

@@ -51,3 +51,11 @@ def test_slice_clamps_where_the_profile_is_wider_than_the_traced_branch():
 def test_slice_start_that_is_minus_zero_at_run_time():
     samples = [(rand(20), rand(n)) for n in (5, 2)]
     check(lambda x, y: x[-(y.shape[0] - 2) :] * 2, samples, [None, {0: loose(4, 10)}], ours="slice")
+
+
+def test_a_position_that_depends_on_a_size():
+    def model(x):
+        n = x.shape[0]
+        return x[n // 2] + x[1 - n], x[:, 0][n - 2] * 2
+
+    check(model, [(rand(n, 3),) for n in (10, 17)], [{0: loose(4)}])

@@ -1,6 +1,5 @@
-"""A zoo of 70 real architectures: tiny configs, random weights, no downloads.
+"""A zoo of real architectures: tiny configs, random weights, no downloads. zoo_more.py adds to it.
 
-25 causal language models, 10 text encoders and encoder-decoders, 21 vision, 7 audio and 7 others.
 Written for torch 2.11, transformers 5.17.0, timm 1.0, torchvision 0.26 and torchaudio 2.11.
 A case is one call of `add`, or of a family's shorthand for it. To keep the comparison honest:
 - Weights are redrawn (`redraw`), and batch norms get the statistics of the first sample. Default

@@ -36,7 +36,25 @@ lm("codegen", F16, "CodeGen", n_embd=HIDDEN, n_layer=2, n_head=4, rotary_dim=8)
 lm("lfm2", F16, "Lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"])
 lm("opt", F16, "OPT", LEFT, ffn_dim=128, word_embed_proj_dim=32)
 lm("phi3", BF16, "Phi3", prompts(), **GQA)
+lm("gpt_neox", F16, "GPTNeoX", LEFT)
+lm("persimmon", F32, "Persimmon")
+lm("nemotron", BF16, "Nemotron", **GQA)
+lm("biogpt", F32, "BioGpt")
 
+encoder("canine", F32, "CanineModel", tokens(seq=24), num_hash_buckets=128)
+encoder("fnet", F32, "FNetModel", prompts(), STATES)
+encoder("mobilebert", F32, "MobileBertModel", embedding_size=32, intra_bottleneck_size=32)
+# Export cannot trace it with a dynamic length.
+encoder(
+    "deberta",
+    F16,
+    "DebertaModel",
+    tokens(seq=24),
+    relative_attention=True,
+    pos_att_type=["c2p", "p2c"],
+)
+encoder("layoutlm", F16, "LayoutLMModel")
+add("pegasus", F32, hf("PegasusForConditionalGeneration", **BART), translate, pairs())
 encoder("convbert", F32, "ConvBertModel", embedding_size=HIDDEN, conv_kernel_size=5)
 encoder("esm", F16, "EsmModel", position_embedding_type="rotary", token_dropout=False)
 encoder("modernbert", F16, "ModernBertModel", local_attention=8, cls_token_id=2, sep_token_id=3)
@@ -58,6 +76,16 @@ timm_model("ghostnet", F32, "ghostnet_050")
 timm_model("halonet", F32, "halonet26t", images(256, batch=(2, 1, 3)))
 timm_model("pvt_v2", F16, "pvt_v2_b0", depths=(1, 1, 1, 1))
 timm_model("xcit", F32, "xcit_nano_12_p16_224", depth=2)
+timm_model("cait", F32, "cait_xxs24_224", images(224), depth=2)
+timm_model("coat", F32, "coat_lite_tiny", images(224))
+timm_model("davit", F32, "davit_tiny", depths=(1, 1, 1, 1))
+timm_model("gmlp", F16, "gmlp_ti16_224", images(224))
+timm_model("hiera", F32, "hiera_tiny_224", images(224), stages=(1, 1, 1, 1))
+timm_model("levit", F32, "levit_128s", images(224), depth=(1, 1, 1))
+timm_model("mobilevit", F32, "mobilevit_xxs")
+timm_model("res2net", F32, "res2net50_26w_4s", layers=[1, 1, 1, 1])
+timm_model("sknet", F32, "skresnet18")
+timm_model("volo", F32, "volo_d1_224", images(224))
 
 PATCHES = dict(SMALL, image_size=32, patch_size=8)
 add("beit", F16, hf("BeitModel", **PATCHES, use_relative_position_bias=True), STATES, images(32))

@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_patches import upstream
 from trt_patches.conversion.limits import largest_size, largest_volume
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import bounds
+from trt_patches.fx.nodes import bounds, is_dynamic
 from trt_patches.network import MAX_RANK
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -28,7 +28,8 @@ from trt_patches.upstream.registry import (
 PATCH = Patch(
     fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, the `*_copy` views, `fmax`, "
     "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes, "
-    "and through 2.14 that of a view is wrong. The final states of an LSTM gain an axis.",
+    "and through 2.14 that of a view is wrong. The final states of an LSTM gain an axis. `var`, "
+    "`std` and instance norm over a dynamic size divide by the example's, or refuse other sizes.",
     fix="PyTorch's own decompositions, or short ones where those would not convert.",
 )
 
@@ -83,9 +84,7 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     centred = wide - wide.mean(dims, keepdim=True)
     count = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
-    if isinstance(count, torch.SymFloat):
-        return NotImplemented
-    count = count if isinstance(count, torch.SymInt) else max(count, 0)
+    count = max(count, 0) if isinstance(count, (int, float)) else count
     variance = (centred * centred).sum(dims, keepdim=keepdim) / count
     return variance.to(x.dtype), wide.mean(dims, keepdim=keepdim).to(x.dtype)
 
@@ -93,6 +92,26 @@ def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
 def _std_mean(x: Tensor, *args: Any, **kwargs: Any) -> Any:
     both = _var_mean(x.to(torch.promote_types(x.dtype, torch.float32)), *args, **kwargs)
     return both if both is NotImplemented else (both[0].sqrt().to(x.dtype), both[1].to(x.dtype))
+
+
+def _var(x: Tensor, dims: Any, correction: Any = 1, output_dtype: Any = None) -> Any:
+    """The stock one makes a plain float of the count, which fixes it at the example's."""
+    if not is_dynamic([x.shape[axis] for axis in dims or range(x.dim())]):
+        return NotImplemented
+    both = _var_mean(x, dims, correction=correction)
+    return both if both is NotImplemented else both[0]
+
+
+def _instance_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
+    """The stock one is a group norm, whose number of groups fixes the channels."""
+    running_mean, _, use_input_stats, _, eps, _ = rest
+    if not is_dynamic(x.shape[1]) or running_mean is not None or not use_input_stats:
+        return NotImplemented
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    variance, mean = _var_mean(wide, range(2, x.dim()), correction=0, keepdim=True)
+    y, channels = (wide - mean) * (variance + eps).rsqrt(), (..., *[None] * (x.dim() - 2))
+    y = y if weight is None else y * weight[channels]
+    return (y if bias is None else y + bias[channels]).to(x.dtype)
 
 
 def _is_short_search(values: Tensor, candidates: Any) -> bool:
@@ -134,8 +153,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Any:
     axis = dimension % x.dim()
     starts = torch.arange((x.shape[axis] - size) // step + 1, device=x.device) * step
     places = starts[:, None] + torch.arange(size, device=x.device)
-    windows = x.index_select(axis, places.flatten()).unflatten(axis, tuple(places.shape))
-    return windows.movedim(axis + 1, -1)
+    return aten.index(x, [*[None] * axis, places]).movedim(axis + 1, -1)
 
 
 def _shifted(x: Tensor, count: Any, left: bool) -> Any:
@@ -163,6 +181,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "fmin": functools.partial(_ignoring_nan, torch.minimum),
     "round.decimals": _round,
     "var_mean.correction": _var_mean,
+    "instance_norm": _instance_norm,
     "std_mean.correction": _std_mean,
     "isin.Tensor_Tensor": _isin,
     "searchsorted.Tensor": _searchsorted,
@@ -183,7 +202,7 @@ def install(edits: Edits) -> None:
         edits, {op: functools.partial(_stock_or, decomposition_of(op)) for op in lacking}
     )
     ours = {op: function for names, function in _OURS.items() for op in overloads(names)}
-    decompose_first(edits, ours)
+    decompose_first(edits, ours | {torch.ops.prims.var.default: _var})
     change_decompositions(edits, {aten.lstm.input: _with_states_as_given})
     change_decompositions(edits, dict.fromkeys(_MISTAKEN, lambda stock: None))
 
