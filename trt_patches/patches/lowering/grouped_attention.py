@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
@@ -137,7 +136,8 @@ def install(edits: Edits) -> None:
 
 def _step(query: torch.Tensor, cache: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     repeated = cache.repeat_interleave(4, 1)
-    return F.scaled_dot_product_attention(query, repeated, repeated, mask)
+    attended: torch.Tensor = _ATTEND(query, repeated, repeated, mask)  # as export records it
+    return attended
 
 
 def _repeats_nothing(case: Case, compile: Compile) -> str | None:
