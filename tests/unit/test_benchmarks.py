@@ -1,7 +1,7 @@
 """The parts of the benchmarks that need no GPU."""
 
 import pytest
-from support.harness import check, python
+from support.harness import RELEASE, check, python
 
 from benchmarks import chart, decode, grid, operators, summary
 
@@ -37,6 +37,8 @@ def test_a_small_decode_step_is_right_and_repeats_no_cache(as_inputs):
 
 @pytest.mark.parametrize("name", grid.OPERATORS)
 def test_the_least_of_the_grid_is_right(name):
+    if name == "grouped attention" and RELEASE == "2.11":
+        pytest.skip("it runs in PyTorch there")
     problem = grid.problem(name, grid.SHAPES[0], dynamic=True)
     check(problem.model, [problem.inputs], problem.dynamic)
 

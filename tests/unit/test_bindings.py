@@ -36,7 +36,7 @@ def used_names():
                 node.attr in theirs or ast.unparse(node).startswith("trt.")
             ):
                 used.add(node.attr)
-    return used
+    return used - {"itemsize"}  # which we ask only of PyTorch's types
 
 
 def test_the_names_are_found():

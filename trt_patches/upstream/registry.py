@@ -115,9 +115,10 @@ def _noting(patch: str, change: Callable[[Any], Any], stock: Any) -> Any:
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
         nonlocal handed_over
-        handed_over = False
+        outer, handed_over = handed_over, False  # ours may call the operator again
         result = ours(*args, **kwargs)
         journal.note(patch, result is not NotImplemented and not handed_over)
+        handed_over = outer
         return result
 
     ours = change(stock and theirs)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
@@ -136,8 +137,12 @@ def install(edits: Edits) -> None:
 
 def _step(query: torch.Tensor, cache: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     repeated = cache.repeat_interleave(4, 1)
-    attended: torch.Tensor = _ATTEND(query, repeated, repeated, mask)  # as export records it
-    return attended
+    return F.scaled_dot_product_attention(query, repeated, repeated, mask)
+
+
+def _step_as_exported(query: torch.Tensor, cache: torch.Tensor, mask: torch.Tensor) -> Any:
+    repeated = cache.repeat_interleave(4, 1)
+    return _ATTEND(query, repeated, repeated, mask)
 
 
 def _repeats_nothing(case: Case, compile: Compile) -> str | None:
@@ -156,7 +161,9 @@ def _repeats_nothing(case: Case, compile: Compile) -> str | None:
 def cases() -> list[Case]:
     sample = torch.randn(2, 8, 1, 32).half(), torch.randn(2, 2, 64, 32).half()
     samples = [(*sample, (torch.arange(64) < 40)[None])]
+    if not upstream.at_least(PATCH.first):  # whose converter wants queries as long as the keys
+        return [Case("a decode step with groups", _step, samples, may_fall_back=True)]
     return [
         Case("a decode step with groups", _step, samples),
-        Case("its cache is not repeated", _step, samples, inspect=_repeats_nothing),
+        Case("its cache is not repeated", _step_as_exported, samples, inspect=_repeats_nothing),
     ]
