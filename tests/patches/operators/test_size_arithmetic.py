@@ -52,3 +52,10 @@ def test_a_float_from_pytorch_enters_the_engine():
 
 def test_a_comparison_of_sizes():
     check(lambda x: x * (x.shape[0] > 12) + 1, samples(), SIZES, pytorch=["mul"])
+
+
+def test_booleans_filled_with_a_number():
+    def model(x):
+        return torch.full_like(x > 0, -1) & (x > 1), torch.full_like(x > 0, 0) | (x > 1)
+
+    check(model, samples(), SIZES, ours="full")

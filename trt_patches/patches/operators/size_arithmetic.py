@@ -14,7 +14,7 @@ from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.nodes import bounds, is_size_arithmetic, value_of
+from trt_patches.fx.nodes import bounds, is_dynamic, is_size_arithmetic, value_of
 from trt_patches.network import Dim, Size, Tensor, full, product
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case, length, rows
@@ -55,6 +55,13 @@ def filled(call: Call, size: list[Size], fill_value: Number, **options: Any) -> 
     if isinstance(fill_value, Tensor):
         return fill_value.cast(call.dtype).broadcast_to(size)
     return full(call.net, size, fill_value, call.dtype)
+
+
+def _fill_is_beyond_stock(node: Node) -> bool:
+    """It takes only a constant, and for a dynamic shape no boolean that is given as a number."""
+    result, value = value_of(node), node.args[1]
+    is_number_as_truth = result.dtype == torch.bool and not isinstance(value, bool)
+    return isinstance(value, Node) or (is_number_as_truth and is_dynamic(result.shape))
 
 
 def _is_float(node: Node) -> bool:
@@ -110,9 +117,7 @@ def install(edits: Edits) -> None:
         register(edits, target, functools.partial(_of_floats, function), takes=_is_float)
     register(edits, operator.mod, modulo, takes=_is_negative_modulo)
     register(edits, operator.pow, power, takes=_is_whole_power)
-    register(
-        edits, torch.ops.aten.full.default, filled, takes=lambda n: isinstance(n.args[1], Node)
-    )
+    register(edits, torch.ops.aten.full.default, filled, takes=_fill_is_beyond_stock)
     if not upstream.at_least("2.15"):
         edits.intercept(upstream.hook("engine_inputs"), _floats_as_scalars)
 
