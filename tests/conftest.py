@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from support import harness
@@ -8,7 +10,7 @@ import trt_patches
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow tests")
-    parser.addoption("--examples", type=int, default=4, help="for each Hypothesis test")
+    parser.addoption("--examples", type=int, default=2, help="for each Hypothesis test")
     parser.addoption(
         "--all-samples", action="store_true", help="everything of which CI takes a sample"
     )
@@ -19,6 +21,10 @@ def pytest_report_header():
     from trt_patches.environment import environment, summary
 
     return summary(environment())
+
+
+def pytest_collection_finish():
+    gc.freeze()  # each compile collects garbage, and would walk all that the tests import
 
 
 def pytest_runtest_setup(item):

@@ -26,7 +26,8 @@ NOT_EXPORTABLE = (PendingUnbackedSymbolNotFound, TypeError)
 def samples_of(name, everything):
     [op] = [op for op in op_db if op.name == name and not op.variant_test_name]
     dtypes = [dtype for dtype in DTYPES if op.supports_dtype(dtype, DEVICE)]
-    found = [(op, sample) for dtype in dtypes for sample in op.sample_inputs(DEVICE, dtype)]
+    # Not `op.sample_inputs`, which spends longer walking the call stack than a build takes.
+    found = [(op, s) for dtype in dtypes for s in op.sample_inputs_func(op, DEVICE, dtype, False)]
     return found if everything else random.Random(0).sample(found, QUICK)
 
 
