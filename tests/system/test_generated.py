@@ -152,8 +152,10 @@ def works(steps, x):
 
 
 def accepts(program, spans, x):
-    if any(n > high or n < low != 2 for n, (low, high) in zip(x.shape, spans, strict=True)):
-        return False  # a least size of 2 stands for 1 as well
+    for n, (low, high) in zip(x.shape, spans, strict=True):
+        least = 1 if low == 2 < high else low  # 2 stands for 1 too, unless export fixed the size
+        if not least <= n <= high:
+            return False
     try:
         program(x.to(DEVICE))
     except (AssertionError, RuntimeError):
