@@ -3,3 +3,4 @@
 REPLAYS_A_WRITE = "trt_patches_write"  # the node repeats a write of the model behind the engines
 DECLINED = "trt_patches_declined"  # why the node runs in PyTorch
 RECORD = "trt_patches"  # of a compiled module: what the patches did, in plain values
+WRITES = "trt_patches_writes"  # of a compiled module: places of the inputs that it writes to

@@ -21,6 +21,7 @@ OUTERMOST_FIRST = {
     "as_strided": "it follows views as they were traced",
     "grouped_attention": "no cast stands between a repeat and its attention yet",
     "mixed_precision": "a written value is cast back to its tensor's type before it is taken out",
+    "cuda_graphs": "it captures a module for which `write_back` has chosen a graph for each engine",
     "write_back": "the others see a graph without writes, and the writes go in after their changes",
     "complex_pairs": "the passes below know only real tensors",
     "uint8": "a write replayed in PyTorch needs the real type",

@@ -99,6 +99,8 @@ _PLACES = {
     "exporter": "dynamo._exporter:",
     "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
     "cuda_graph_module": "runtime._cudagraphs:get_cuda_graph_module",
+    "cuda_graph_state": "runtime._cudagraphs:",
+    "leave_cuda_graphs": "runtime._cudagraphs:_CudagraphsContextManager.__exit__",
     # PyTorch
     "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
     "functional_tensor": "torch._subclasses.functional_tensor:FunctionalTensor.__new__",

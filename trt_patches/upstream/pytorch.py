@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -102,6 +102,29 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Its hooks and its `forward`, whatever `replace_call` has put in their place."""
+    return module._call_impl
+
+
+def replace_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
+    """As `Module.compile` does. None takes it back."""
+    module._compiled_call_impl = call
+
+
+def replaced_call(module: torch.nn.Module) -> Any:
+    return module._compiled_call_impl
+
+
+def input_layout(module: torch.nn.Module) -> Any:
+    """How the example of an exported module nests its positional and keyword inputs."""
+    return module._in_spec
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
 # torch.compile

@@ -13,6 +13,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import complain, warn
+from trt_patches.fx.marks import WRITES
 from trt_patches.patching import journal
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
@@ -135,7 +136,7 @@ def _export(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 def _cuda_graphs(inner: Inner, compiled_module: Any) -> Any:
     """Capturing the whole module would write to copies of the inputs, and warm up on the state."""
-    if not _writes(compiled_module):
+    if not (_writes(compiled_module) or WRITES in getattr(compiled_module, "meta", ())):
         return inner(compiled_module)
     engines = {name: m for name, m in compiled_module.named_children() if "_run_on_acc" in name}
     inner(torch.nn.ModuleDict(engines))  # switches to a CUDA graph for each engine
