@@ -122,7 +122,7 @@ class Evaluator(torch.nn.Module):
 
     def __init__(self, interpreter, engine):
         super().__init__()
-        self.interpreter, self.engine_size = interpreter, len(engine)
+        self.interpreter, self.plan = interpreter, engine
         self.net = interpreter.ctx.net
         self.walker = Walker(self.net, interpreter.ctx.weight_refit_map)
         self.aliased_io = dict(getattr(interpreter, "_aliased_io", {}))

@@ -1,0 +1,35 @@
+import pytest
+import torch
+from support.harness import check, compile_model, is_applied, loose, rand
+from support.plans import misreads_a_transpose
+from torch import nn
+
+import trt_patches
+
+pytestmark = pytest.mark.skipif(not is_applied("einsum_layout"), reason="not needed here")
+
+
+class Projections(nn.Module):
+    def __init__(self, layout):
+        super().__init__()
+        self.weights, self.layout = nn.Parameter(rand(3, 64, 4, 16).half() / 16), layout
+
+    def forward(self, x):
+        rows, columns = self.layout, self.layout.replace("i", "j")
+        q, k, v = (torch.einsum(f"ibh,hnd->{rows}", x, weight) for weight in self.weights)
+        scores = torch.einsum(f"{rows},{columns}->bnij", q, k)
+        return torch.einsum(f"bnij,{columns}->ibnd", scores.softmax(3), v)
+
+
+SAMPLES = [(rand(*sizes, 64).half(),) for sizes in ((24, 3), (7, 1), (64, 4))]
+SIZES = ({0: loose(), 1: loose(1, 4)},)
+
+
+@pytest.mark.parametrize("layout", ["ibnd", "inbd", "indb", "bnid"])
+def test_projections_of_one_tensor(layout):
+    assert not misreads_a_transpose(check(Projections(layout), SAMPLES, SIZES, ours="permute"))
+
+
+def test_tensorrt_misreads_them_otherwise():
+    trt_patches.apply(skip="einsum_layout")
+    assert misreads_a_transpose(compile_model(Projections("ibnd"), SAMPLES[0], SIZES))

@@ -1,0 +1,71 @@
+"""The permutations that `einsum` puts behind a product, with an axis of size 1 for each sum."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import packets
+from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, value_of
+from trt_patches.network import Tensor, same
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+
+PATCH = Patch(
+    fault="Where several `einsum` project one tensor of dynamic size, as in XLNet, TensorRT stores "
+    "their results transposed and reads them as if it had not.",
+    fix="Permutes without the axes of size 1 that `einsum` leaves for its sums.",
+)
+
+_VIEWS = packets("view reshape _reshape_copy unsqueeze squeeze permute")
+
+
+def permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    order = [axis % x.rank for axis in dims if not same(x.shape[axis], 1)]
+    kept, shape = sorted(order), [x.shape[axis] for axis in dims]
+    if order != kept:
+        x = x.reshape([x.shape[axis] for axis in kept]).permute([*map(kept.index, order)])
+    return x.reshape(shape)
+
+
+def _views_a_product(node: Node) -> bool:
+    if packet_of(node) in _VIEWS:
+        return _views_a_product(node.all_input_nodes[0])
+    return packet_of(node) in packets("bmm mm matmul linear")
+
+
+def _has_a_filler(node: Node) -> bool:
+    if not _views_a_product(node) or (x := value_of(node)) is None:
+        return False
+    return is_dynamic(tuple(x.shape)) and any(known_equal(size, 1) for size in x.shape)
+
+
+def not_needed() -> str | None:
+    return None if upstream.tensorrt_at_least("11.0") else "this TensorRT reads them right"
+
+
+def install(edits: Edits) -> None:
+    register(edits, torch.ops.aten.permute.default, permute, takes=_has_a_filler)
+
+
+class _Attention(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.randn(3, 64, 4, 16) / 16)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        q, k, v = (torch.einsum("ibh,hnd->ibnd", x, weight) for weight in self.weights)
+        return torch.einsum("bnij,jbnd->ibnd", torch.einsum("ibnd,jbnd->bnij", q, k).softmax(3), v)
+
+
+def cases() -> list[Case]:
+    samples = [(torch.randn(n, 3, 64).half(),) for n in (24, 7)]
+    length = ({0: Dim.DYNAMIC(max=64)},)
+    return [Case("attention by einsum", _Attention().half(), samples, length, needs_gpu=True)]
