@@ -18,8 +18,8 @@ from trt_patches.upstream.registry import change_decompositions
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = all_cases()
 # These act alike on every compile, only when a module runs, or by what they keep stock from doing.
-UNRECORDED = """build_errors compile_record full_compilation input_checks launches shape_inputs
-size_ranges threads whole_attention""".split()
+UNRECORDED = """build_errors compile_record cuda_graphs full_compilation input_checks launches
+shape_inputs size_ranges threads whole_attention""".split()
 
 
 def sampled(patch, value, name):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from trt_patches.upstream.pytorch import enable_python_dispatcher
 
-from .nodes import tensors_of, value_of
+from .nodes import is_dynamic, tensors_of, value_of
 
 
 def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
@@ -20,3 +22,34 @@ def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     for stale in ("tensor_meta", "unbacked_bindings"):
         node.meta.pop(stale, None)
     return node
+
+
+def erase_unread(node: Node) -> None:
+    """A node that has been replaced, with the nodes that picked its results."""
+    for user in list(node.users):
+        node.graph.erase_node(user)
+    node.graph.erase_node(node)
+
+
+def sizes_of(node: Node) -> list[Any]:
+    """Numbers, and a new node for each size that is dynamic."""
+    return [
+        emit(node, torch.ops.aten.sym_size.int, node, axis) if is_dynamic(size) else int(size)
+        for axis, size in enumerate(value_of(node).shape)
+    ]
+
+
+def reshaped(node: Node, *sizes: Any) -> Node:
+    return emit(node, torch.ops.aten._reshape_copy.default, node, list(sizes))
+
+
+def regrouped(x: Node, heads: int) -> Node:
+    """[batch, any heads, rows, width] with that many heads, and rows to make up for it."""
+    batch, before, rows, width = sizes_of(x)
+    if heads == before:
+        return x
+    op, factor = (
+        (operator.mul, before // heads) if heads < before else (operator.floordiv, heads // before)
+    )
+    rows = op(rows, factor) if isinstance(rows, int) else emit(x, op, rows, factor)
+    return reshaped(x, batch, heads, rows, width)

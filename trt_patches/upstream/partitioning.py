@@ -23,3 +23,9 @@ def forget_partition(partition: Any) -> None:
     """The fast partitioner refuses nodes that carry the tag of an earlier split."""
     for node in partition.graph.nodes:
         vars(node).pop("tag", None)
+
+
+def is_named_for_pytorch(node: Any, settings: Any) -> bool:
+    """Whether the user has put its operator in `torch_executed_ops`."""
+    names = {hook("qualified_name")(node.target), node.target}
+    return bool(names & set(getattr(settings, "torch_executed_ops", ())))

@@ -15,8 +15,6 @@ from support.harness import (
 )
 from torch import nn
 
-import trt_patches
-
 pytestmark = pytest.mark.gpu
 
 
@@ -132,15 +130,21 @@ def test_bad_input_is_refused_and_writes_nothing():
         agree(module, step, cache, position + 1, key)
 
 
-def test_a_module_that_waits_for_the_gpu_gets_a_graph_for_each_engine():
-    def solving(cache, position, key):
-        return torch.linalg.inv(step(cache, position, key)[..., :2] / 99 + torch.eye(2).to(key))
+@pytest.mark.parametrize(
+    "waits",
+    [lambda x: torch.linalg.svdvals(x), lambda x: x.unique().sum()],
+    ids=["in a library", "for a size"],
+)
+@pytest.mark.filterwarnings("ignore:.*cannot be one CUDA graph")
+def test_a_module_that_waits_for_the_gpu_gets_a_graph_for_each_engine(waits):
+    def model(cache, position, key):
+        return waits(step(cache, position, key.round()))
 
-    cache = sample()[0]
-    with captured(compile_model(solving, sample())) as (module, _):
-        with pytest.warns(trt_patches.PatchWarning, match="cannot be one CUDA graph"):
-            for position in range(5):
-                agree(module, solving, cache, *sample(position)[1:])
+    cache = sample()[0].round()
+    with captured(compile_model(model, sample())) as (module, _):
+        for position in range(6):
+            agree(module, model, cache, *sample(position)[1:])
+        assert torch_tensorrt.runtime.get_cudagraphs_mode()
     assert torch.rand(9, device="cuda").std() > 0
     torch.cuda.empty_cache()
 

@@ -19,6 +19,7 @@ from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import entries
+from trt_patches.upstream.partitioning import is_named_for_pytorch
 
 PATCH = Patch(
     fault="A compiled module does not say why a node runs in PyTorch.",
@@ -70,8 +71,7 @@ def _lookup(inner: Inner, registry: Any, node: Node) -> Any:
 
 def _reason(node: Node) -> str:
     registry = upstream.hook("registry")
-    settings, name = registry.compilation_settings, upstream.hook("qualified_name")(node.target)
-    if {name, node.target} & set(getattr(settings, "torch_executed_ops", ())):
+    if is_named_for_pytorch(node, registry.compilation_settings):
         return "it is named in torch_executed_ops"
     if node.meta.get(_CONVERTIBLE):
         return "its block is smaller than min_block_size"

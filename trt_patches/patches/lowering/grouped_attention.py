@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,22 +10,14 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.fx.emit import emit
-from trt_patches.fx.families import packets
-from trt_patches.fx.nodes import (
-    arguments,
-    bounds,
-    example_size,
-    is_dynamic,
-    known_equal,
-    packet_of,
-    tensors_of,
-    value_of,
-)
+from trt_patches.fx.attention import Attention, attention_at
+from trt_patches.fx.emit import emit, erase_unread, regrouped, reshaped, sizes_of
+from trt_patches.fx.nodes import bounds, example_size, tensors_of, value_of
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.partitioning import is_named_for_pytorch
 
 PATCH = Patch(
     fault="A decode step with grouped-query attention copies the whole cache for each head of a "
@@ -37,97 +28,38 @@ PATCH = Patch(
 
 aten = torch.ops.aten
 _ATTEND = aten.scaled_dot_product_attention.default
-_REPEAT = packets("view reshape _reshape_copy"), packets("expand"), packets("unsqueeze")
 _MOST_TOKENS = 16  # beyond, the repeat is small beside the attention, and the mask would grow
 
 
-def _operand(node: Node) -> Node:
-    """Past clones, and slices that take everything."""
-    source = node.all_input_nodes[0]
-    is_whole = packet_of(source) is aten.slice and known_equal(
-        tuple(value_of(source).shape), tuple(value_of(source.args[0]).shape)
-    )
-    return _operand(source) if is_whole or packet_of(source) is aten.clone else source
-
-
-def _unrepeated(node: Node) -> Node:
-    """The source of `x[:, :, None].expand(...).flatten(1, 2)`, or else the node itself."""
-    chain = [node]
-    for kinds in _REPEAT:
-        if packet_of(chain[-1]) not in kinds:
-            return node
-        chain.append(_operand(chain[-1]))
-    merged, expanded, single, source = (tuple(value_of(part).shape) for part in chain)
-    if len(source) != 4 or len(expanded) != 5:
-        return node
-    batch, heads, *rest = source
-    group = expanded[2]
-    wanted = (batch, heads * group, *rest), (batch, heads, group, *rest), (batch, heads, 1, *rest)
-    return chain[-1] if known_equal((merged, expanded, single), wanted) else node
-
-
-def _operands(node: Node) -> tuple[Node, Node] | None:
-    """The keys and values, once for each group, if that is all that the node needs."""
-    given = arguments(node)
-    query, key, value = (given[name] for name in ("query", "key", "value"))
-    if given["is_causal"] or given["dropout_p"] or value_of(query).dim() != 4:
-        return None
-    sources = _unrepeated(key), _unrepeated(value)
-    q, k, v = (tuple(value_of(part).shape) for part in (query, *sources))
-    if not len(k) == len(v) == 4 or is_dynamic((q[1], k[1])):
-        return None
-    if not known_equal((*k[:2], k[0], k[3]), (*v[:2], q[0], v[3])):
-        return None
-    is_grouped = q[1] > k[1] and (given["enable_gqa"] or value_of(key).shape[1] == q[1])
-    return sources if is_grouped and bounds(q[2])[1] <= _MOST_TOKENS else None
-
-
-def _sizes(node: Node) -> list[Any]:
-    shape = value_of(node).shape
-    return [
-        emit(node, aten.sym_size.int, node, axis) if is_dynamic(size) else int(size)
-        for axis, size in enumerate(shape)
-    ]
-
-
-def _stacked(x: Node, group: int) -> Node:
-    """[batch, groups * group, rows, width] as [batch, groups, group * rows, width]."""
-    batch, heads, rows, width = _sizes(x)
-    rows = rows * group if isinstance(rows, int) else emit(x, operator.mul, rows, group)
-    return emit(x, aten._reshape_copy.default, x, [batch, heads // group, rows, width])
-
-
-def _stacked_mask(mask: Node, query: Node, group: int) -> Node:
+def _stacked_mask(mask: Node, attention: Attention) -> Node:
     while value_of(mask).dim() < 4:
         mask = emit(mask, aten.unsqueeze.default, mask, 0)
-    batch, heads, _, length = _sizes(mask)
-    shape = [
-        batch,
-        group if heads == 1 else int(value_of(query).shape[1]),
-        _sizes(query)[2],
-        length,
-    ]
-    return _stacked(emit(mask, aten.expand.default, mask, shape), group)
+    batch, heads, _, length = sizes_of(mask)
+    groups = 1 if heads == 1 else attention.groups
+    group, rows = attention.heads // attention.groups, sizes_of(attention.query)[2]
+    shape = [batch, groups * group, rows, length]
+    return regrouped(emit(mask, aten.expand.default, mask, shape), groups)
 
 
-def _fold(node: Node, key: Node, value: Node) -> None:
-    query, mask, scale = (arguments(node)[name] for name in ("query", "attn_mask", "scale"))
-    group = int(value_of(query).shape[1] // value_of(key).shape[1])
+def _fold(node: Node, attention: Attention) -> None:
     with node.graph.inserting_before(node):
-        masks = [_stacked_mask(mask, query, group)] if mask else []
-        scaled = {} if scale is None else {"scale": scale}
-        attended = emit(node, _ATTEND, _stacked(query, group), key, value, *masks, **scaled)
-        result = emit(node, aten._reshape_copy.default, attended, _sizes(query))
-    result.meta["val"] = value_of(node)  # its strides are the ones that the model relies on
-    node.replace_all_uses_with(result)
-    node.graph.erase_node(node)
+        query = regrouped(attention.query, attention.groups)
+        masks = [_stacked_mask(attention.mask, attention)] if attention.mask else []
+        scaled = {} if attention.scale is None else {"scale": attention.scale}
+        operands = query, attention.key, attention.value, *masks
+        attended = emit(attention.result, _ATTEND, *operands, **scaled)
+        attention.replace(reshaped(attended, *sizes_of(attention.query)))
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    for node in gm.graph.find_nodes(op="call_function", target=_ATTEND):
-        if operands := _operands(node):
-            journal.note(__name__)
-            _fold(node, *operands)
+    settings = args[0] if args else kwargs.get("settings")
+    for node in list(gm.graph.nodes):
+        found = attention_at(node)
+        if found and found.heads > found.groups and not is_named_for_pytorch(node, settings):
+            if bounds(value_of(found.query).shape[2])[1] <= _MOST_TOKENS:
+                journal.note(__name__)
+                _fold(node, found)
+                erase_unread(node)
     return inner(gm, *args, **kwargs)
 
 
