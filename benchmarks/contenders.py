@@ -71,7 +71,9 @@ def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callab
     dynamic = (
         (problem.dynamic,) if problem.dynamic and isinstance(model, Function) else problem.dynamic
     )
-    program = torch.export.export(copy.deepcopy(model), problem.inputs, dynamic_shapes=dynamic)
+    program = torch.export.export(
+        copy.deepcopy(model), problem.inputs, dynamic_shapes=dynamic, strict=problem.strict
+    )
     return lambda: torch_tensorrt.dynamo.compile(program, inputs=list(problem.inputs), **options)
 
 

@@ -73,6 +73,41 @@ def step(
     return Problem(model, (*inputs, *(caches if as_inputs else ())), atol=0.05, cuda_graphs=True)
 
 
+class _HuggingFace(nn.Module):
+    def __init__(self, step: nn.Module) -> None:
+        super().__init__()
+        self.step = step
+
+    def forward(self, ids: Tensor, at: Tensor) -> Tensor:
+        logits: Tensor = self.step(input_ids=ids, cache_position=at)
+        return logits
+
+
+def llama(length: int = 4096, layers: int = 8, heads: int = 32, vocabulary: int = 32000) -> Problem:
+    """The same shape from transformers, with its embedding and head, as its export helper has it."""
+    import transformers
+    from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+    config = transformers.LlamaConfig(
+        vocab_size=vocabulary,
+        hidden_size=heads * _HEAD,
+        intermediate_size=4 * heads * _HEAD,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+    )
+    with torch.device(DEVICE):
+        model = transformers.LlamaForCausalLM._from_config(config, dtype=torch.float16)
+        inputs = torch.tensor([[7]]), torch.tensor([2])
+    model.generation_config = transformers.GenerationConfig(
+        use_cache=True,
+        cache_implementation="static",
+        cache_config={"batch_size": 1, "max_cache_len": length, "device": DEVICE},
+    )
+    step = _HuggingFace(TorchExportableModuleWithStaticCache(model))
+    return Problem(step, inputs, atol=0.05, cuda_graphs=True, strict=True)
+
+
 def workloads() -> Iterator[Workload]:
     contenders = ("eager", "inductor", "patched", "patched+cudagraphs")
     for batch, length, as_inputs in (
@@ -81,3 +116,4 @@ def workloads() -> Iterator[Workload]:
     ):
         name = f"decode, batch {batch}, cache of {length}{' as inputs' * as_inputs}"
         yield Workload(name, "decode", partial(step, batch, length, as_inputs), contenders)
+    yield Workload("decode, Llama from transformers", "decode", llama, contenders)

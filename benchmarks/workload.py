@@ -21,6 +21,7 @@ class Problem:
     frontend: str = "export"  # or "torch.compile"
     atol: float | None = None
     cuda_graphs: bool = False  # for Inductor
+    strict: bool = False  # of the export
 
 
 @dataclass(frozen=True)

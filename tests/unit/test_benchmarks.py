@@ -1,8 +1,12 @@
 """The parts of the benchmarks that need no GPU."""
 
-import pytest
-from support.harness import RELEASE, check, python
+import copy
 
+import pytest
+import torch
+from support.harness import RELEASE, TARGET, check, python, torch_tensorrt
+
+import trt_patches
 from benchmarks import chart, decode, grid, operators, summary
 
 pytestmark = pytest.mark.once
@@ -66,3 +70,13 @@ def test_there_are_eleven_operators():
 
 def test_a_filter_that_matches_nothing_is_an_error():
     assert "no workload" in python("-m", "benchmarks", "nonesuch", ok=False).stderr
+
+
+@pytest.mark.skipif(RELEASE == "2.11", reason="its attention is decomposed there")
+def test_a_llama_from_transformers_gets_the_same_rewrites():
+    step = decode.llama(256, layers=1, heads=4, vocabulary=100)
+    program = torch.export.export(copy.deepcopy(step.model), step.inputs, strict=step.strict)
+    compiled = torch_tensorrt.dynamo.compile(program, list(step.inputs), **TARGET)
+    report = trt_patches.verify(step.model, compiled, [step.inputs] * 2)
+    report.raise_if_failed()
+    assert {"cache_reads", "grouped_attention"} <= set(report.changed_by)
