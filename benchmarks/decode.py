@@ -84,7 +84,7 @@ class _HuggingFace(nn.Module):
 
 
 def llama(length: int = 4096, layers: int = 8, heads: int = 32, vocabulary: int = 32000) -> Problem:
-    """The same shape from transformers, with its embedding and head, as its export helper has it."""
+    """The same shape from transformers, with an embedding and a head."""
     import transformers
     from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
