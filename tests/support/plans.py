@@ -19,11 +19,15 @@ def drops_a_bias(compiled):
 
 
 def misreads_a_transpose(compiled):
-    """A view by rows of a tensor that is stored by columns."""
+    """Of several products made as one and stored by columns, a view as if they were by rows."""
 
-    def is_by_columns(line):
-        return _field(line, "strides")[-1:] not in ([], ["1"])
+    def is_by_rows(line):
+        return _field(line, "strides")[-1:] == ["1"]
 
-    moved = [_field(line, "name") for line in _lines(compiled, "tensor") if is_by_columns(line)]
-    views = (line for line in _lines(compiled, "sub_tensor") if _field(line, "base") in moved)
-    return any(not is_by_columns(line) for line in views)
+    def is_stack(line):
+        sizes = _field(line, "dims")
+        return len(sizes) == 3 and sizes[0].isdigit() and sizes[0] != "1" and not is_by_rows(line)
+
+    stacks = [_field(line, "name") for line in _lines(compiled, "tensor") if is_stack(line)]
+    views = (line for line in _lines(compiled, "sub_tensor") if _field(line, "base") in stacks)
+    return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)

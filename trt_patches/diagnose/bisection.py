@@ -104,6 +104,9 @@ class Fault:
 def find(
     trials: Trials, program: ExportedProgram, sample: Sample, options: Mapping[str, Any]
 ) -> Fault | None:
+    # An engine can be right at the first size that it is called with, and wrong at any other.
+    example = Sample.of(program.example_inputs) if program.example_inputs else sample
+    trials.earlier = [example] if program.range_constraints and str(example) != str(sample) else []
     symptom = trials.run("the whole program", whole(program), sample, options)
     if symptom.problem is None:
         return None

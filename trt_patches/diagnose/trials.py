@@ -40,6 +40,7 @@ class Trials:
     def __init__(self, caller: str, tolerance: Tolerance, progress: bool) -> None:
         self._caller, self._tolerance, self._progress = caller, tolerance, progress
         self.builds = 0
+        self.earlier: list[Sample] = []  # run before each trial's sample, and not judged
 
     def run(
         self, label: str, program: ExportedProgram, sample: Sample, options: Mapping[str, Any]
@@ -55,7 +56,8 @@ class Trials:
                 for module in (eager, compiled):
                     module.register_forward_hook(lambda _, args, result: tree_map(_widened, result))
             limits: dict[str, Any] = {"rtol": self._tolerance.rtol, "atol": self._tolerance.atol}
-            [result] = verify(eager, compiled, [(sample.args, sample.kwargs)], **limits).samples
+            calls = [(each.args, each.kwargs) for each in (*self.earlier, sample)]
+            *_, result = verify(eager, compiled, calls, **limits).samples
             problem, crashed = next(iter(result.problems), None), result.error is not None
         self.say("fails" if crashed else "differs" if problem else "agrees")
         nodes = (node for gm in lowered for node in gm.graph.nodes)

@@ -1,6 +1,7 @@
 import pytest
+import torch
 import torch.nn.functional as F
-from support.harness import check, dim, rand
+from support.harness import check, dim, rand, seen
 from torch import nn
 
 
@@ -33,3 +34,8 @@ def test_output_padding_and_no_batch(rank):
 
 def test_transposed_in_bfloat16():
     check(nn.ConvTranspose2d(4, 4, 3, 2, 1).bfloat16(), [(rand(1, 4, 5, 5).bfloat16(),)])
+
+
+def test_patches_of_an_image_are_added_up_in_float32():
+    check(nn.Conv2d(3, 64, 16, 16).half(), [(rand(3, 3, 48, 96).half(),)])
+    assert [layer.output for layer in seen.of_kind("CONVOLUTION")] == [torch.float32]

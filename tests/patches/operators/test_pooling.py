@@ -34,3 +34,8 @@ def test_windows(name, dynamic):
 def test_what_the_layer_does_stays_with_it():
     check(lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x, 2), 2), [(rand(1, 3, 8, 8),)])
     assert len(seen.of_kind("POOLING")) == 2
+
+
+def test_ceil_mode_that_changes_nothing_is_the_layers_too():
+    check(lambda x: F.avg_pool2d(x, (2, 3), 2, (0, 1), True, False), [(rand(1, 3, 8, 9),)])
+    assert seen.of_kind("POOLING")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -77,11 +78,20 @@ def _padded_afterwards(
     return y if bias is None else y + bias.view(-1, *[1] * rank)
 
 
-def _transposed_in_float32(
-    inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any
-) -> Any:
-    """TensorRT-RTX has that layer for float16, but not for bfloat16."""
-    if target is not aten.convolution.default or not args[6] or args[0].dtype != trt.bfloat16:
+def _needs_float32(x: Any, weight: Any, _: Any, stride: Any, *rest: Any) -> bool:
+    """TensorRT-RTX has no transposed layer for bfloat16, and adds up an image's patches in float16.
+
+    Those have hundreds of terms, and are a small part of a model's work.
+    """
+    if rest[2]:
+        return bool(x.dtype == trt.bfloat16)
+    _, channels, *window = weight.shape
+    is_patch = channels <= 4 and window == list(stride) and math.prod(window) >= 64
+    return is_patch and isinstance(weight, torch.Tensor) and x.dtype == trt.float16
+
+
+def _in_float32(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    if target is not aten.convolution.default or not _needs_float32(*args):
         return inner(owner, target, args, kwargs)
     journal.note(__name__)
     net = current_net("float32")
@@ -92,13 +102,13 @@ def _transposed_in_float32(
         return operand.float() if isinstance(operand, torch.Tensor) else operand
 
     result = inner(owner, target, (*map(wide, args[:3]), *args[3:]), kwargs)
-    return wrap(net, result).cast(torch.bfloat16).raw
+    return wrap(net, result).cast(wrap(net, args[0]).dtype).raw
 
 
 def install(edits: Edits) -> None:
     if upstream.is_rtx():
         interpreter.observe(edits)
-        edits.intercept(upstream.hook("interpreter").call_function, _transposed_in_float32)
+        edits.intercept(upstream.hook("interpreter").call_function, _in_float32)
     decompose_first(edits, {aten.convolution.default: _padded_afterwards})
     keep_in_pytorch(edits, _beyond_the_layer)
 

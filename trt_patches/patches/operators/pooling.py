@@ -21,6 +21,7 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream.pytorch import tree_leaves
+from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Adaptive pooling is wrong when the sizes do not divide, and fails when they are "
@@ -70,10 +71,10 @@ def _sliding(
     return _Windows(places, (places > -1) & (places < size))
 
 
-def _for_each_axis(x: Tensor, rank: int, *options: Ints) -> Iterator[tuple[int, ...]]:
+def _for_each_axis(axes: int, rank: int, *options: Ints) -> Iterator[tuple[int, ...]]:
     lists = ([option] if isinstance(option, int) else list(option) for option in options)
     whole = (values * rank if len(values) == 1 else values for values in lists)
-    return zip(range(x.rank - rank, x.rank), *whole, strict=True)
+    return zip(range(axes - rank, axes), *whole, strict=True)
 
 
 def max_pool(
@@ -87,7 +88,7 @@ def max_pool(
     ceil_mode: bool = False,
 ) -> Tensor:
     for axis, *shape in _for_each_axis(
-        x, rank, kernel_size, stride or kernel_size, padding, dilation
+        x.rank, rank, kernel_size, stride or kernel_size, padding, dilation
     ):
         kernel, step, pad, gap = shape
         x = _pooled(x, axis, _sliding(x, axis, kernel, step, pad, gap, ceil_mode), True)
@@ -107,7 +108,7 @@ def avg_pool(
 ) -> Tensor:
     x = x.cast(torch.float32)
     for axis, kernel, step, pad in _for_each_axis(
-        x, rank, kernel_size, stride or kernel_size, padding
+        x.rank, rank, kernel_size, stride or kernel_size, padding
     ):
         windows = _sliding(x, axis, kernel, step, pad, 1, ceil_mode)
         counted = windows.places < x.shape[axis] + pad if count_include_pad else windows.inside
@@ -138,6 +139,25 @@ def _suits_the_layer(rank: int, node: Node) -> bool:
     return x.dim() == rank + 2 and not is_dynamic(x.shape[1]) and spelt_out
 
 
+def _without_idle_rounding(
+    op: Any,
+    rank: int,
+    x: torch.Tensor,
+    kernel_size: Ints,
+    stride: Ints = (),
+    padding: Ints = 0,
+    ceil_mode: bool = False,
+    *rest: Any,
+) -> Any:
+    """Where the windows fit exactly, the pooling layer can have the node."""
+    if not ceil_mode or is_dynamic(tuple(x.shape[-rank:])):
+        return NotImplemented
+    options = _for_each_axis(x.dim(), rank, kernel_size, stride or kernel_size, padding)
+    if any((x.shape[axis] + 2 * pad - kernel) % step for axis, kernel, step, pad in options):
+        return NotImplemented
+    return op(x, kernel_size, stride, padding, False, *rest)
+
+
 def _divides_evenly(node: Node) -> bool:
     x, counts = value_of(node.args)
     if x is None:
@@ -166,6 +186,7 @@ def install(edits: Edits) -> None:
         register(edits, largest, functools.partial(max_pool, rank), _declines, stock=suits)
         register(edits, mean, functools.partial(avg_pool, rank), _declines, stock=suits)
         register(edits, adaptive, adaptive_avg_pool, _declines, stock=_divides_evenly)
+        decompose_first(edits, {mean: functools.partial(_without_idle_rounding, mean, rank)})
 
 
 def cases() -> list[Case]:

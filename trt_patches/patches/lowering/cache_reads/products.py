@@ -143,5 +143,9 @@ def attended(attention: Attention, keys: Update, values: Update | None, block: i
         result = _op(aten.sum.dim_IntList, parts, [2])
     else:
         weights, _ = _shares(_exponentials(logits, 3)[0], 3)
-        result = _op(aten.matmul.default, cast(weights, dtype), attention.value)
+        factors = [cast(weights, dtype), attention.value]
+        # TensorRT takes casts around a product of float16 for the type to add up in.
+        result = _op(
+            aten.matmul.default, *(map(_wide, factors) if dtype == torch.float16 else factors)
+        )
     return regrouped(cast(result, dtype), attention.heads)
