@@ -269,4 +269,8 @@ def attention_output_layer(attention, q, k, v, mask):
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
     wide = (t.float() for t in (q, k, v))
     attend = torch.ops.aten.scaled_dot_product_attention
-    return attend(*wide, mask, is_causal=causal, scale=1).to(q.dtype)
+    result = attend(*wide, mask, is_causal=causal, scale=1).to(q.dtype)
+    if mask is not None and q.dtype == torch.float32:  # no fused kernel: a plain softmax
+        seen = mask > -torch.inf if mask.is_floating_point() else mask
+        return result.where(seen.any(-1, keepdim=True), torch.nan)
+    return result

@@ -3,14 +3,22 @@
 import re
 
 
+def _plans(compiled):
+    """Of the evaluators that stand in for the engines. With a GPU the values tell instead."""
+    return [vars(module)["plan"] for module in compiled.modules() if "plan" in vars(module)]
+
+
+def _in(plan, kind):
+    return [line.decode() for line in re.findall(rb"  (?:%s)=\{[ -~]*" % kind.encode(), plan)]
+
+
 def _lines(compiled, kind):
-    plans = [vars(m).get("serialized_engine") or vars(m).get("plan") for m in compiled.modules()]
-    found = (re.findall(rb"  %s=\{[ -~]*" % kind.encode(), bytes(plan)) for plan in plans if plan)
-    return [line.decode() for lines in found for line in lines]
+    return [line for plan in _plans(compiled) for line in _in(plan, kind)]
 
 
 def _field(line, name):
-    return re.search(rf'\b{name}=("[^"]*"|\{{[^}}]*\}}|\S+)', line)[1].strip('"{}').split()
+    value = re.search(rf'\b{name}=("[^"]*"|\{{[^}}]*\}}|\S+)', line)[1]
+    return [word.strip('"') for word in value.strip("{}").split()]
 
 
 def drops_a_bias(compiled):
@@ -31,3 +39,24 @@ def misreads_a_transpose(compiled):
     stacks = [_field(line, "name") for line in _lines(compiled, "tensor") if is_stack(line)]
     views = (line for line in _lines(compiled, "sub_tensor") if _field(line, "base") in stacks)
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
+
+
+def confuses_two_kernels(compiled):
+    """Two fusions for dynamic sizes that differ only in which operand carries the result along."""
+
+    def steps(fusion):
+        made = set()
+        for line in _in(fusion, r"\w+"):
+            if " input={" in line and " output={" in line:
+                yield line.split("=")[0], tuple(name in made for name in _field(line, "input"))
+                made.update(_field(line, "output"))
+
+    for plan in _plans(compiled):
+        parts = plan.split(b"header {")[2:]
+        kinds = {tuple(steps(p)) for p in parts if b"cudnn=*" in p and b"shape_inputs={ }" not in p}
+        if len({tuple((op, sum(used)) for op, used in kind) for kind in kinds}) < len(kinds):
+            return True
+    return False
+
+
+SIGNS = drops_a_bias, misreads_a_transpose, confuses_two_kernels

@@ -3,6 +3,8 @@ import torch
 import torch.nn.functional as F
 from support.harness import RELEASE, check, compile_model, dim, on_device, rand
 
+from trt_patches import upstream
+
 
 def attend(*parts):
     return F.scaled_dot_product_attention(*parts) * 2
@@ -33,3 +35,16 @@ def test_two_attentions_with_one_query():
 
     left = ["scaled_dot_product_attention"] if RELEASE != "2.15" else []
     check(model, [[rand(2, 2, 8, 16).half() for _ in range(3)]], pytorch=left, atol=0.02)
+
+
+@pytest.mark.skipif(not upstream.tensorrt_at_least("11.2"), reason="the layer is right before")
+def test_a_constant_key_of_halves_runs_in_pytorch():
+    class Memory(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.keys = torch.nn.Parameter(rand(1, 2, 16, 32).half())
+
+        def forward(self, x):
+            return F.scaled_dot_product_attention(x * 2, self.keys, x)
+
+    check(Memory(), [(rand(1, 2, 16, 32).half(),)], pytorch=["scaled_dot_product_attention"])

@@ -12,7 +12,7 @@ from contextlib import nullcontext
 import torch
 from support import plans
 from support.attention import as_on_a_gpu
-from support.harness import DEVICE, GPU, OPTIONS, on_device, torch_tensorrt, upstream
+from support.harness import DEVICE, OPTIONS, on_device, torch_tensorrt, upstream
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trt_patches
@@ -145,7 +145,7 @@ def _judge(make, graphs, verifies, top):
         samples = [on_device(sample) for sample in spec.samples]
         if verifies and not (report := trt_patches.verify(eager, compiled, samples)):
             return "alarm", report.problems[0]
-    for sign in () if GPU else (plans.drops_a_bias, plans.misreads_a_transpose):
+    for sign in plans.SIGNS:
         if any(map(sign, graphs)):
             return "wrong", f"TensorRT's program {sign.__name__.replace('_', ' ')}"
     left = left_in_pytorch(graphs)

@@ -10,8 +10,9 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
-from trt_patches.fx.families import ATTENTION
+from trt_patches.fx.families import ATTENTION, packets
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of
+from trt_patches.network import HALVES
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -19,10 +20,13 @@ from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
-    "wide as its keys. Through 2.14, two with one query can crash the builder.",
+    "wide as its keys. Through 2.14, two with one query can crash the builder, and a constant "
+    "key in half precision gives wrong values.",
     fix="Gives it four axes, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
+
+_VIEWS = packets("view _reshape_copy permute expand slice select squeeze unsqueeze clone")
 
 
 def _with_four_axes(
@@ -49,8 +53,18 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
         return "the number or the width of its heads is dynamic"
     if not upstream.at_least("2.15") and _shares_its_query(node):
         return "TensorRT's builder crashes on two attention layers with one query"
+    if not upstream.at_least("2.15") and _has_a_fixed_key(node):
+        return "the attention layer is wrong for a constant key in half precision"
     alike = known_equal(parts[1].shape[-1], parts[2].shape[-1])
     return None if alike else "its values are not as wide as its keys"
+
+
+def _has_a_fixed_key(node: Node) -> bool:
+    source: Any = node.args[1]
+    while packet_of(source) in _VIEWS and len(source.all_input_nodes) == 1:
+        source = source.args[0]
+    is_half = tensors_of(node.args[1])[0].dtype in HALVES
+    return is_half and source.op == "get_attr" and upstream.tensorrt_at_least("11.2")
 
 
 def _shares_its_query(node: Node) -> bool:

@@ -1,0 +1,69 @@
+"""Float32 attention in which the mask hides every key from some query, as padding can."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import tensorrt as trt
+import torch
+import torch.nn.functional as F
+
+from trt_patches import upstream
+from trt_patches.conversion.register import current_net
+from trt_patches.fx.families import ATTENTION
+from trt_patches.fx.nodes import packet_of
+from trt_patches.network import constant, where, wrap
+from trt_patches.patching import journal
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="Float32 attention gives NaN for a query that may see no key, and the next layer spreads "
+    "it to the real tokens.",
+    fix="Gives 0 there, as PyTorch does.",
+    first="2.12",
+    last="2.14",
+)
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    node = interpreter.current_node()
+    if packet_of(node) not in ATTENTION or len(args) < 4:
+        return inner(owner, target, args, kwargs)
+    is_wide = args[0].dtype in (trt.float32, torch.float32)
+    if not is_wide or not isinstance(args[3], (trt.ITensor, torch.Tensor)):
+        return inner(owner, target, args, kwargs)
+    journal.note(__name__)
+    net = current_net("hidden")
+    mask = wrap(net, args[3]) if isinstance(args[3], trt.ITensor) else constant(net, args[3])
+    mask = mask.with_rank(4)
+    if mask.dtype == torch.bool:
+        blind = mask.cast(torch.int32).max(3).equals(0)
+        mask = mask | blind
+    else:
+        blind = mask.max(3).equals(-math.inf)
+        mask = where(~blind, mask, 0)
+    results = inner(owner, target, (*args[:3], mask.raw, *args[4:]), kwargs)
+    first, *rest = results if isinstance(results, (tuple, list)) else [results]
+    first = where(~blind, wrap(net, first), 0).raw
+    return (first, *rest) if rest else first
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").call_function, _call)
+
+
+def cases() -> list[Case]:
+    mask = torch.ones(16, 16, dtype=torch.bool).tril() & (torch.arange(16) > 2)
+    return [
+        Case(
+            "attention to nothing but padding",
+            lambda q, mask: F.scaled_dot_product_attention(q, q, q, mask),
+            [(torch.randn(2, 4, 16, 32), mask[None, None])],
+        )
+    ]
