@@ -116,4 +116,8 @@ def workloads() -> Iterator[Workload]:
     ):
         name = f"decode, batch {batch}, cache of {length}{' as inputs' * as_inputs}"
         yield Workload(name, "decode", partial(step, batch, length, as_inputs), contenders)
+    for batch, length, groups in ((4, 1000, 32), (16, 2048, 2)):
+        name = f"decode, batch {batch}, cache of {length}, {groups} groups"
+        make = partial(step, batch, length, False, groups=groups)
+        yield Workload(name, "decode", make, contenders)
     yield Workload("decode, Llama from transformers", "decode", llama, contenders)

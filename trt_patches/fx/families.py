@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
@@ -29,6 +30,10 @@ ATTENTION = frozenset(
 
 CONVOLUTIONS = packets("convolution conv1d conv2d conv3d")
 PRODUCTS = ATTENTION | CONVOLUTIONS | packets("mm bmm addmm baddbmm linear matmul mv dot einsum")
+_EPILOGUE = {
+    operator.getitem,
+    *packets("_native_batch_norm_legit_no_training batch_norm view _reshape_copy _to_copy"),
+}
 _FUSED = ("attention", "rnn", "lstm", "gru", "transformer", "trilinear", "conv_transpose")
 
 
@@ -37,3 +42,9 @@ def multiplies_matrices(op: Any) -> bool:
     packet = getattr(op, "overloadpacket", None)
     name = getattr(packet, "__name__", "")
     return packet in PRODUCTS or any(word in name for word in _FUSED)
+
+
+def joins_an_epilogue(op: Any) -> bool:
+    """Whether TensorRT can do it in the kernel of the convolution or product before it."""
+    is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
+    return is_pointwise or getattr(op, "overloadpacket", op) in _EPILOGUE

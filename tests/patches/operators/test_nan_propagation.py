@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.harness import check
+from support.harness import check, rand, seen
 from support.samples import FLOATS
 
 
@@ -21,3 +21,10 @@ def test_a_nan_stays(dtype):
 
     values = torch.tensor([math.nan, math.inf, -math.inf, 0, 1, -3], dtype=dtype)
     check(model, [(values[:, None], values)], ours="maximum clamp amax sign")
+
+
+@pytest.mark.parametrize("activation", [torch.nn.ReLU6(), torch.nn.Hardswish()], ids=str)
+def test_an_activation_stays_in_its_convolutions_kernel(activation):
+    block = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 1), torch.nn.BatchNorm2d(8), activation)
+    check(block.half(), [(rand(2, 8, 4, 4).half(),)])
+    assert not seen.of_kind("SELECT")

@@ -26,7 +26,7 @@ from trt_patches.upstream.registry import decompose_first
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed one is "
     "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
-    "TensorRT-RTX, in bfloat16.",
+    "TensorRT-RTX, in bfloat16. There an image's patches are also added up in float16.",
     fix="Pads afterwards, works in float32, and leaves the rest of those to PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",

@@ -7,12 +7,13 @@ import math
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.fx import Node
 
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.reducing import axes_of, dropped
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import makes_floats
+from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads
+from trt_patches.fx.nodes import makes_floats, packet_of
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -57,6 +58,19 @@ def _reduced(
     return dropped(where(has_nan.equals(0), how(x, *axes), math.nan), axes, keepdim)
 
 
+def _follows_a_convolution(node: Node, steps: int = 8) -> bool:
+    if packet_of(node) in CONVOLUTIONS:
+        return True
+    sources = node.all_input_nodes if steps and joins_an_epilogue(node.target) else ()
+    return any(_follows_a_convolution(source, steps - 1) for source in sources)
+
+
+def _is_ours(node: Node) -> bool:
+    """Not ReLU6 and its like in a convolution's kernel, which a select would split in two."""
+    is_activation = packet_of(node) is torch.ops.aten.clamp and len(node.all_input_nodes) == 1
+    return makes_floats(node) and not (is_activation and _follows_a_convolution(node))
+
+
 def install(edits: Edits) -> None:
     converters: dict[str, Callable[..., Tensor]] = {
         "maximum": functools.partial(_picked, Tensor.at_least),
@@ -68,7 +82,7 @@ def install(edits: Edits) -> None:
     }
     for names, converter in converters.items():
         for op in overloads(names):
-            register(edits, op, converter, takes=makes_floats, any_volume=True)
+            register(edits, op, converter, takes=_is_ours, any_volume=True)
 
 
 def cases() -> list[Case]:

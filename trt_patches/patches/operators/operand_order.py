@@ -6,7 +6,6 @@ size on, it takes two such kernels that differ only in the order of those operan
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -16,8 +15,10 @@ from torch.export import Dim
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.families import CONVOLUTIONS, packets
+from trt_patches.conversion.register import current_net
+from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, packets
 from trt_patches.fx.nodes import is_dynamic, packet_of, tensors_of
+from trt_patches.network import wrap
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -33,10 +34,6 @@ PATCH = Patch(
 
 aten = torch.ops.aten
 _PRODUCTS = packets("linear matmul mm bmm addmm")
-_ALSO_FUSED = {
-    operator.getitem,
-    *packets("_native_batch_norm_legit_no_training batch_norm view _reshape_copy _to_copy"),
-}
 _LONGEST = 8  # operators that are looked through
 
 
@@ -49,27 +46,31 @@ def _claim(node: Node, steps: int = _LONGEST) -> int:
         return 2 if weights and weights[0].shape[1] % 8 == 0 else 1
     if packet_of(node) in _PRODUCTS:
         return 2
-    if packet_of(node) in _ALSO_FUSED or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+    if joins_an_epilogue(node.target):
         return max((_claim(source, steps - 1) for source in node.all_input_nodes), default=0)
     return 0
 
 
-def _is_reversed(node: Node) -> bool:
+def _claims(node: Node) -> list[int]:
+    """Of both operands, if their order can matter."""
     pair = tensors_of(node.args)
-    if len(node.args) != 2 or len(pair) != 2 or node.kwargs:
-        return False
+    if node.target not in (aten.add.Tensor, aten.mul.Tensor) or node.kwargs or len(pair) != 2:
+        return []
     alike = pair[0].dtype == pair[1].dtype and pair[0].is_floating_point()
-    if not alike or not any(is_dynamic(tuple(tensor.shape)) for tensor in pair):
-        return False
-    return _claim(node.all_input_nodes[-1]) > _claim(node.all_input_nodes[0])
+    is_open = alike and any(is_dynamic(tuple(tensor.shape)) for tensor in pair)
+    return [*map(_claim, node.all_input_nodes)] if is_open else []
 
 
 def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
-    commutes = target in (aten.add.Tensor, aten.mul.Tensor)
-    if commutes and _is_reversed(node) and converts_by_stock(node):
+    claims = _claims(node)
+    if len(claims) == 2 and claims[1] and converts_by_stock(node):
         journal.note(__name__)
-        args = args[::-1]
+        first, second = args if claims[0] >= claims[1] else args[::-1]
+        # Either may take the sum in. Two negations make the second a kernel of another kind.
+        if all(claims) and target is aten.add.Tensor:
+            second = wrap(current_net("order"), second).unary("NEG").unary("NEG").raw
+        args = first, second
     return inner(owner, target, args, kwargs)
 
 
