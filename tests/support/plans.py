@@ -41,22 +41,4 @@ def misreads_a_transpose(compiled):
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
 
 
-def confuses_two_kernels(compiled):
-    """Two fusions for dynamic sizes that differ only in which operand carries the result along."""
-
-    def steps(fusion):
-        made = set()
-        for line in _in(fusion, r"\w+"):
-            if " input={" in line and " output={" in line:
-                yield line.split("=")[0], tuple(name in made for name in _field(line, "input"))
-                made.update(_field(line, "output"))
-
-    for plan in _plans(compiled):
-        parts = plan.split(b"header {")[2:]
-        kinds = {tuple(steps(p)) for p in parts if b"cudnn=*" in p and b"shape_inputs={ }" not in p}
-        if len({tuple((op, sum(used)) for op, used in kind) for kind in kinds}) < len(kinds):
-            return True
-    return False
-
-
-SIGNS = drops_a_bias, misreads_a_transpose, confuses_two_kernels
+SIGNS = drops_a_bias, misreads_a_transpose

@@ -80,12 +80,12 @@ def _is_one_graph(case: Case, compile: Compile) -> str | None:
     import torch_tensorrt
 
     with torch_tensorrt.runtime.enable_cudagraphs(compiled) as captured:
-        for _ in range(3):
+        for _ in range(5):  # the first may make the context, then a warm-up and the capture
             calls.clear()
             result = captured(cache, *rest)
     if not (cache.any() and torch.allclose(result, cache.sum(0))):
         return "the write is lost"
-    return "the third call still runs Python for each engine" if calls else None
+    return "a repeated call still runs Python for each engine" if calls else None
 
 
 def cases() -> list[Case]:
