@@ -110,14 +110,17 @@ def _differs(want, got, coarsest):
     return None
 
 
-def _is_nearer_the_truth(model, inputs, number, got):
-    """Some of eager's kernels round at each step in half precision, where an engine does not."""
+def _is_nearer_the_truth(model, inputs, number, got, wider):
+    """Some of eager's kernels round at each step in half precision, where an engine does not.
+
+    On the CPU, its remainder is also NaN if the quotient overflows float32.
+    """
     half = inputs[0].dtype
     if half not in (torch.float16, torch.bfloat16):
         return False
-    wide = model(*(t.float() if t.dtype == half else t.clone() for t in inputs))[number]
+    wide = model(*(t.to(wider) if t.dtype == half else t.clone() for t in inputs))[number]
     pairs = zip(tree_leaves(wide), tree_leaves(got), strict=True)
-    rounded = [w.to(half) if (w.dtype, g.dtype) == (torch.float32, half) else w for w, g in pairs]
+    rounded = [w.to(half) if (w.dtype, g.dtype) == (wider, half) else w for w, g in pairs]
     return not _differs(rounded, got, half)
 
 
@@ -166,7 +169,8 @@ def _together(op, samples, shapes):
         wanted = model(*clones(inputs))
         for number, (want, got) in enumerate(zip(wanted, results[label], strict=True)):
             found = _differs(want, got, ordinary[0].dtype)
-            if found and not _is_nearer_the_truth(model, inputs, number, got):
+            nearer = functools.partial(_is_nearer_the_truth, model, inputs, number, got)
+            if found and not (nearer(torch.float32) or nearer(torch.float64)):
                 return "wrong", f"{label}{found} @ {samples[number][2][:300]}"
     left = _why_in_pytorch(compiled)
     return "fallback" if left else "ok", left

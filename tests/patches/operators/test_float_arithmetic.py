@@ -30,6 +30,28 @@ def test_remainders_and_rounded_quotients(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_remainders_are_exact_at_large_quotients(dtype):
+    def model(a, b):
+        return a.fmod(b), a % b, a.fmod(0.375)
+
+    most = min(20, math.floor(math.log2(torch.finfo(dtype).max)) - 1)
+    a, b = ((torch.rand(20000) + 1) * 2.0 ** torch.randint(-most, most, (20000,)) for _ in "ab")
+    a, b = on_device([(a * torch.randn(20000).sign()).to(dtype), b.to(dtype)])
+    want = [t.to(dtype) for t in model(a.double(), b.double())]
+    torch.testing.assert_close(list(compile_model(model, (a, b))(a, b)), want, rtol=0, atol=0)
+
+
+def test_remainders_at_the_ends_of_the_range():
+    tiny, huge = torch.finfo().tiny, 3e38
+    ends = torch.tensor([math.nan, math.inf, -math.inf, 0, 5, -5])
+    a = torch.cat([ends.repeat_interleave(6), torch.tensor([9, -9, huge, 7])])
+    b = torch.cat([ends.repeat(6), torch.tensor([tiny, tiny, 2.0**126, huge])])
+    a, b = on_device([a, b])
+    want = torch.fmod(a.double(), b.double()).float()
+    torch.testing.assert_close(compile_model(torch.fmod, (a, b))(a, b), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_small_values_keep_their_digits(dtype):
     def model(x):
         return x.log1p(), x.expm1()

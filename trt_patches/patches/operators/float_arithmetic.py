@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 
@@ -28,6 +29,7 @@ PATCH = Patch(
 )
 
 Operand = Tensor | float | Dim
+_LARGEST_QUOTIENT = 2.0**43
 _SMALL = 0.03  # below, four terms of a series are more exact than adding 1
 
 
@@ -83,11 +85,28 @@ def _is_negative(x: Tensor) -> Tensor:
     return (x < 0) | (x.unary("RECIP") < 0)
 
 
+def _in_two(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Parts of 12 bits, whose products are exact."""
+    shifted = x * 2**12
+    high = where(x < 2.0**115, (shifted + x) - shifted, x)  # a larger one overflows
+    return high, x - high
+
+
+def _steps_in(size: Tensor, step: Tensor, rounding: str) -> tuple[Tensor, Tensor]:
+    """How many there are, to about 22 bits, and exactly what they leave."""
+    count, rest = (size / step).unary(rounding), size
+    for times, part in itertools.product(_in_two(count), _in_two(step)):
+        rest = rest - times * part
+    return count, where(count.equals(0), size, rest)
+
+
 def _divided(a: Tensor, b: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
-    """The quotient and the remainder. An engine's division can be a bit off, so it is corrected."""
+    """The quotient and the remainder, which is 0 for a quotient that two rounds cannot reach."""
     size, step = a.unary("ABS"), b.unary("ABS")
-    count = (size / step).unary("ROUND")
-    rest = where(count.equals(0), size, size - count * step)
+    most, rest = _steps_in(size, step, "FLOOR")  # one more could overflow
+    more, rest = _steps_in(rest, step, "ROUND")
+    beyond = (most > _LARGEST_QUOTIENT) & (size < math.inf) & (step > 0)
+    count, rest = where(beyond, most, most + more), where(~beyond, rest, 0)
     count, rest = where(rest < 0, count - 1, count), where(rest < 0, rest + step, rest)
     opposed = (a < 0) ^ (b < 0)
     count, rest = where(opposed, -count, count), where(a < 0, -rest, rest)
