@@ -15,6 +15,12 @@ def test_fewer_than_four_axes(lead):
     check(attend, [[rand(*lead, 8, 32).half() for _ in range(3)]], atol=0.02)
 
 
+@pytest.mark.parametrize("lead", [(), (4,)], ids=["one query", "a query for each head"])
+def test_a_query_that_is_broadcast_keeps_the_digits_of_its_scores(lead):
+    shapes = (*lead, 16, 16), (2, 4, 16, 16), (2, 4, 16, 16)
+    check(attend, [[(rand(*shape) * 6).bfloat16() for shape in shapes]])
+
+
 @pytest.mark.parametrize("fault", ["narrower values", "dynamic width"])
 def test_what_the_layer_cannot_take_is_still_right(fault):
     inputs = on_device(

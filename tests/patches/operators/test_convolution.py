@@ -4,6 +4,8 @@ import torch.nn.functional as F
 from support.harness import check, dim, rand, seen
 from torch import nn
 
+from trt_patches import upstream
+
 
 def test_a_dynamic_kernel_runs_in_pytorch():
     samples = [(rand(1, 2, 9), rand(3, 2, n)) for n in (3, 5)]
@@ -30,6 +32,12 @@ def test_a_computed_transposed_kernel_of_one_axis():
 def test_output_padding_and_no_batch(rank):
     layer = getattr(nn, f"ConvTranspose{rank}d")(2, 3, 3, stride=2, output_padding=1)
     check(layer, [(rand(2, *[5] * rank),)], atol=0.01)
+
+
+def test_transposed_with_a_stride_and_a_dilation():
+    layer = nn.ConvTranspose2d(2, 2, 3, stride=2, dilation=2)
+    left = ["convolution"] if upstream.is_rtx() else []
+    check(nn.Sequential(layer, nn.ReLU()), [(rand(1, 2, 5, 5),)], pytorch=left, atol=0.01)
 
 
 def test_transposed_in_bfloat16():

@@ -37,11 +37,16 @@ def _with_four_axes(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    if not query.dim() == key.dim() == value.dim() < 4:
+    ranks = {part.dim() for part in (query, key, value)}
+    if min(ranks) >= 4 or max(ranks) > 4:
         return NotImplemented
     parts = [t if t is None else t[(None,) * (4 - t.dim())] for t in (query, key, value, attn_mask)]
+    if len(ranks) > 1:  # the layer does not broadcast
+        axes = 1 if kwargs.get("enable_gqa") else 2
+        lead = torch.broadcast_shapes(*(t.shape[:axes] for t in parts[:3]))
+        parts[:3] = [t.expand(*lead, *t.shape[axes:]) for t in parts[:3]]
     result = torch.ops.aten.scaled_dot_product_attention(*parts, *args, **kwargs)
-    return result.flatten(0, 4 - query.dim())
+    return result.flatten(0, 4 - max(ranks))
 
 
 def _beyond_the_layer(node: Node, settings: Any) -> str | None:

@@ -26,7 +26,8 @@ from trt_patches.upstream.registry import decompose_first
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed one is "
     "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
-    "TensorRT-RTX, in bfloat16. There an image's patches are also added up in float16.",
+    "TensorRT-RTX, in bfloat16 or with both a stride and a dilation. There an image's patches are "
+    "also added up in float16.",
     fix="Pads afterwards, works in float32, and leaves the rest of those to PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",
@@ -48,6 +49,8 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
     rank = x.dim() - 2
     if transposed and any(len(option) != rank for option in (stride, padding, dilation, extra)):
         return "one number stands for several axes"
+    if transposed and upstream.is_rtx() and max(stride) > 1 and max(dilation) > 1:
+        return "TensorRT-RTX has no transposed kernel with both a stride and a dilation"
     computed = node.all_input_nodes[1].op != "get_attr" if len(node.all_input_nodes) > 1 else True
     return "its 1-D kernel is computed" if transposed and rank == 1 and computed else None
 
