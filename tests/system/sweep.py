@@ -36,8 +36,9 @@ OPERATORS = {
     if not LEFT_OUT.search(name := f"{op.name}.{op.variant_test_name}".rstrip("."))
 }
 SAMPLES = 6
-# Their results at extremes hang on the order of additions, or on how a large angle is reduced.
-NO_EXTREME_FLOATS = re.compile(r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*)$")
+# Their results at extremes hang on the order of additions, on how a large angle is reduced, or on
+# whether 0 is multiplied by an infinite slope.
+NO_EXTREME_FLOATS = re.compile(r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*|.*prelu)$")
 gc.freeze()  # each compile collects garbage, and would walk all of the above
 
 

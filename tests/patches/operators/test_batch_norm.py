@@ -1,4 +1,5 @@
 import pytest
+import torch
 import torch.nn.functional as F
 from support.harness import check, dim, rand
 from torch import nn
@@ -11,6 +12,15 @@ def test_dynamic_channels(affine):
 
     samples, n = [(rand(2, n, 3, 4), rand(n), rand(n)) for n in (5, 9)], dim()
     check(model, samples, [{1: n}, {0: n}, {0: n}], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("rest", [(), (5, 6)], ids=["rows", "images"])
+def test_without_running_statistics(dtype, rest):
+    norm = (nn.BatchNorm2d if rest else nn.BatchNorm1d)(4, track_running_stats=False)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    samples = [((rand(n, 4, *rest) * 300 + 100).to(dtype),) for n in (16, 9)]
+    check(norm.to(dtype), samples, [{0: dim()}], ours="_native_batch_norm_legit")
 
 
 def test_a_dynamic_batch_and_length():

@@ -1,4 +1,4 @@
-"""Batch norm in inference, where the scale layer cannot do it"""
+"""Batch norm where the scale layer cannot do it."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trt_patches.conversion.norms import statistics
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.network import Tensor
@@ -15,13 +16,25 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Batch norm fails with dynamic channels, or with two dynamic axes of fewer than four.",
+    fault="Batch norm fails with dynamic channels, or with two dynamic axes of fewer than four. "
+    "Through 2.14, one without running statistics does not normalize at all.",
     fix="Plain arithmetic in float32.",
     symptoms=(
         "Channel dim can't be dynamic for batch norm",
         "reshape dimension with more than one -1 wildcard",
     ),
 )
+
+
+def _wide(part: Tensor, x: Tensor) -> Tensor:
+    return part.cast(torch.float32).along(1, x.rank)
+
+
+def _normalized(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, scale: Tensor
+) -> tuple[Tensor | None, ...]:
+    y = (x.cast(torch.float32) - mean) * (scale if weight is None else scale * _wide(weight, x))
+    return y if bias is None else y + _wide(bias, x), None, None
 
 
 def batch_norm(
@@ -34,14 +47,21 @@ def batch_norm(
     momentum: float,
     eps: float,
 ) -> tuple[Tensor | None, ...]:
-    def wide(part: Tensor) -> Tensor:
-        return part.cast(torch.float32).along(1, x.rank)
+    scale = (_wide(running_var, x) + eps).rsqrt()
+    return _normalized(x, weight, bias, _wide(running_mean, x), scale)
 
-    scale = (wide(running_var) + eps).rsqrt()
-    y = (x.cast(torch.float32) - wide(running_mean)) * (
-        scale if weight is None else scale * wide(weight)
-    )
-    return y if bias is None else y + wide(bias), None, None
+
+def by_the_batch(
+    call: Call,
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Tensor | None, ...]:
+    axes = [0, *range(2, x.rank)]
+    return _normalized(x, weight, bias, *statistics(x.cast(torch.float32), axes, eps))
 
 
 def _beyond_stock(node: Node) -> bool:
@@ -57,9 +77,15 @@ def _statistics_are_read(node: Node, settings: Any) -> str | None:
 def install(edits: Edits) -> None:
     target = torch.ops.aten._native_batch_norm_legit_no_training.default
     register(edits, target, batch_norm, _statistics_are_read, takes=_beyond_stock, any_volume=True)
+    target = torch.ops.aten._native_batch_norm_legit.no_stats
+    register(edits, target, by_the_batch, _statistics_are_read)
 
 
 def cases() -> list[Case]:
     sizes = ({0: torch.export.Dim("batch", max=8), 2: torch.export.Dim("length", max=16)},)
     samples = [(x.mT.contiguous(),) for (x,) in grids()]
-    return [Case("batch norm, two dynamic axes", torch.nn.BatchNorm1d(4), samples, sizes)]
+    untracked = torch.nn.BatchNorm1d(4, track_running_stats=False)
+    return [
+        Case("batch norm, two dynamic axes", torch.nn.BatchNorm1d(4), samples, sizes),
+        Case("batch norm without running statistics", untracked, [(samples[0][0] + 3,)]),
+    ]
