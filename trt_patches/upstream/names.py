@@ -57,6 +57,7 @@ _PLACES = {
     "rewrite_slice_scatter": (
         f"{_PASSES}.decompose_dynamic_slice_scatter:decompose_dynamic_slice_scatter"
     ),
+    "fuse_padding": f"{_PASSES}.fuse_pad_into_convolution:fuse_pad_into_convolution",
     "lift_buffers": "dynamo.lowering._buffer_lifting:lift_mutated_buffers",
     "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",
     # Partitioning and conversion
@@ -122,6 +123,7 @@ _SINCE = {
     "plugin_is_loaded": "2.12",
     "rewrite_negative_bounds": "2.13",
     "rewrite_slice_scatter": "2.14",
+    "fuse_padding": "2.14",
     "lift_buffers": "2.14",
     "will_alias": "2.14",
     "makes_uint8": "2.15",

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, dim, rand, seen
+from support.harness import check, dim, loose, rand, seen
 from torch import nn
 
 from trt_patches import upstream
@@ -13,6 +13,31 @@ def test_a_dynamic_kernel_runs_in_pytorch():
         lambda x, w: F.conv1d(x, w) * 2,
         samples,
         [None, {2: dim("n", 2, 6)}],
+        pytorch=["convolution"],
+        atol=0.02,
+    )
+
+
+def test_padding_to_a_multiple_of_the_stride():
+    class Padded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Conv2d(2, 3, 4, 4), nn.Conv2d(3, 3, 2)
+
+        def forward(self, x):
+            x = self.first(F.pad(x, (0, -x.shape[3] % 4, 0, 1)))
+            return self.second(F.pad(x, (0, 1, 1, 0)))
+
+    samples = [(rand(1, 2, 11, n),) for n in (13, 16, 30)]
+    check(Padded(), samples, [{3: loose(9, 32)}], atol=0.01)
+
+
+def test_padding_before_a_convolution_that_runs_in_pytorch():
+    samples = [(rand(1, n, 6, 6), rand(2, n, 3, 3)) for n in (3, 5)]
+    check(
+        lambda x, w: F.conv2d(F.pad(x, (0, 1, 0, 1)), w) * 2,
+        samples,
+        [{1: dim("n", 2, 8)}] * 2,
         pytorch=["convolution"],
         atol=0.02,
     )

@@ -1,4 +1,4 @@
-"""Convolutions that TensorRT's layers cannot do as they are"""
+"""Convolutions that TensorRT's layers cannot do as they are."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import tensorrt as trt
 import torch
 import torch.nn.functional as F
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
@@ -21,17 +21,19 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed one is "
     "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
     "TensorRT-RTX, in bfloat16 or with both a stride and a dilation. There an image's patches are "
-    "also added up in float16.",
+    "also added up in float16. From 2.14, a dynamic amount of padding before one crashes.",
     fix="Pads afterwards, works in float32, and leaves the rest of those to PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",
         "Number of output channels in deconvolution must be greater than 0",
+        "'<' not supported between instances of 'Node' and 'int'",
     ),
 )
 
@@ -108,7 +110,33 @@ def _in_float32(inner: Callable[..., Any], owner: Any, target: Any, args: Any, k
     return wrap(net, result).cast(wrap(net, args[0]).dtype).raw
 
 
+def _must_stay_apart(pad: Node, settings: Any) -> bool:
+    """The joint operator takes fixed amounts, and is never left to PyTorch."""
+    convolutions = [user for user in pad.users if user.target is aten.convolution.default]
+    left = (
+        _beyond_the_layer(c, settings) or is_named_for_pytorch(c, settings) for c in convolutions
+    )
+    return bool(convolutions) and (len(pad.all_input_nodes) > 1 or any(left))
+
+
+def _fuse_padding(inner: Callable[..., Any], gm: GraphModule, settings: Any) -> Any:
+    """The pass passes over padding that has a second reader."""
+    pads = gm.graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default)
+    apart = [pad for pad in pads if _must_stay_apart(pad, settings)]
+    if not apart:
+        return inner(gm, settings)
+    journal.note(__name__)
+    output = gm.graph.output_node()
+    output.args = (*output.args, apart)
+    gm = inner(gm, settings)
+    output.args = output.args[:-1]
+    gm.recompile()
+    return gm
+
+
 def install(edits: Edits) -> None:
+    if upstream.has("fuse_padding"):
+        edits.intercept(upstream.hook("fuse_padding"), _fuse_padding)
     if upstream.is_rtx():
         interpreter.observe(edits)
         edits.intercept(upstream.hook("interpreter").call_function, _in_float32)
