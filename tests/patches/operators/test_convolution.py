@@ -43,6 +43,17 @@ def test_padding_before_a_convolution_that_runs_in_pytorch():
     )
 
 
+@pytest.mark.parametrize(
+    ("width", "dynamic", "declined"),
+    [(2, True, True), (6, True, True), (1, True, False), (4, True, False), (2, False, False)],
+)
+def test_ragged_groups_with_dynamic_sizes_run_in_pytorch(width, dynamic, declined):
+    model = nn.Sequential(nn.Conv2d(2 * width, 8, 3, padding=1, groups=2), nn.ReLU()).half()
+    samples = [(rand(n, 2 * width, 16, 16).half(),) for n in ((3, 1, 4) if dynamic else (3,))]
+    left = ["convolution"] if declined and upstream.is_rtx() else []
+    check(model, samples, [{0: dim("b", 1, 4)}] if dynamic else None, pytorch=left, atol=0.02)
+
+
 def test_a_computed_transposed_kernel_of_one_axis():
     sample = (rand(1, 2, 9), rand(2, 3, 3))
     check(
