@@ -41,4 +41,11 @@ def misreads_a_transpose(compiled):
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
 
 
+def loads_of_reductions(compiled):
+    """How many places in the source of the reducing kernels read memory."""
+    plans = b"".join(_plans(compiled))
+    bodies = re.findall(rb"::read_input<.*?\n\}", plans, re.DOTALL)
+    return sum(len(re.findall(rb"\*\)__v\d+\)\[", body)) for body in bodies)
+
+
 SIGNS = drops_a_bias, misreads_a_transpose

@@ -40,7 +40,8 @@ def _with_four_axes(
     ranks = {part.dim() for part in (query, key, value)}
     if min(ranks) >= 4 or max(ranks) > 4:
         return NotImplemented
-    parts = [t if t is None else t[(None,) * (4 - t.dim())] for t in (query, key, value, attn_mask)]
+    given: list[Any] = [query, key, value, attn_mask]
+    parts: list[Any] = [t if t is None else t[(None,) * (4 - t.dim())] for t in given]
     if len(ranks) > 1:  # the layer does not broadcast
         axes = 1 if kwargs.get("enable_gqa") else 2
         lead = torch.broadcast_shapes(*(t.shape[:axes] for t in parts[:3]))

@@ -1,0 +1,148 @@
+"""Finds where two different reads of a tensor, at one offset, meet on their way to a reduction."""
+
+from __future__ import annotations
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from trt_patches.fx.families import packets
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
+
+aten = torch.ops.aten
+_RESHAPES = packets("view reshape _reshape_copy squeeze unsqueeze")
+_VIEWS = _RESHAPES | packets("permute transpose t")
+_PLAIN = packets("_to_copy clone expand where _native_batch_norm_legit_no_training")
+_JOINS = packets("cat constant_pad_nd")
+_SPLITS = packets("split split_with_sizes chunk unbind")
+_SUMS = packets("sum mean prod amax amin max min any all var std")
+_NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_norm rms_norm")
+_PRODUCTS = packets("mm bmm matmul linear mv dot")
+_POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+# A short axis is spelt out as slices: always up to the first length, at times up to the second.
+_UNROLLED, _MAYBE_UNROLLED = 4, 6
+_FARTHEST = 32  # operators that are looked back through
+
+
+class _Read(NamedTuple):
+    source: Node
+    offset: int
+    route: tuple[Node, ...]  # the operators on the way that change the index
+
+
+def _shape(node: Any) -> list[int]:
+    return [int(size) for size in tensors_of(node)[0].shape]
+
+
+def _is_static(node: Node) -> bool:
+    nodes = (node, *node.all_input_nodes)
+    shapes = [tuple(tensor.shape) for tensor in tensors_of(nodes)]
+    return all(map(tensors_of, nodes)) and not is_dynamic(shapes)
+
+
+def _reduced_length(node: Node) -> int:
+    """How many elements go into each result, or 0 if it is no reduction."""
+    packet = packet_of(node)
+    if packet not in _SUMS | _NORMS | _PRODUCTS | _POOLS or not _is_static(node):
+        return 0
+    shape = _shape(node.args[0]) or [1]
+    if packet in _PRODUCTS:
+        return shape[-1]
+    if packet not in _NORMS:
+        return math.prod(shape) // max(math.prod(_shape(node)), 1)
+    given = arguments(node)
+    return int(shape[given["dim"]] if "dim" in given else math.prod(given["normalized_shape"]))
+
+
+def _is_reducing_kernel(node: Node) -> bool:
+    is_gemm = packet_of(node) in _PRODUCTS and tensors_of(node) and node.target != aten.mv.default
+    return _reduced_length(node) > _UNROLLED and not (is_gemm and _shape(node)[-1:] > [1])
+
+
+def _start(node: Node) -> int | None:
+    """Of a part of a tensor, along its axis."""
+    if node.target is operator.getitem:
+        whole, number = node.all_input_nodes[0], value_of(node.args[1])
+        if packet_of(whole) not in _SPLITS:
+            return None
+        before, axis = tensors_of(whole)[:number], arguments(whole)["dim"]
+        return (
+            len(before) if packet_of(whole) is aten.unbind else sum(t.shape[axis] for t in before)
+        )
+    if node.target not in (aten.slice.Tensor, aten.select.int):
+        return None
+    x, axis, start, *_ = arguments(node).values()
+    return slice(start, None).indices(_shape(x)[axis])[0] if not isinstance(start, Node) else None
+
+
+def _is_fused(node: Node) -> bool:
+    """Whether a reduction's kernel can take it in and still share loads."""
+    if node.op != "call_function" or not _is_static(node):
+        return False
+    packet = packet_of(node)
+    if packet in _RESHAPES:  # one that merges or splits axes ends the sharing
+        before, after = ([n for n in _shape(side) if n != 1] for side in (node.args[0], node))
+        return before == after
+    if node.target is operator.getitem:
+        return _is_fused(node.all_input_nodes[0])
+    return (
+        torch.Tag.pointwise in getattr(node.target, "tags", ())
+        or packet in _VIEWS | _PLAIN | _JOINS | _SPLITS
+        or _start(node) is not None
+        or 0 < _reduced_length(node) <= _MAYBE_UNROLLED
+    )
+
+
+def _reads(node: Node, known: dict[Node, dict[_Read, int]]) -> dict[_Read, int]:
+    """Each with its distance from the node."""
+    offsets: Any = [0]
+    if (start := _start(node)) is not None:
+        offsets = [start]
+    elif length := _reduced_length(node):
+        offsets = range(length)
+    is_part = start is not None and [_shape(node)] != [
+        list(whole.shape) for whole in tensors_of(node.args[0])
+    ]
+    moves = is_part or len(offsets) > 1 or packet_of(node) in _VIEWS | _JOINS
+    found: dict[_Read, int] = {}
+    for operand in (n for n in node.all_input_nodes if n.op != "get_attr"):
+        for read, distance in ({_Read(operand, 0, ()): 0} | known.get(operand, {})).items():
+            if distance < _FARTHEST:
+                route = (*read.route, node) if moves else read.route
+                found |= {_Read(read.source, read.offset + n, route): distance + 1 for n in offsets}
+    return found
+
+
+def _differ(first: tuple[Node, ...], second: tuple[Node, ...]) -> bool:
+    """Two views of a whole tensor, as in an outer product, are told apart."""
+    own = [{*map(packet_of, {*a} - {*b})} for a, b in ((first, second), (second, first))]
+    return first != second and not all(kinds and kinds <= _VIEWS for kinds in own)
+
+
+def _clash(node: Node, reads: dict[_Read, int]) -> bool:
+    whole = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if packet_of(whole) in _NORMS and _reduced_length(whole) > 1:
+        return True  # it reads its operand both whole and in slices
+    routes: dict[tuple[Node, int], tuple[Node, ...]] = {}
+    return any(_differ(routes.setdefault(read[:2], read.route), read.route) for read in reads)
+
+
+def clashes(graph: Graph) -> list[Node]:
+    """Once each of these is behind a gather, no reduction has such reads."""
+    fused: set[Node] = set()
+    for node in reversed(graph.nodes):
+        is_taken = any(user in fused or _is_reducing_kernel(user) for user in node.users)
+        if is_taken and _is_fused(node):
+            fused.add(node)
+    known: dict[Node, dict[_Read, int]] = {}
+    found = []
+    for node in (n for n in graph.nodes if n in fused):
+        reads = _reads(node, known)
+        if isinstance(value_of(node), torch.Tensor) and _clash(node, reads):
+            found.append(node)
+        else:
+            known[node] = reads
+    return found
