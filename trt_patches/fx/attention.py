@@ -56,9 +56,12 @@ def unrepeated(node: Node) -> Node:
     """The source of `x[:, :, None].expand(...).flatten(1, 2)`, or else the node itself."""
     chain = [origin(node)]
     for kinds in _REPEAT:
-        if packet_of(chain[-1]) not in kinds:
+        if packet_of(chain[-1]) in kinds:
+            chain.append(origin(chain[-1].all_input_nodes[0]))
+        elif aten.expand in kinds:  # for a group of one it changes nothing
+            chain.append(chain[-1])
+        else:
             return chain[0]
-        chain.append(origin(chain[-1].all_input_nodes[0]))
     merged, expanded, single, source = map(shape_of, chain)
     if len(source) != 4 or len(expanded) != 5:
         return chain[0]

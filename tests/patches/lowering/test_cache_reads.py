@@ -111,6 +111,14 @@ def test_dynamic_batch_and_tokens():
     assert rewrites(check(step(), samples, sizes))
 
 
+def test_heads_that_are_repeated_once():
+    def attend(q, k, v, mask):
+        k, v = (t[:, :, None].expand(-1, -1, 1, -1, -1).flatten(1, 2) for t in (k, v))
+        return F.scaled_dot_product_attention(q[:, :2], k, v, mask)
+
+    assert rewrites(check(step(attend=attend), [sample(300)]))
+
+
 def test_a_dynamic_length():
     sizes = [*[{2: loose(8, 1024)}] * 2, *[None] * 4]
     assert rewrites(
