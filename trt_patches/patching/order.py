@@ -34,6 +34,7 @@ OUTERMOST_FIRST = {
     "result_types": "it mends a result after all changes to the operands",
     "static_sizes": "it reads operands as the graph has them",
     "convolution": "it casts operands that have their static sizes already",
+    "integer_inputs": "it shares no operator with those below",
     "hidden_rows": "it leaves the query, the key and the value to attention_heads",
 }
 

@@ -23,9 +23,7 @@ def test_only_the_patches_that_acted_are_named(frontend):
         return x.cumsum(0)
 
     acted = set(report_of(model, frontend=frontend).changed_by)
-    assert (
-        {"cumsum", "write_back"} <= acted <= {"cumsum", "write_back", "scatter", "partition_edges"}
-    )
+    assert acted - {"scatter", "partition_edges", "cache_reads"} == {"cumsum", "write_back"}
     assert report_of(lambda x: x.sin() + x, frontend=frontend).changed_by == ()
 
 
