@@ -1,4 +1,6 @@
 import gc
+import random
+from collections import defaultdict
 
 import pytest
 import torch
@@ -21,6 +23,16 @@ def pytest_report_header():
     from trt_patches.environment import environment, summary
 
     return summary(environment())
+
+
+def pytest_collection_modifyitems(config, items):
+    variants = defaultdict(list)
+    for item in items:
+        if (mark := item.get_closest_marker("sample")) and not config.getoption("--all-samples"):
+            variants[item.function, mark.args[0]].append(item)
+    for (_, count), group in variants.items():
+        for item in random.Random(0).sample(group, max(len(group) - count, 0)):
+            item.add_marker(pytest.mark.skip("needs --all-samples"))
 
 
 def pytest_collection_finish():

@@ -17,7 +17,7 @@ def sampled(names, count):
     return [pytest.param(n, marks=() if n in chosen else pytest.mark.slow) for n in names]
 
 
-@pytest.mark.parametrize("name", sampled(PROGRAMS, 8) + sampled(judge.names("zoo"), 2))
+@pytest.mark.parametrize("name", sampled(PROGRAMS, 5) + sampled(judge.names("zoo"), 2))
 def test_case(name):
     if name in NEED_A_GPU and not GPU:
         pytest.skip("needs a GPU")
@@ -28,7 +28,7 @@ def test_case(name):
     assert verdict in ("ok", "fallback"), detail
 
 
-@pytest.mark.parametrize("row", random.Random(0).sample(sweep.rows(), 12))
+@pytest.mark.parametrize("row", random.Random(0).sample(sweep.rows(), 8))
 def test_operator(row):
     verdict, detail = sweep.judge(row)
     assert verdict not in ("wrong", "error"), detail

@@ -23,9 +23,9 @@ shape_inputs size_ranges threads whole_attention""".split()
 
 
 def sampled(patch, value, name):
-    """A run over several releases takes those of some releases only, and a third of the rest."""
+    """A run over several releases takes those of some releases only, and a sixth of the rest."""
     everywhere = record(patch).releases == RELEASES
-    spared = everywhere and random.Random(patch + RELEASE).random() > 1 / 3
+    spared = everywhere and random.Random(patch + RELEASE).random() > 1 / 6
     return pytest.param(value, id=name, marks=[pytest.mark.once] * spared)
 
 

@@ -62,7 +62,7 @@ def test_no_worse_than_stock(name, choice, request):
     if not request.config.getoption("--all-samples"):
         writes = numbers[: len(WRITES)] if name in ("scatter", "write_back") else []
         draw = random.Random(name + choice)
-        numbers = [*writes, *draw.sample(numbers, draw.random() < 0.2)]
+        numbers = [*writes, *draw.sample(numbers, draw.random() < 0.1)]
         if not numbers:
             pytest.skip("needs --all-samples")
     trt_patches.apply(**{choice: name})

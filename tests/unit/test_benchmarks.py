@@ -40,6 +40,7 @@ def test_a_small_decode_step_is_right_and_repeats_no_cache(as_inputs):
 
 
 @pytest.mark.parametrize("name", grid.OPERATORS)
+@pytest.mark.sample(6)
 def test_the_least_of_the_grid_is_right(name):
     if name == "grouped attention" and RELEASE == "2.11":
         pytest.skip("it runs in PyTorch there")

@@ -78,6 +78,7 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (3, 2)])
+@pytest.mark.sample(5)
 def test_each_way_to_write(write, batch, tokens):
     starts = (0, 127, LENGTH - tokens)
     samples = [sample(*range(n, n + tokens), batch=batch) for n in starts]

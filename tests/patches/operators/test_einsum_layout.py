@@ -26,6 +26,7 @@ SIZES = ({0: loose(), 1: loose(1, 4)},)
 
 
 @pytest.mark.parametrize("layout", ["ibnd", "inbd", "indb", "bnid"])
+@pytest.mark.sample(2)
 def test_projections_of_one_tensor(layout):
     assert not misreads_a_transpose(check(Projections(layout), SAMPLES, SIZES, ours="permute"))
 

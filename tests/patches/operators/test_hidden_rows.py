@@ -1,9 +1,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, is_applied, loose, rand
+from support.harness import RELEASE, check, is_applied, loose, rand
 
-pytestmark = pytest.mark.skipif(not is_applied("hidden_rows"), reason="not needed here")
+pytestmark = [
+    pytest.mark.skipif(not is_applied("hidden_rows"), reason="not needed here"),
+    pytest.mark.usefixtures(*["gpu_attention"] * (RELEASE == "2.11")),  # later ones keep it whole
+]
 TF32 = 1e-2
 
 
@@ -32,3 +35,9 @@ def test_a_constant_mask():
 @pytest.mark.usefixtures("gpu_attention")
 def test_under_torch_compile():
     check(twice, [(rand(2, 4, 8, 16) / 2, padded(8, False))], frontend="torch.compile", atol=TF32)
+
+
+@pytest.mark.skipif(RELEASE == "2.11", reason="it has no such option")
+@pytest.mark.parametrize("additive", [False, True])
+def test_when_attention_is_decomposed(additive):
+    check(twice, [(rand(2, 2, 8, 16), padded(8, additive))], atol=TF32, decompose_attention=True)

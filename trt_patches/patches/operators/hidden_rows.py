@@ -20,12 +20,12 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.registry import change_decompositions
 
 PATCH = Patch(
     fault="Float32 attention gives NaN for a query that may see no key, and the next layer spreads "
     "it to the real tokens.",
     fix="Gives 0 there, as PyTorch does.",
-    first="2.12",
     last="2.14",
 )
 
@@ -53,7 +53,22 @@ def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs:
     return (first, *rest) if rest else first
 
 
+def _around(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
+    """For a release or an option that spells attention out."""
+
+    def decompose(q: Any, k: Any, v: Any, attn_mask: Any = None, *args: Any, **kwargs: Any) -> Any:
+        assert stock is not None
+        result = stock(q, k, v, attn_mask, *args, **kwargs)
+        if attn_mask is None or q.dtype != torch.float32 or result is NotImplemented:
+            return result
+        seen = attn_mask if attn_mask.dtype == torch.bool else attn_mask != -math.inf
+        return torch.where(seen.any(-1, keepdim=True), result, 0)
+
+    return stock and decompose
+
+
 def install(edits: Edits) -> None:
+    change_decompositions(edits, {torch.ops.aten.scaled_dot_product_attention.default: _around})
     interpreter.observe(edits)
     edits.intercept(upstream.hook("interpreter").call_function, _call)
 
