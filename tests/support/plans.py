@@ -8,12 +8,9 @@ def _plans(compiled):
     return [vars(module)["plan"] for module in compiled.modules() if "plan" in vars(module)]
 
 
-def _in(plan, kind):
-    return [line.decode() for line in re.findall(rb"  (?:%s)=\{[ -~]*" % kind.encode(), plan)]
-
-
 def _lines(compiled, kind):
-    return [line for plan in _plans(compiled) for line in _in(plan, kind)]
+    pattern = rb"  (?:%s)=\{[ -~]*" % kind.encode()
+    return [line.decode() for plan in _plans(compiled) for line in re.findall(pattern, plan)]
 
 
 def _field(line, name):

@@ -92,10 +92,12 @@ def _in_two(x: Tensor) -> tuple[Tensor, Tensor]:
     return high, x - high
 
 
-def _steps_in(size: Tensor, step: Tensor, rounding: str) -> tuple[Tensor, Tensor]:
-    """How many there are, to about 22 bits, and exactly what they leave."""
+def _steps_in(
+    size: Tensor, step: Tensor, parts: tuple[Tensor, Tensor], rounding: str
+) -> tuple[Tensor, Tensor]:
+    """How many, to about 22 bits, and exactly what they leave. `parts` are the step's."""
     count, rest = (size / step).unary(rounding), size
-    for times, part in itertools.product(_in_two(count), _in_two(step)):
+    for times, part in itertools.product(_in_two(count), parts):
         rest = rest - times * part
     return count, where(count.equals(0), size, rest)
 
@@ -103,8 +105,9 @@ def _steps_in(size: Tensor, step: Tensor, rounding: str) -> tuple[Tensor, Tensor
 def _divided(a: Tensor, b: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
     """The quotient and the remainder, which is 0 for a quotient that two rounds cannot reach."""
     size, step = a.unary("ABS"), b.unary("ABS")
-    most, rest = _steps_in(size, step, "FLOOR")  # one more could overflow
-    more, rest = _steps_in(rest, step, "ROUND")
+    parts = _in_two(step)
+    most, rest = _steps_in(size, step, parts, "FLOOR")  # one more could overflow
+    more, rest = _steps_in(rest, step, parts, "ROUND")
     beyond = (most > _LARGEST_QUOTIENT) & (size < math.inf) & (step > 0)
     count, rest = where(beyond, most, most + more), where(~beyond, rest, 0)
     count, rest = where(rest < 0, count - 1, count), where(rest < 0, rest + step, rest)

@@ -22,6 +22,7 @@ _SUMS = packets("sum mean prod amax amin max min any all var std")
 _NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_norm rms_norm")
 _PRODUCTS = packets("mm bmm matmul linear mv dot")
 _POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+_REDUCTIONS = _SUMS | _NORMS | _PRODUCTS | _POOLS
 # A short axis is spelt out as slices: always up to the first length, at times up to the second.
 _UNROLLED, _MAYBE_UNROLLED = 4, 6
 _FARTHEST = 32  # operators that are looked back through
@@ -46,7 +47,7 @@ def _is_static(node: Node) -> bool:
 def _reduced_length(node: Node) -> int:
     """How many elements go into each result, or 0 if it is no reduction."""
     packet = packet_of(node)
-    if packet not in _SUMS | _NORMS | _PRODUCTS | _POOLS or not _is_static(node):
+    if packet not in _REDUCTIONS or not _is_static(node):
         return 0
     shape = _shape(node.args[0]) or [1]
     if packet in _PRODUCTS:
@@ -58,8 +59,11 @@ def _reduced_length(node: Node) -> int:
 
 
 def _is_reducing_kernel(node: Node) -> bool:
-    is_gemm = packet_of(node) in _PRODUCTS and tensors_of(node) and node.target != aten.mv.default
-    return _reduced_length(node) > _UNROLLED and not (is_gemm and _shape(node)[-1:] > [1])
+    """A product is one only if its result is a single column."""
+    if _reduced_length(node) <= _UNROLLED:
+        return False
+    is_gemm = packet_of(node) in _PRODUCTS and node.target != aten.mv.default
+    return not (is_gemm and _shape(node)[-1:] > [1])
 
 
 def _start(node: Node) -> int | None:
