@@ -1,47 +1,32 @@
-"""python -m benchmarks [-k TEXT] [--group NAME] [--json FILE] [--chart FILE]"""
+"""python -m benchmarks [-k TEXT] [--group NAME] [-j N] [--json FILE] [--chart FILE]"""
 
 from __future__ import annotations
 
 import argparse
+import itertools
 import json
-import logging
 import sys
-import warnings
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
-import torch
-
-from trt_patches import upstream
-from trt_patches.environment import environment, summary
-
-from . import chart, decode, grid, models, operators
+from . import chart, decode, grid, models, operators, running
 from .summary import lines
-from .workload import DEVICE, Problem, Workload
+from .workload import DEVICE, Workload
 
 _GROUPS = ("ops", "dynamic", "scale", "models", "decode", "grid")
 
 
-def _run(chosen: list[Workload], output: Path | None) -> list[dict[str, Any]]:
-    from .contenders import measure  # importing Torch-TensorRT needs the GPU
-
-    warnings.simplefilter("ignore")
-    logging.getLogger("torch_tensorrt").setLevel(logging.ERROR)
-    setting, rows = summary(environment()), []
-    print(setting, flush=True)
-    for contender in ("stock", "patched"):  # so that no build pays for the first imports
-        measure(Problem(torch.relu, (torch.ones(2, device=DEVICE),)), contender)
-    for number, workload in enumerate(chosen, 1):
-        print(f"[{number}/{len(chosen)}] {workload.group}: {workload.name}", flush=True)
-        torch.manual_seed(0)
-        problem = workload.make()
-        for contender in workload.contenders:
-            if contender != "stock" or upstream.at_least(workload.stock_since):
-                names = {"workload": workload.name, "group": workload.group, "contender": contender}
-                rows.append(names | measure(problem, contender) | {"environment": setting})
-                print(_line(rows[-1]), flush=True)
-        if output:  # a run that is cut short keeps what it has
-            output.write_text(json.dumps(rows, indent=1))
+def _run(chosen: list[Workload], workers: int, output: Path | None) -> list[dict[str, Any]]:
+    rows = []
+    done = itertools.groupby(running.rows(chosen, workers), itemgetter("group", "workload"))
+    for number, ((group, name), found) in enumerate(done, 1):
+        print(f"[{number}/{len(chosen)}] {group}: {name}", flush=True)
+        for row in found:
+            rows.append(row)
+            print(_line(row), flush=True)
+            if output:  # a run that is cut short keeps what it has
+                output.write_text(json.dumps(rows, indent=1))
     return rows
 
 
@@ -69,6 +54,7 @@ def main() -> int:
     parser.add_argument(
         "--group", action="append", choices=(*_GROUPS, "all"), help="may be repeated (default: ops)"
     )
+    parser.add_argument("-j", type=int, default=1, metavar="N", help="build N at a time")
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw ops and decode")
     args = parser.parse_args()
@@ -87,10 +73,12 @@ def main() -> int:
     for path in filter(None, (args.json, args.chart)):
         if not path.parent.is_dir():
             parser.error(f"{path.parent} is not a directory")
+    if args.j < 1:
+        parser.error("-j must be at least 1")
     if DEVICE != "cuda":
         parser.error("the benchmarks need a GPU")
-    rows = _run(chosen, args.json)
-    print("", *lines(rows), sep="\n")
+    rows = _run(chosen, args.j, args.json)
+    print("", rows[0]["environment"], *lines(rows), sep="\n")
     if args.chart:
         chart.draw(rows, args.chart)
     return int(any("patched" in row["contender"] and not row["correct"] for row in rows))

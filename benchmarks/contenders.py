@@ -1,28 +1,25 @@
-"""Builds each contender, checks it against eager and times it."""
+"""Builds each contender and checks it against eager."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch_tensorrt
 
 import trt_patches
-from trt_patches.errors import one_line
 from trt_patches.patching.case import Function
 
-from . import timing
 from .workload import DEVICE, Problem
 
 
-def measure(problem: Problem, contender: str) -> dict[str, Any]:
-    row: dict[str, Any] = dict.fromkeys(
-        ("kernel_us", "wall_us", "build_s", "engine_bytes", "correct", "note")
-    )
+@contextlib.contextmanager
+def prepared(problem: Problem, contender: str, row: dict[str, Any]) -> Iterator[Callable[[], Any]]:
+    """Gives the call to time, and enters the figures of its build in `row`."""
     model = problem.model if isinstance(problem.model, torch.nn.Module) else Function(problem.model)
     model, inputs = model.to(DEVICE).eval(), copy.deepcopy(problem.inputs)
     torch._dynamo.reset()
@@ -34,23 +31,19 @@ def measure(problem: Problem, contender: str) -> dict[str, Any]:
         trt_patches.disabled() if contender == "stock" else contextlib.nullcontext(),
         contextlib.ExitStack() as stack,
     ):
-        try:
-            build = _builder(problem, model, contender)
-            start = time.perf_counter()
-            built = compiled = build()
-            if contender == "patched+cudagraphs":
-                built = stack.enter_context(torch_tensorrt.runtime.enable_cudagraphs(compiled))
-            built(*inputs)  # torch.compile and TensorRT-RTX finish compiling here
-            if contender not in ("copy", "eager"):
-                row["build_s"], row["engine_bytes"] = time.perf_counter() - start, _memory(compiled)
-                report = trt_patches.verify(model, built, [problem.inputs], atol=problem.atol)
-                row["correct"], row["note"] = report.ok, next(iter(report.problems), None)
-            _specialize(built, inputs, problem)
-            row["kernel_us"], row["wall_us"], slow = timing.times(lambda: built(*inputs))
-            row["note"] = row["note"] or ("wall time stands for kernel time" if slow else None)
-        except Exception as error:
-            row["correct"], row["note"] = False, one_line(error)
-    return row
+        build = _builder(problem, model, contender)
+        start = time.perf_counter()
+        built = compiled = build()
+        if contender == "patched+cudagraphs":
+            built = stack.enter_context(torch_tensorrt.runtime.enable_cudagraphs(compiled))
+        built(*inputs)  # torch.compile and TensorRT-RTX finish compiling here
+        if contender not in ("copy", "eager"):
+            row["build_s"] = time.perf_counter() - start
+            row["engine_bytes"], row["scratch_bytes"] = _memory(compiled)
+            report = trt_patches.verify(model, built, [problem.inputs], atol=problem.atol)
+            row["correct"], row["note"] = report.ok, next(iter(report.problems), None)
+        _specialize(built, inputs, problem)
+        yield lambda: built(*inputs)
 
 
 def _builder(problem: Problem, model: torch.nn.Module, contender: str) -> Callable[[], Any]:
@@ -85,13 +78,11 @@ def _specialize(built: Any, inputs: tuple[torch.Tensor, ...], problem: Problem) 
             time.sleep(0.25)
 
 
-def _memory(built: Any) -> int | None:
-    """The engines themselves, and the scratch memory that they ask for."""
+def _memory(built: Any) -> tuple[int | None, int | None]:
+    """The engines with the scratch memory that they ask for, and that alone."""
     import tensorrt as trt  # torch_tensorrt provides the name
 
     plans = [m.serialized_engine for m in built.modules() if getattr(m, "serialized_engine", None)]
     runtime = trt.Runtime(trt.Logger(trt.Logger.ERROR))
-    return (
-        sum(len(p) + runtime.deserialize_cuda_engine(p).device_memory_size_v2 for p in plans)
-        or None
-    )
+    scratch = sum(runtime.deserialize_cuda_engine(plan).device_memory_size_v2 for plan in plans)
+    return (sum(map(len, plans)) + scratch, scratch) if plans else (None, None)

@@ -40,10 +40,11 @@ def kernels(call: Callable[[], object]) -> list[list[tuple[str, float]]]:
     raise RuntimeError(f"the profiler saw {len(found)} kernels in {_CALLS} calls")
 
 
-def times(call: Callable[[], object]) -> tuple[float, float, bool]:
-    """Kernel time, wall time, and whether wall time has to stand for both."""
+def times(call: Callable[[], object]) -> tuple[float, float, list[tuple[str, float]]]:
+    """Kernel time, wall time, and one call's kernels. Without those, wall time stands for both."""
     if min(_wall(call) for _ in range(2)) > _SLOW_US:
         wall = statistics.median(_wall(call) for _ in range(3))
-        return wall, wall, True
+        return wall, wall, []
     wall = statistics.median(_wall(call) for _ in range(_CALLS))
-    return statistics.median(sum(us for _, us in run) for run in kernels(call)), wall, False
+    runs = kernels(call)
+    return statistics.median(sum(us for _, us in run) for run in runs), wall, runs[_CALLS // 2]

@@ -1,13 +1,14 @@
 """The parts of the benchmarks that need no GPU."""
 
 import copy
+import pickle
 
 import pytest
 import torch
 from support.harness import RELEASE, TARGET, check, python, torch_tensorrt
 
 import trt_patches
-from benchmarks import chart, decode, grid, operators, summary
+from benchmarks import chart, decode, grid, models, operators, summary
 
 pytestmark = pytest.mark.once
 
@@ -67,6 +68,11 @@ def test_the_chart(tmp_path):
 
 def test_there_are_eleven_operators():
     assert len({w.name for w in operators.workloads() if w.group == "ops"}) == 11
+
+
+def test_workloads_can_be_sent_to_another_process():
+    every = [w for part in (operators, models, decode, grid) for w in part.workloads()]
+    assert [w.name for w in pickle.loads(pickle.dumps(every))] == [w.name for w in every]
 
 
 def test_a_filter_that_matches_nothing_is_an_error():

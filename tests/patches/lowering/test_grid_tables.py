@@ -1,9 +1,11 @@
+import dataclasses
+
 import pytest
 import torch
 from support.harness import check, dim, rand, seen
 
 import trt_patches
-from benchmarks.contenders import measure
+from benchmarks import running
 from benchmarks.operators import workloads
 
 
@@ -24,6 +26,6 @@ def test_tables_expanded_over_a_large_grid_are_selected_from(patched):
 @pytest.mark.gpu
 def test_stock_is_slow_on_tables_expanded_over_a_grid():
     [rotary] = [w for w in workloads() if w.group == "ops" and "rotary" in w.name]
-    stock, patched = (measure(rotary.make(), name) for name in ("stock", "patched"))
+    stock, patched = running.rows([dataclasses.replace(rotary, contenders=("stock", "patched"))], 2)
     assert patched["correct"]
     assert not stock["correct"] or stock["kernel_us"] > 1.3 * patched["kernel_us"]
