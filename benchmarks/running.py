@@ -41,12 +41,24 @@ def rows(chosen: list[Workload], workers: int) -> Iterator[dict[str, Any]]:
         if contender != "stock" or upstream.at_least(workload.stock_since)
     ]
     spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, ProcessPoolExecutor(workers, spawn, _start) as pool:
+    with spawn.Manager() as manager, contextlib.ExitStack() as stack:
+
+        def process() -> ProcessPoolExecutor:
+            return stack.enter_context(ProcessPoolExecutor(1, spawn, _start))
+
+        processes = [process() for _ in range(workers)]
         for first in range(0, len(jobs), workers):
             together = jobs[first : first + workers]
             ready, turn = manager.Barrier(len(together)), manager.Lock()
-            started = [pool.submit(_row, job, ready, turn) for job in together]
-            yield from (future.result() for future in started)
+            started = [
+                own.submit(_row, job, ready, turn)
+                for own, job in zip(processes, together, strict=False)
+            ]
+            for place, future in enumerate(started):
+                yield (row := future.result())
+                if "CUDA error" in (row["note"] or ""):  # it would fail every later call too
+                    processes[place].shutdown()
+                    processes[place] = process()
 
 
 def _start() -> None:
@@ -54,9 +66,9 @@ def _start() -> None:
 
     warnings.simplefilter("ignore")
     logging.getLogger("torch_tensorrt").setLevel(logging.ERROR)
-    for contender in ("stock", "patched"):  # so that no build pays for the first imports
-        with prepared(Problem(torch.relu, (torch.ones(2, device=DEVICE),)), contender, {}):
-            pass
+    for contender in ("stock", "patched"):  # so that no row pays for the first imports
+        with prepared(Problem(torch.relu, (torch.ones(2, device=DEVICE),)), contender, {}) as call:
+            timing.times(call)
     gc.freeze()  # nor for collecting garbage among them
 
 
@@ -68,12 +80,12 @@ def _row(job: Job, ready: Any, turn: Any) -> dict[str, Any]:
     row |= (
         {"contender": contender} | dict.fromkeys(_FIGURES) | {"environment": summary(environment())}
     )
-    gc.collect()
-    torch.cuda.empty_cache()  # the other processes need the last round's memory
-    torch.manual_seed(0)
     try:
         with contextlib.ExitStack() as stack:
             try:
+                gc.collect()
+                torch.cuda.empty_cache()  # the other processes need the last round's memory
+                torch.manual_seed(0)
                 call = stack.enter_context(prepared(workload.make(), contender, row))
             finally:
                 ready.wait()

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, rand, seen
+from support.harness import check, rand, seen, upstream
 
 MODELS = {
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (5, 7)),
@@ -30,6 +30,19 @@ def test_windows(name, dynamic):
         [dict.fromkeys((1, 2, 3), auto)] if dynamic else None,
         atol=1e-5,
     )
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.adaptive_avg_pool1d(x, 16),
+        lambda x: F.avg_pool1d(x, 2048),
+        lambda x: F.max_pool1d(x, 2048, 1024),
+    ],
+)
+def test_very_long_windows(pool):
+    check(pool, [(rand(64, 1, 32768).half(),)])
+    assert not (upstream.is_rtx() and seen.of_kind("POOLING"))
 
 
 def test_what_the_layer_does_stays_with_it():

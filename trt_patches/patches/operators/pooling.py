@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
@@ -26,7 +27,7 @@ from trt_patches.upstream.registry import decompose_first
 PATCH = Patch(
     fault="Adaptive pooling is wrong when the sizes do not divide, and fails when they are "
     "dynamic. Unbatched inputs and dynamic channels fail. `ceil_mode`, dilation and a divisor run "
-    "in PyTorch.",
+    "in PyTorch. On TensorRT-RTX a very long window reads memory out of bounds.",
     fix="Gathers each window along an axis and reduces it.",
     symptoms=(
         "Last 2 dimensions can't be dynamic for adaptive_avg_pool2d",
@@ -37,6 +38,7 @@ PATCH = Patch(
 )
 
 Ints = int | Sequence[int]
+_LONGEST = 256  # a window of 2048 crashes TensorRT-RTX's kernel
 
 
 @dataclass(frozen=True)
@@ -129,6 +131,11 @@ def adaptive_avg_pool(call: Call, x: Tensor, output_size: Sequence[Size]) -> Ten
     return x
 
 
+def _are_short(*lengths: Any) -> bool:
+    known = (n for n in tree_leaves(lengths) if isinstance(n, int))
+    return not upstream.is_rtx() or all(n <= _LONGEST for n in known)
+
+
 def _suits_the_layer(rank: int, node: Node) -> bool:
     """The stock validators go on to look at the other options."""
     x, given = value_of(node.args[0]), arguments(node)
@@ -136,7 +143,8 @@ def _suits_the_layer(rank: int, node: Node) -> bool:
         return True
     options = (given[name] for name in ("kernel_size", "stride", "padding"))
     spelt_out = all(isinstance(o, int) or len(o) in (0, rank) for o in options)
-    return x.dim() == rank + 2 and not is_dynamic(x.shape[1]) and spelt_out
+    is_batch = x.dim() == rank + 2 and not is_dynamic(x.shape[1])
+    return is_batch and spelt_out and _are_short(given["kernel_size"], given["stride"])
 
 
 def _without_idle_rounding(
@@ -164,16 +172,21 @@ def _divides_evenly(node: Node) -> bool:
         return True
     sizes = x.shape[-len(counts) :]
     static = x.dim() == len(counts) + 2 and not is_dynamic([*x.shape[1:], *counts])
-    return static and all(size % count == 0 for size, count in zip(sizes, counts, strict=True))
+    return static and all(
+        size % count == 0 and _are_short(int(size // count))
+        for size, count in zip(sizes, counts, strict=True)
+    )
 
 
-def _declines(node: Node, settings: Any) -> str | None:
+def _declines(rank: int, node: Node, settings: Any) -> str | None:
     x, given = value_of(node.args[0]), arguments(node)
     if not x.is_floating_point():
         return "it pools integers"
     if "kernel_size" in given and len(node.all_input_nodes) > 1:
         return "its window is known only at run time"
-    taps = max(tree_leaves(given.get("kernel_size", 3)))
+    kernel = given.get("kernel_size", 3)
+    axes = _for_each_axis(rank, rank, kernel, given.get("stride", 1) or kernel)
+    taps = max(math.ceil(length / step) for _, length, step in axes)  # of each element
     return "its windows could exceed int32" if largest_volume(x.shape) * taps > MAX_VOLUME else None
 
 
@@ -183,9 +196,10 @@ def install(edits: Edits) -> None:
             f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d"
         )
         suits = functools.partial(_suits_the_layer, rank)
-        register(edits, largest, functools.partial(max_pool, rank), _declines, stock=suits)
-        register(edits, mean, functools.partial(avg_pool, rank), _declines, stock=suits)
-        register(edits, adaptive, adaptive_avg_pool, _declines, stock=_divides_evenly)
+        declines = functools.partial(_declines, rank)
+        register(edits, largest, functools.partial(max_pool, rank), declines, stock=suits)
+        register(edits, mean, functools.partial(avg_pool, rank), declines, stock=suits)
+        register(edits, adaptive, adaptive_avg_pool, declines, stock=_divides_evenly)
         decompose_first(edits, {mean: functools.partial(_without_idle_rounding, mean, rank)})
 
 

@@ -40,7 +40,7 @@ aten = torch.ops.aten
 _RESHAPES = packets("view reshape _reshape_copy")
 _WRITES = packets("index_put index_copy slice_scatter select_scatter")
 _REDUCTIONS = packets("sum mean amax amin")
-_MOST_ROWS = 32
+_MOST_ROWS = 16
 _LEAST_LENGTH = 256  # a shorter cache is copied in less time than a kernel takes to start
 
 
@@ -52,12 +52,17 @@ def _cache_write(cache: Node, rows: Node) -> Write | None:
     return write_behind(cache, 2) if 0 < heads * bounds(tokens)[1] <= _MOST_ROWS * groups else None
 
 
+def _block(cache: Node, rows: Node, write: Write) -> int | None:
+    (_, heads, tokens, _), (_, groups, length, _) = shape_of(rows), shape_of(cache)
+    return products.block_length(length, heads // groups * tokens, write.count)
+
+
 def _attend(node: Node) -> bool:
     attention = attention_at(node)
     if not attention or not (keys := _cache_write(attention.key, attention.query)):
         return False
     write = _cache_write(attention.value, attention.query)
-    block = products.block_length(shape_of(attention.value)[2], write.count) if write else None
+    block = _block(attention.value, attention.query, write) if write else None
     values = taken_apart(write) if write and block else None
     attention.replace(products.attended(attention, taken_apart(keys), values, block))
     erase_unread(node)
@@ -87,10 +92,10 @@ def _multiply(node: Node) -> bool:
     cache = unrepeated(right.all_input_nodes[0] if is_keys else right)
     if not (write := _cache_write(cache, left)):
         return False
-    _, groups, length, _ = shape_of(cache)
+    groups = shape_of(cache)[1]
     if is_keys:
         result = products.scores(regrouped(left, int(groups)), taken_apart(write))
-    elif block := products.block_length(length, write.count):
+    elif block := _block(cache, left, write):
         result = products.mixed(regrouped(left, int(groups)), taken_apart(write), block)
     else:
         return False

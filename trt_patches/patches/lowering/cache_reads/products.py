@@ -13,12 +13,12 @@ from torch.fx import Node
 
 from trt_patches.fx.attention import Attention, shape_of
 from trt_patches.fx.emit import emit, regrouped, reshaped, sizes_of
-from trt_patches.fx.nodes import bounds, is_dynamic, value_of
+from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
 
 from .updates import Update, cast, counting, overlaid
 
 aten = torch.ops.aten
-_BLOCK = 128
+_LEAST_BLOCK = 64
 
 
 def _op(op: Any, x: Node, *args: Any) -> Node:
@@ -40,6 +40,22 @@ def _dots(a: Node, b: Node) -> Node:
     return _op(aten.sum.dim_IntList, _op(aten.mul.Tensor, a, b), [-1])
 
 
+def _number(like: Node, value: float) -> Node:
+    dtype, device = value_of(like).dtype, value_of(like).device
+    return emit(like, aten.scalar_tensor.default, value, dtype=dtype, device=device)
+
+
+def _stored(row: Node) -> Node:
+    """The same, as the result of a sum, which ends a kernel.
+
+    TensorRT would compute a lone query anew for each key, rotary embedding and all.
+    """
+    places = counting(row, sizes_of(row)[3])
+    is_own = _op(aten.eq.Tensor, _op(aten.unsqueeze.default, places, 1), places)
+    spread = _op(aten.where.self, is_own, row, _number(row, 0))
+    return _op(aten.unsqueeze.default, _op(aten.sum.dim_IntList, spread, [3]), 2)
+
+
 def scores(query: Node, keys: Update) -> Node:
     """In float32.
 
@@ -47,7 +63,8 @@ def scores(query: Node, keys: Update) -> Node:
     of products do neither, and TensorRT reads the cache once for several that stand side by side.
     """
     query, cache, rows = _wide(query), _wide(keys.old), sizes_of(query)[2]
-    most, padded = int(bounds(shape_of(query)[2])[1]), query
+    most = int(bounds(shape_of(query)[2])[1])
+    padded = query = _stored(query) if most == 1 else query
     if not isinstance(rows, int):
         cycle = _op(aten.remainder.Scalar, counting(query, most), rows)
         padded = _op(aten.index_select.default, query, 2, cycle)
@@ -59,14 +76,14 @@ def scores(query: Node, keys: Update) -> Node:
     return overlaid(old, 3, _dots(*pair), keys.positions)
 
 
-def block_length(length: Any, written: Any) -> int | None:
+def block_length(length: Any, rows: Any, written: Any) -> int | None:
     """A divisor of the cache's length, if one keeps both the blocks and their number small."""
     if is_dynamic(length):
         return None
     most = int(length) // (2 * bounds(written)[1])
     divisors = [n for n in range(2, min(int(most), 4096) + 1) if length % n == 0]
-    best = max(_BLOCK, math.sqrt(length))
-    # A row of weights that is no multiple of 16 bytes gets a slower kernel.
+    best = max(_LEAST_BLOCK, math.sqrt(int(length) * bounds(rows)[1]))
+    # Unless a row of weights is a multiple of 16 bytes, both factors are copied to pad them.
     return min(divisors, key=lambda n: abs(math.log2(n / best)) + 2 * bool(n % 8), default=None)
 
 
@@ -74,6 +91,14 @@ def _in_blocks(x: Node, block: int) -> Node:
     """[batch, groups, rows, length] as [batch, groups, blocks, rows, block]."""
     *front, length = sizes_of(x)
     return _swapped(reshaped(x, *front, length // block, block), 2)
+
+
+def _product(weights: Node, values: Node) -> Node:
+    """For a single row TensorRT would copy the values, and then take a slower kernel."""
+    if not known_equal(shape_of(weights)[-2], 1):
+        return _op(aten.matmul.default, weights, values)
+    twice = emit(weights, aten.cat.default, [weights, weights], -2)
+    return _op(aten.slice.Tensor, _op(aten.matmul.default, twice, values), -2, 0, 1)
 
 
 def _mixed_blocks(weights: Node, values: Update) -> Node:
@@ -92,8 +117,8 @@ def _mixed_blocks(weights: Node, values: Update) -> Node:
     part = reshaped(part, batch, groups, sizes_of(places)[0], width)
     part = overlaid(part, 2, values.new, values.positions, places)
     part = reshaped(part, batch, groups, sizes_of(touched)[0], block, width)
-    new = _op(aten.matmul.default, _op(aten.index_select.default, weights, 2, touched), part)
-    return _wide(overlaid(_op(aten.matmul.default, weights, blocks), 2, new, touched))
+    new = _product(_op(aten.index_select.default, weights, 2, touched), part)
+    return _wide(overlaid(_product(weights, blocks), 2, new, touched))
 
 
 def mixed(weights: Node, values: Update, block: int) -> Node:
@@ -111,41 +136,36 @@ def _logits(attention: Attention, keys: Update) -> Node:
         return found
     found = regrouped(found, attention.heads)
     if value_of(attention.mask).dtype == torch.bool:
-        dtype, device = value_of(found).dtype, value_of(found).device
-        hidden = emit(found, aten.scalar_tensor.default, -math.inf, dtype=dtype, device=device)
-        found = _op(aten.where.self, attention.mask, found, hidden)
+        found = _op(aten.where.self, attention.mask, found, _number(found, -math.inf))
     else:
         found = _op(aten.add.Tensor, found, _wide(attention.mask))
     return regrouped(found, attention.groups)
 
 
-def _exponentials(x: Node, axis: int) -> tuple[Node, Node]:
-    """Relative to the greatest, and that. They are 0 where all are hidden."""
-    floor = torch.finfo(torch.float32).min
-    top = _op(aten.clamp.default, _op(aten.amax.default, x, [axis], True), floor)
-    return _op(aten.exp.default, _op(aten.sub.Tensor, x, top)), top
+def _at_least(x: Node, least: float) -> Node:
+    return _op(aten.where.self, _op(aten.gt.Scalar, x, least), x, _number(x, least))
 
 
-def _shares(x: Node, axis: int) -> tuple[Node, Node]:
-    """Of their sum, and that. It is at least 1, or else 0."""
-    total = _op(aten.sum.dim_IntList, x, [axis], True)
-    return _op(aten.div.Tensor, x, _op(aten.clamp.default, total, 1.0)), total
+def _softmax(x: Node, axis: int) -> tuple[Node, Node]:
+    """With its log-sum-exp, in one kernel. It is 0 where all are hidden."""
+    top = _op(aten.amax.default, _at_least(x, torch.finfo(torch.float32).min), [axis], True)
+    powers = _op(aten.exp.default, _op(aten.sub.Tensor, x, top))
+    total = _op(aten.sum.dim_IntList, powers, [axis], True)  # at least 1, or else 0
+    weights = _op(aten.div.Tensor, powers, _at_least(total, 1.0))
+    return weights, _op(aten.add.Tensor, top, _op(aten.log.default, total))
 
 
 def attended(attention: Attention, keys: Update, values: Update | None, block: int | None) -> Node:
     """A softmax in each block and one over the blocks, so that a long cache fills the GPU."""
     dtype, logits = value_of(attention.query).dtype, _logits(attention, keys)
     if values and block:
-        powers, tops = _exponentials(_in_blocks(logits, block), 4)
-        weights, totals = _shares(powers, 4)
-        shares, _ = _shares(_op(aten.mul.Tensor, _exponentials(tops, 2)[0], totals), 2)
+        weights, masses = _softmax(_in_blocks(logits, block), 4)
+        shares, _ = _softmax(masses, 2)
         parts = _op(aten.mul.Tensor, _mixed_blocks(cast(weights, dtype), values), shares)
         result = _op(aten.sum.dim_IntList, parts, [2])
     else:
-        weights, _ = _shares(_exponentials(logits, 3)[0], 3)
+        weights, _ = _softmax(logits, 3)
         factors = [cast(weights, dtype), attention.value]
         # TensorRT takes casts around a product of float16 for the type to add up in.
-        result = _op(
-            aten.matmul.default, *(map(_wide, factors) if dtype == torch.float16 else factors)
-        )
+        result = _product(*(map(_wide, factors) if dtype == torch.float16 else factors))
     return regrouped(cast(result, dtype), attention.heads)
