@@ -72,7 +72,7 @@ def unrepeated(node: Node) -> Node:
 
 
 def attention_at(node: Node) -> Attention | None:
-    if packet_of(node) not in ATTENTION or not (result := _only_result(node)):
+    if packet_of(node) not in ATTENTION or not (result := only_result(node)):
         return None
     given = arguments(node)
     if given["is_causal"] or given["dropout_p"] or value_of(given["query"]).dim() != 4:
@@ -87,7 +87,7 @@ def attention_at(node: Node) -> Attention | None:
     return Attention(result, given["query"], key, value, mask, given["scale"])
 
 
-def _only_result(node: Node) -> Node | None:
+def only_result(node: Node) -> Node | None:
     """The kernels return statistics too."""
     if isinstance(value_of(node), torch.Tensor):
         return node

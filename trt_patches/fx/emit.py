@@ -39,6 +39,16 @@ def sizes_of(node: Node) -> list[Any]:
     ]
 
 
+def cast(x: Node, dtype: torch.dtype) -> Node:
+    is_so = value_of(x).dtype == dtype
+    return x if is_so else emit(x, torch.ops.aten._to_copy.default, x, dtype=dtype)
+
+
+def number(like: Node, value: float) -> Node:
+    dtype, device = value_of(like).dtype, value_of(like).device
+    return emit(like, torch.ops.aten.scalar_tensor.default, value, dtype=dtype, device=device)
+
+
 def reshaped(node: Node, *sizes: Any) -> Node:
     return emit(node, torch.ops.aten._reshape_copy.default, node, list(sizes))
 

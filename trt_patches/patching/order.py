@@ -24,6 +24,7 @@ OUTERMOST_FIRST = {
     "cuda_graphs": "it captures a module for which `write_back` has chosen a graph for each engine",
     "write_back": "the others see a graph without writes, and the writes go in after their changes",
     "cache_reads": "it needs a graph without writes, and its types are final",
+    "float32_attention": "it leaves caches to `cache_reads`, and adds nodes for those below",
     "complex_pairs": "the passes below know only real tensors",
     "uint8": "a write replayed in PyTorch needs the real type",
     "grid_tables": "it needs the final types, and the index_put that it adds is no write",

@@ -5,6 +5,7 @@ No other package knows them.
 
 from .names import has, hook, signature
 from .versions import (
+    always_takes_tf32,
     at_least,
     binds_uint8,
     builds_for_this_gpu,
@@ -17,6 +18,7 @@ from .versions import (
 )
 
 __all__ = [
+    "always_takes_tf32",
     "at_least",
     "binds_uint8",
     "builds_for_this_gpu",

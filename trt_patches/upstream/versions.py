@@ -48,6 +48,11 @@ def builds_for_this_gpu() -> bool:
     return hasattr(importlib.import_module("tensorrt").ComputeCapability, f"SM{major}{minor}")
 
 
+def always_takes_tf32() -> bool:
+    """TensorRT-RTX's kernels for Hopper do not heed the builder's flag."""
+    return is_rtx() and importlib.import_module("torch").cuda.get_device_capability()[0] == 9
+
+
 def at_least(version: str) -> bool:
     """A version that cannot be read counts as new."""
     try:

@@ -11,7 +11,7 @@ from torch.fx import Graph, GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.fx.attention import attention_at, origin, shape_of, unrepeated
-from trt_patches.fx.emit import erase_unread, regrouped, reshaped, sizes_of
+from trt_patches.fx.emit import cast, erase_unread, regrouped, reshaped, sizes_of
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import (
     bounds,
@@ -27,7 +27,7 @@ from trt_patches.patching.patch import Patch
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 
 from . import products
-from .updates import Write, cast, overlaid, read_layers_directly, taken_apart, write_behind
+from .updates import Write, overlaid, read_layers_directly, taken_apart, write_behind
 
 PATCH = Patch(
     fault="A step that writes a few positions of a cache and then attends to it copies the whole "

@@ -12,10 +12,10 @@ import torch
 from torch.fx import Node
 
 from trt_patches.fx.attention import Attention, shape_of
-from trt_patches.fx.emit import emit, regrouped, reshaped, sizes_of
+from trt_patches.fx.emit import cast, emit, number, regrouped, reshaped, sizes_of
 from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
 
-from .updates import Update, cast, counting, overlaid
+from .updates import Update, counting, overlaid
 
 aten = torch.ops.aten
 _LEAST_BLOCK = 64
@@ -40,11 +40,6 @@ def _dots(a: Node, b: Node) -> Node:
     return _op(aten.sum.dim_IntList, _op(aten.mul.Tensor, a, b), [-1])
 
 
-def _number(like: Node, value: float) -> Node:
-    dtype, device = value_of(like).dtype, value_of(like).device
-    return emit(like, aten.scalar_tensor.default, value, dtype=dtype, device=device)
-
-
 def _stored(row: Node) -> Node:
     """The same, as the result of a sum, which ends a kernel.
 
@@ -52,7 +47,7 @@ def _stored(row: Node) -> Node:
     """
     places = counting(row, sizes_of(row)[3])
     is_own = _op(aten.eq.Tensor, _op(aten.unsqueeze.default, places, 1), places)
-    spread = _op(aten.where.self, is_own, row, _number(row, 0))
+    spread = _op(aten.where.self, is_own, row, number(row, 0))
     return _op(aten.unsqueeze.default, _op(aten.sum.dim_IntList, spread, [3]), 2)
 
 
@@ -136,14 +131,14 @@ def _logits(attention: Attention, keys: Update) -> Node:
         return found
     found = regrouped(found, attention.heads)
     if value_of(attention.mask).dtype == torch.bool:
-        found = _op(aten.where.self, attention.mask, found, _number(found, -math.inf))
+        found = _op(aten.where.self, attention.mask, found, number(found, -math.inf))
     else:
         found = _op(aten.add.Tensor, found, _wide(attention.mask))
     return regrouped(found, attention.groups)
 
 
 def _at_least(x: Node, least: float) -> Node:
-    return _op(aten.where.self, _op(aten.gt.Scalar, x, least), x, _number(x, least))
+    return _op(aten.where.self, _op(aten.gt.Scalar, x, least), x, number(x, least))
 
 
 def _softmax(x: Node, axis: int) -> tuple[Node, Node]:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from trt_patches.fx.attention import origin, shape_of
-from trt_patches.fx.emit import emit, sizes_of
+from trt_patches.fx.emit import cast, emit, sizes_of
 from trt_patches.fx.nodes import arguments, bounds, known_equal, value_of
 
 aten = torch.ops.aten
@@ -122,10 +122,6 @@ def taken_apart(write: Write) -> Update:
         if view.target is aten.permute.default:
             new = emit(view, view.target, new, *view.args[1:])
     return Update(old, new, positions)
-
-
-def cast(x: Node, dtype: torch.dtype) -> Node:
-    return x if value_of(x).dtype == dtype else emit(x, aten._to_copy.default, x, dtype=dtype)
 
 
 def counting(like: Node, count: Any) -> Node:
