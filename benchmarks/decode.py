@@ -116,7 +116,7 @@ def workloads() -> Iterator[Workload]:
     ):
         name = f"decode, batch {batch}, cache of {length}{' as inputs' * as_inputs}"
         yield Workload(name, "decode", partial(step, batch, length, as_inputs), contenders)
-    for batch, length, groups in ((4, 1000, 32), (16, 2048, 2)):
+    for batch, length, groups in ((1, 4096, 32), (4, 1000, 32), (16, 2048, 2)):
         name = f"decode, batch {batch}, cache of {length}, {groups} groups"
         make = partial(step, batch, length, False, groups=groups)
         yield Workload(name, "decode", make, contenders)

@@ -35,6 +35,10 @@ def fused(q, k, v, mask):
     return F.scaled_dot_product_attention(q, repeat_kv(k, 2), repeat_kv(v, 2), mask)
 
 
+def ungrouped(q, k, v, mask):
+    return F.scaled_dot_product_attention(q[:, ::2], k, v, mask)
+
+
 def spelt_out(q, k, v, mask):
     scores = (q @ repeat_kv(k, 2).transpose(2, 3) / 4).masked_fill(~mask, -torch.inf)
     return scores.softmax(-1) @ repeat_kv(v, 2)
@@ -100,9 +104,12 @@ def test_other_types(dtype):
     assert rewrites(check(step(), [sample(n, dtype=dtype) for n in (3, 400)], atol=tf32))
 
 
-@pytest.mark.parametrize("length", [257, 1000, 514])
-def test_lengths_that_blocks_do_not_suit(length):
-    assert rewrites(check(step(), [sample(n, length=length) for n in (0, length - 1)]))
+@pytest.mark.parametrize(
+    ("length", "attend"), [(257, fused), (257, ungrouped), (1000, ungrouped), (514, fused)]
+)
+def test_lengths_that_blocks_do_not_suit(length, attend):
+    samples = [sample(n, length=length) for n in (0, length - 1)]
+    assert rewrites(check(step(attend=attend), samples))
 
 
 def test_dynamic_batch_and_tokens():
@@ -219,13 +226,15 @@ def test_attention_that_the_user_keeps_in_pytorch():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("attend", [fused, ungrouped])
 @pytest.mark.parametrize("batch", [1, 4])
-def test_scratch_memory_holds_no_copy(batch):
+def test_scratch_memory_holds_no_copy(batch, attend):
     keys, values, q, k, v, at = sample(5, batch=batch, length=40960)
     given = (*(t.repeat(1, 2, 1, 8) for t in (keys, values, q, k, v)), at)
-    compiled = compile_model(step(), given)
+    model = step(attend=attend)
+    compiled = compile_model(model, given)
     torch.testing.assert_close(
-        compiled(*on_device(given)), as_module(step())(*on_device(given)), rtol=0, atol=4e-3
+        compiled(*on_device(given)), as_module(model)(*on_device(given)), rtol=0, atol=4e-3
     )
     import tensorrt as trt
 
