@@ -7,8 +7,8 @@ import gc
 import logging
 import multiprocessing
 import warnings
-from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ _FIGURES = (
     "correct",
     "note",
 )
+_built: list[tuple[contextlib.ExitStack, Callable[[], Any]]] = []  # in a worker, until it is timed
 
 
 def rows(chosen: list[Workload], workers: int) -> Iterator[dict[str, Any]]:
@@ -40,25 +41,34 @@ def rows(chosen: list[Workload], workers: int) -> Iterator[dict[str, Any]]:
         for contender in workload.contenders
         if contender != "stock" or upstream.at_least(workload.stock_since)
     ]
-    spawn = multiprocessing.get_context("spawn")
-    with spawn.Manager() as manager, contextlib.ExitStack() as stack:
-
-        def process() -> ProcessPoolExecutor:
-            return stack.enter_context(ProcessPoolExecutor(1, spawn, _start))
-
-        processes = [process() for _ in range(workers)]
+    processes = [_process() for _ in range(workers)]
+    try:
+        releases = processes[0].submit(environment)
         for first in range(0, len(jobs), workers):
-            together = jobs[first : first + workers]
-            ready, turn = manager.Barrier(len(together)), manager.Lock()
-            started = [
-                own.submit(_row, job, ready, turn)
-                for own, job in zip(processes, together, strict=False)
-            ]
-            for place, future in enumerate(started):
-                yield (row := future.result())
-                if "CUDA error" in (row["note"] or ""):  # it would fail every later call too
-                    processes[place].shutdown()
-                    processes[place] = process()
+            together = list(enumerate(jobs[first : first + workers]))
+            builds = [processes[place].submit(_build, job) for place, job in together]
+            wait(builds)
+            for place, (workload, contender) in together:
+                row: dict[str, Any] = {"workload": workload.name, "group": workload.group}
+                row |= {"contender": contender} | dict.fromkeys(_FIGURES)
+                row["environment"] = summary(releases.result())
+                try:
+                    row |= builds[place].result()
+                    row |= processes[place].submit(_time).result()
+                    if not row["profile"]:
+                        row["note"] = row["note"] or "wall time stands for kernel time"
+                except Exception as error:
+                    row |= {"correct": False, "note": one_line(error)}
+                    processes[place].shutdown()  # it has crashed, or its CUDA context may have
+                    processes[place] = _process()
+                yield row
+    finally:
+        for process in processes:
+            process.shutdown(cancel_futures=True)
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
 
 
 def _start() -> None:
@@ -72,27 +82,21 @@ def _start() -> None:
     gc.freeze()  # nor for collecting garbage among them
 
 
-def _row(job: Job, ready: Any, turn: Any) -> dict[str, Any]:
+def _build(job: Job) -> dict[str, Any]:
     from .contenders import prepared
 
     workload, contender = job
-    row: dict[str, Any] = {"workload": workload.name, "group": workload.group}
-    row |= (
-        {"contender": contender} | dict.fromkeys(_FIGURES) | {"environment": summary(environment())}
-    )
-    try:
-        with contextlib.ExitStack() as stack:
-            try:
-                gc.collect()
-                torch.cuda.empty_cache()  # the other processes need the last round's memory
-                torch.manual_seed(0)
-                call = stack.enter_context(prepared(workload.make(), contender, row))
-            finally:
-                ready.wait()
-            with turn:
-                row["kernel_us"], row["wall_us"], row["profile"] = timing.times(call)
-        if not row["profile"]:
-            row["note"] = row["note"] or "wall time stands for kernel time"
-    except Exception as error:
-        row["correct"], row["note"] = False, one_line(error)
-    return row
+    figures: dict[str, Any] = {}
+    gc.collect()
+    torch.cuda.empty_cache()  # the other processes need the last round's memory
+    torch.manual_seed(0)
+    stack = contextlib.ExitStack()
+    _built.append((stack, stack.enter_context(prepared(workload.make(), contender, figures))))
+    return figures
+
+
+def _time() -> dict[str, Any]:
+    stack, call = _built.pop()
+    with stack:
+        kernel, wall, profile = timing.times(call)
+    return {"kernel_us": kernel, "wall_us": wall, "profile": profile}
