@@ -45,4 +45,9 @@ def loads_of_reductions(compiled):
     return sum(len(re.findall(rb"\*\)__v\d+\)\[", body)) for body in bodies)
 
 
+def attention_sums(compiled):
+    """The types in which its fused attention kernels add up."""
+    return set(re.findall(r"hmma_(\w+)_traits", b"".join(_plans(compiled)).decode("latin-1")))
+
+
 SIGNS = drops_a_bias, misreads_a_transpose

@@ -88,8 +88,16 @@ class Tensor:
     # Layout
 
     def reshape(self, shape: Sequence[Size]) -> Tensor:
-        if same_shape(shape, self.shape):
-            return self
+        return self if same_shape(shape, self.shape) else self._reshape(shape)
+
+    def sized_like(self, sizes: Sequence[Size]) -> Tensor:
+        """Tells TensorRT which of its sizes equal these, so that it need not allow for a 1."""
+        shape = [
+            other if same(own, other) else own for own, other in zip(self.shape, sizes, strict=True)
+        ]
+        return self if is_static(shape) else self._reshape(shape)
+
+    def _reshape(self, shape: Sequence[Size]) -> Tensor:
         layer = self.net.raw.add_shuffle(self.raw)
         layer.zero_is_placeholder = False
         if is_static(shape):
@@ -245,6 +253,18 @@ class Tensor:
     def unary(self, name: str) -> Tensor:
         """`name` is one of TensorRT's unary operations."""
         return self.result(self.net.raw.add_unary(self.raw, getattr(trt.UnaryOperation, name)))
+
+    def softmax(self) -> Tensor:
+        """Over the last of two or more axes."""
+        layer = self.net.raw.add_softmax(self.raw)
+        layer.axes = bits([self.rank - 1])
+        return self.result(layer)
+
+    def __matmul__(self, other: Tensor) -> Tensor:
+        """Of matrices, or of stacks of them with one shape."""
+        plain = trt.MatrixOperation.NONE
+        layer = self.net.raw.add_matrix_multiply(self.raw, plain, other.raw, plain)
+        return self.result(layer, (*self.shape[:-1], other.shape[-1]))
 
     def rsqrt(self) -> Tensor:
         return self.unary("SQRT").unary("RECIP")

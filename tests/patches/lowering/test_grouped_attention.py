@@ -1,7 +1,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, compile_model, dim, is_applied, loose, on_device, rand
+from support import plans
+from support.harness import GPU, check, compile_model, dim, is_applied, loose, on_device, rand
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers.integrations.sdpa_attention import repeat_kv
 
 import trt_patches
@@ -51,6 +53,25 @@ def test_dynamic_sizes():
     sizes = [{0: batch, 2: tokens}, *[{0: batch, 2: length}] * 2, {0: tokens, 1: length}]
     samples = [(*operands(*n), visible(*n[1:])) for n in ((2, 3, 9), (1, 1, 64), (8, 16, 2))]
     assert folds(check(repeated, samples, sizes))
+
+
+@pytest.mark.parametrize("mask", [None, torch.bool, torch.float16])
+def test_one_token_is_still_added_up_in_float32(mask):
+    def sample(batch, length):
+        k, v = (rand(batch, 2, length, 64).half() for _ in range(2))
+        q, seen = repeat_kv(k[:, :, :1], 4).clone(), visible(batch, 1, 1, length)
+        seen[1:2] = False
+        masks = {torch.bool: seen, torch.float16: torch.where(seen, 0.5, -torch.inf).half()}
+        return (q, k, v, masks[mask]) if mask else (q, k, v)
+
+    def model(q, k, v, *mask):  # for a row that sees nothing, PyTorch's kernels differ
+        with sdpa_kernel(SDPBackend.MATH):
+            return repeated(q, k, v, *mask)
+
+    batch, length = dim("batch", 1, 8), loose(2, 1024)
+    sizes = [{0: batch}, *[{0: batch, 2: length}] * 2, *[{0: batch, 3: length}] * bool(mask)]
+    compiled = check(model, [sample(8, 256), sample(1, 999), sample(3, 2)], sizes)
+    assert GPU or plans.attention_sums(compiled) == {"fp32"}
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +11,11 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
+from trt_patches.conversion.register import Call, register
 from trt_patches.fx.attention import Attention, attention_at
 from trt_patches.fx.emit import emit, erase_unread, regrouped, reshaped, sizes_of
-from trt_patches.fx.nodes import bounds, example_size, tensors_of, value_of
+from trt_patches.fx.nodes import bounds, example_size, known_equal, tensors_of, value_of
+from trt_patches.network import Tensor, where
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -29,11 +32,14 @@ PATCH = Patch(
 aten = torch.ops.aten
 _ATTEND = aten.scaled_dot_product_attention.default
 _MOST_TOKENS = 16  # beyond, the repeat is small beside the attention, and the mask would grow
+_ONE_TOKEN = "trt_patches_one_token"  # in a node's meta: its query had one row before the stacking
 
 
 def _stacked_mask(mask: Node, attention: Attention) -> Node:
     while value_of(mask).dim() < 4:
         mask = emit(mask, aten.unsqueeze.default, mask, 0)
+    if known_equal(value_of(mask).shape[1:3], (1, 1)):
+        return mask
     batch, heads, _, length = sizes_of(mask)
     groups = 1 if heads == 1 else attention.groups
     group, rows = attention.heads // attention.groups, sizes_of(attention.query)[2]
@@ -49,6 +55,36 @@ def _fold(node: Node, attention: Attention) -> None:
         operands = query, attention.key, attention.value, *masks
         attended = emit(attention.result, _ATTEND, *operands, **scaled)
         attention.replace(reshaped(attended, *sizes_of(attention.query)))
+        attended.meta[_ONE_TOKEN] = known_equal(value_of(attention.query).shape[2], 1)
+
+
+def _loses_digits(node: Node) -> bool:
+    """TensorRT-RTX's attention layer adds up in float16, unless the query has a single row."""
+    is_half = value_of(node).dtype == torch.float16
+    return bool(node.meta.get(_ONE_TOKEN)) and is_half and upstream.is_rtx()
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return (a.cast(torch.float32) @ b.cast(torch.float32)).cast(a.dtype)
+
+
+def attend(
+    call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, scale: float | None = None
+) -> Tensor:
+    """TensorRT makes its fused kernel of this, and takes the casts for the type to add up in."""
+    if scale is None:
+        scale = int(value_of(call.node.args[0]).shape[3]) ** -0.5
+    sizes = q.resized(2, k.shape[2])
+    q, k, v = q.sized_like(q.shape), k.sized_like(sizes), v.sized_like(sizes)
+    scores = _product(q * scale, k.permute([0, 1, 3, 2]))
+    if mask is None:
+        return _product(scores.softmax(), v)
+    mask = mask.sized_like((*q.shape[:3], sizes[2]))
+    if mask.dtype == torch.bool:
+        scores, seen = where(mask, scores, -math.inf), mask
+    else:
+        scores, seen = scores + mask.cast(scores.dtype), ~mask.equals(-math.inf)
+    return where(seen.cast(torch.int32).max(3) > 0, _product(scores.softmax(), v), 0)
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -64,6 +100,7 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
 
 
 def install(edits: Edits) -> None:
+    register(edits, _ATTEND, attend, takes=_loses_digits)
     edits.intercept(upstream.hook("post_lowering"), _lower)
 
 

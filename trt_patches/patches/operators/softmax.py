@@ -19,10 +19,7 @@ PATCH = Patch(
 
 
 def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    row = x.cast(call.dtype).with_rank(2)
-    layer = call.net.raw.add_softmax(row.raw)
-    layer.axes = 1 << 1
-    return row.result(layer).reshape(x.shape)
+    return x.cast(call.dtype).with_rank(2).softmax().reshape(x.shape)
 
 
 def install(edits: Edits) -> None:
