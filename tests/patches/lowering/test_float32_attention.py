@@ -27,17 +27,17 @@ def _hopper(monkeypatch):
         pytest.skip("this GPU is not known to have the fault")
 
 
-class CutFactors(TorchDispatchMode):
+class RoundFactors(TorchDispatchMode):
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if multiplies_matrices(func):
             args = tree_map_only(
-                torch.Tensor, lambda x: (x.view(torch.int32) & -8192).view(x.dtype), args
+                torch.Tensor, lambda x: (x.view(torch.int32) + 4096 & -8192).view(x.dtype), args
             )
         return func(*args, **(kwargs or {}))
 
 
 def in_tf32(function, *args):
-    with CutFactors():
+    with RoundFactors():
         return function(*args)
 
 
@@ -51,7 +51,7 @@ def attention(**options):
 
 
 def test_large_scores():
-    given = sample()
+    given = sample(length=256)  # so that some large scores are close to each other
     check(attention(), [given], atol=NEAR)
     trt_patches.apply(skip="float32_attention")
     stock, eager = compile_model(attention(), given), as_module(attention())
@@ -70,7 +70,9 @@ def test_groups_and_a_mask():
 def test_a_key_of_minus_infinity_hides_its_position():
     q, k, v = sample()
     q[..., 0], k[:, :, 3, 0] = 1.001, -torch.inf
-    check(attention(), [(q, k, v)], atol=NEAR)
+    given = on_device((q, k, v))
+    exact = attention()(*(x.double() for x in given))  # PyTorch's float32 kernel for GPUs has NaN
+    assert (compile_model(attention(), given)(*given) - exact).abs().max() < NEAR
 
 
 def test_the_kernel_that_torch_compile_picks():

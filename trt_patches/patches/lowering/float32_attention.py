@@ -101,7 +101,7 @@ def cases() -> list[Case]:
         Case(
             "large scores with TF32 disabled",
             lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
-            [tuple(torch.randn(4, 4, 16, 8) * size for size in (10, 10, 0.5))],
+            [tuple(torch.randn(2, 4, 256, 8) * size for size in (10, 10, 0.5))],
             options={"disable_tf32": True},
             needs_gpu=True,
             inspect=_is_near,
