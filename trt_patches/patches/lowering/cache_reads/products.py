@@ -19,6 +19,7 @@ from .updates import Update, counting, overlaid
 
 aten = torch.ops.aten
 _LEAST_BLOCK = 64
+_LEAST_WEIGHTS = 256  # in the rows of one block
 
 
 def _op(op: Any, x: Node, *args: Any) -> Node:
@@ -77,7 +78,8 @@ def block_length(length: Any, rows: Any, written: Any) -> int | None:
         return None
     most = int(length) // (2 * bounds(written)[1])
     divisors = [n for n in range(2, min(int(most), 4096) + 1) if length % n == 0]
-    best = max(_LEAST_BLOCK, math.sqrt(int(length) * bounds(rows)[1]))
+    height = bounds(rows)[1]
+    best = max(_LEAST_BLOCK, _LEAST_WEIGHTS / height, math.sqrt(int(length) * height))
     # Unless a row of weights is a multiple of 16 bytes, both factors are copied to pad them.
     return min(divisors, key=lambda n: abs(math.log2(n / best)) + 2 * bool(n % 8), default=None)
 
