@@ -127,6 +127,11 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
+def current_stream_handle() -> int:
+    """Without the several microseconds that `torch.cuda.current_stream` takes."""
+    return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
+
+
 # torch.compile
 
 

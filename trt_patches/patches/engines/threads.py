@@ -15,6 +15,7 @@ from trt_patches import upstream
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.pytorch import current_stream_handle
 
 PATCH = Patch(
     fault="In the Python runtime, threads that call one compiled module get each other's answers.",
@@ -33,10 +34,10 @@ _turns: WeakKeyDictionary[Any, _Turn] = WeakKeyDictionary()  # an engine may be 
 
 def _run(inner: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
     turn = _turns.get(engine) or _turns.setdefault(engine, _Turn())
-    stream = torch.cuda.current_stream()
     with turn.lock:
-        is_new = turn.stream is None or stream.cuda_stream != turn.stream.cuda_stream
+        is_new = turn.stream is None or current_stream_handle() != turn.stream.cuda_stream
         if is_new and not torch.cuda.is_current_stream_capturing():
+            stream = torch.cuda.current_stream()
             if turn.stream is not None:
                 stream.wait_stream(turn.stream)
             turn.stream = stream
