@@ -266,10 +266,13 @@ def normalization_layer(layer, x, scale, shift):
 def attention_output_layer(attention, q, k, v, mask):
     kind = getattr(attention, "causal_kind", None)
     causal = attention.causal if kind is None else kind.name != "NONE"
+    if causal and kind is not None and kind.name == "LOWER_RIGHT":
+        rows, keys = q.shape[-2], k.shape[-2]
+        causal, mask = False, torch.ones(rows, keys, dtype=torch.bool).tril(keys - rows)
     mask = mask.float() if mask is not None and mask.is_floating_point() else mask
     wide = (t.float() for t in (q, k, v))
     attend = torch.ops.aten.scaled_dot_product_attention
-    result = attend(*wide, mask, is_causal=causal, scale=1).to(q.dtype)
+    result = attend(*wide, mask, is_causal=causal, scale=1, enable_gqa=True).to(q.dtype)
     if mask is not None and q.dtype == torch.float32:  # no fused kernel: a plain softmax
         seen = mask > -torch.inf if mask.is_floating_point() else mask
         return result.where(seen.any(-1, keepdim=True), torch.nan)

@@ -17,9 +17,10 @@ from trt_patches.upstream.registry import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = all_cases()
-# These act alike on every compile, only when a module runs, or by what they keep stock from doing.
-UNRECORDED = """build_errors compile_record cuda_graphs full_compilation input_checks launches
-shape_inputs size_ranges threads whole_attention""".split()
+# These act alike on every compile, only when a module runs or on one GPU, or by what they keep
+# stock from doing.
+UNRECORDED = """build_errors compile_record cuda_graphs float32_attention full_compilation
+input_checks launches shape_inputs size_ranges threads whole_attention""".split()
 
 
 def sampled(patch, value, name):

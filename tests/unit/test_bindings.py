@@ -14,13 +14,17 @@ from support.harness import ROOT, evaluator
 
 pytestmark = pytest.mark.once
 
-# Each is reached only behind a test for it, for weak typing, or for TensorRT-RTX.
+# Each is reached only behind a test for it, for weak typing or for RTX, or after stock used it.
 GUARDED = {
     "compute_precision",
     "precision",
     "precision_is_set",
     "OBEY_PRECISION_CONSTRAINTS",
     "ComputeCapability",
+    "CausalMaskKind",
+    "causal_kind",
+    "LOWER_RIGHT",
+    "UPPER_LEFT",
 }
 
 

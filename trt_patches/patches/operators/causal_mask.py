@@ -1,0 +1,68 @@
+"""`is_causal` with more or fewer keys than queries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import tensorrt as trt
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.fx.families import ATTENTION
+from trt_patches.fx.nodes import known_equal, packet_of, tensors_of
+from trt_patches.patching import journal
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="`is_causal` aligns the last query with the last key, where PyTorch aligns the first "
+    "with the first. That is silently wrong if their lengths differ.",
+    fix="Aligns the mask as PyTorch does.",
+    first="2.14",
+    last="2.14",
+)
+
+
+def _is_aligned_at_the_start(node: Node) -> bool:
+    """And that matters. PyTorch's flash kernel, called by name, aligns at the end."""
+    kernel = packet_of(node)
+    if kernel not in ATTENTION or kernel is torch.ops.aten._scaled_dot_product_flash_attention:
+        return False
+    lengths = [part.shape[-2] for part in tensors_of(node.args[:2])]
+    return len(lengths) < 2 or not known_equal(*lengths)
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    if not _is_aligned_at_the_start(interpreter.current_node()):
+        return inner(owner, target, args, kwargs)
+    net = owner.ctx.net
+    first = net.num_layers
+    result = inner(owner, target, args, kwargs)
+    for layer in map(net.get_layer, range(first, net.num_layers)):
+        if layer.type == trt.LayerType.ATTENTION_OUTPUT:
+            layer.__class__ = trt.IAttentionOutputLayer  # the network gives only the base class
+            if layer.attention.causal_kind == trt.CausalMaskKind.LOWER_RIGHT:
+                journal.note(__name__)
+                layer.attention.causal_kind = trt.CausalMaskKind.UPPER_LEFT
+    return result
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").call_function, _call)
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "causal attention to more keys than queries",
+            lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True),
+            [(torch.randn(2, 4, 3, 32).half(), torch.randn(2, 4, 8, 32).half())],
+            may_fall_back=not upstream.at_least("2.12"),
+        )
+    ]
