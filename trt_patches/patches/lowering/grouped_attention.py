@@ -25,7 +25,8 @@ from trt_patches.upstream.partitioning import is_named_for_pytorch
 PATCH = Patch(
     fault="A decode step with grouped-query attention copies the whole cache for each head of a "
     "group.",
-    fix="For up to 16 tokens, makes the heads of a group the rows of one query.",
+    fix="For up to 16 tokens, makes the heads of a group the rows of one query. One token keeps "
+    "its float32 sums.",
     first="2.12",
 )
 
