@@ -36,6 +36,7 @@ OUTERMOST_FIRST = {
     "static_sizes": "it reads operands as the graph has them",
     "convolution": "it casts operands that have their static sizes already",
     "integer_inputs": "it shares no operator with those below",
+    "causal_mask": "it changes the finished layer, and those below only its operands",
     "hidden_rows": "it leaves the query, the key and the value to attention_heads",
 }
 
