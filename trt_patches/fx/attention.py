@@ -52,6 +52,11 @@ def shape_of(node: Node) -> tuple[int, ...]:
     return tuple(value_of(node).shape)
 
 
+def scale_of(query: Node, given: float | None) -> float:
+    """PyTorch's default, unless one is given. The width must be static."""
+    return int(shape_of(query)[-1]) ** -0.5 if given is None else given
+
+
 def unrepeated(node: Node) -> Node:
     """The source of `x[:, :, None].expand(...).flatten(1, 2)`, or else the node itself."""
     chain = [origin(node)]

@@ -105,7 +105,8 @@ def test_other_types(dtype):
 
 
 @pytest.mark.parametrize(
-    ("length", "attend"), [(257, fused), (257, ungrouped), (1000, ungrouped), (514, fused)]
+    ("length", "attend"),
+    [(257, fused), (1000, fused), (514, fused), (257, ungrouped), (1000, ungrouped)],
 )
 def test_lengths_that_blocks_do_not_suit(length, attend):
     samples = [sample(n, length=length) for n in (0, length - 1)]

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.fx.attention import only_result, shape_of
+from trt_patches.fx.attention import only_result, scale_of, shape_of
 from trt_patches.fx.emit import cast, emit, erase_unread, number
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, value_of
@@ -53,10 +53,9 @@ def _finite(x: Node) -> Node:
 def _widen(node: Node, result: Node) -> None:
     given: tuple[Any, ...] = node.args
     q, k, v, *rest = given
-    width, scale, finite = int(shape_of(q)[-1]), node.kwargs.get("scale"), _finite(k)
-    if scale is None:
-        scale = width**-0.5
-    q = emit(q, aten.mul.Tensor, q, scale)
+    width, finite = int(shape_of(q)[-1]), _finite(k)
+    scale: Any = node.kwargs.get("scale")
+    q = emit(q, aten.mul.Tensor, q, scale_of(q, scale))
     parts = [_head(q), _head(q), _rest(q)], [_head(k), _rest(finite), finite], [v, v, v]
     wide = (emit(result, aten.cat.default, three, -1) for three in parts)
     new = emit(node, node.target, *wide, *rest, **node.kwargs | {"scale": 1.0})

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.attention import Attention, attention_at
+from trt_patches.fx.attention import Attention, attention_at, scale_of
 from trt_patches.fx.emit import emit, erase_unread, regrouped, reshaped, sizes_of
 from trt_patches.fx.nodes import bounds, example_size, known_equal, tensors_of, value_of
 from trt_patches.network import Tensor, where
@@ -73,8 +73,7 @@ def attend(
     call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, scale: float | None = None
 ) -> Tensor:
     """TensorRT makes its fused kernel of this, and takes the casts for the type to add up in."""
-    if scale is None:
-        scale = int(value_of(call.node.args[0]).shape[3]) ** -0.5
+    scale = scale_of(call.node.all_input_nodes[0], scale)
     sizes = q.resized(2, k.shape[2])
     q, k, v = q.sized_like(q.shape), k.sized_like(sizes), v.sized_like(sizes)
     scores = _product(q * scale, k.permute([0, 1, 3, 2]))

@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 
 from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
-from trt_patches.fx.emit import emit
+from trt_patches.fx.emit import cast, emit
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of, tensors_of, value_of
 from trt_patches.patching import journal
@@ -74,13 +74,13 @@ class _Widening:
         """The bytes are made too, and dropped later if only widened nodes read them."""
         dtype = value_of(node).dtype
         if dtype != torch.uint8:
-            node.replace_all_uses_with(_to(wide, dtype))
+            node.replace_all_uses_with(cast(wide, dtype))
             return
-        wide = _to(wide, torch.int32)
+        wide = cast(wide, torch.int32)
         if wraps:
             carry = emit(node, aten.floor_divide.default, wide, 256)
             wide = emit(node, aten.sub.Tensor, wide, emit(node, aten.mul.Tensor, carry, 256))
-        narrow = _to(_to(wide, torch.float32), torch.uint8)
+        narrow = cast(cast(wide, torch.float32), torch.uint8)
         self._wide[narrow] = wide
         node.replace_all_uses_with(narrow)
 
@@ -88,13 +88,8 @@ class _Widening:
         if not _has_bytes(node) or not isinstance(value_of(node), torch.Tensor):
             return node
         if node not in self._wide:  # TensorRT converts uint8 only to and from floats
-            self._wide[node] = _to(_to(node, torch.float32), torch.int32)
+            self._wide[node] = cast(cast(node, torch.float32), torch.int32)
         return self._wide[node]
-
-
-def _to(node: Node, dtype: torch.dtype) -> Node:
-    same_type = value_of(node).dtype == dtype
-    return node if same_type else emit(node, aten._to_copy.default, node, dtype=dtype)
 
 
 def _wrapped_numbers(node: Node) -> tuple[Any, ...]:

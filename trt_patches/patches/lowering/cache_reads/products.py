@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trt_patches.fx.attention import Attention, shape_of
+from trt_patches.fx.attention import Attention, scale_of, shape_of
 from trt_patches.fx.emit import cast, emit, number, regrouped, reshaped, sizes_of
 from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
 
@@ -124,9 +124,7 @@ def mixed(weights: Node, values: Update, block: int) -> Node:
 
 
 def _logits(attention: Attention, keys: Update) -> Node:
-    scale = attention.scale
-    if scale is None:
-        scale = int(shape_of(attention.query)[3]) ** -0.5
+    scale = scale_of(attention.query, attention.scale)
     query = regrouped(attention.query, attention.groups)
     found = _op(aten.mul.Tensor, scores(query, keys), scale)
     if attention.mask is None:
