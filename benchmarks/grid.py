@@ -24,6 +24,7 @@ def _attend(x: Tensor, rows: Tensor) -> Tensor:
 # Of a matrix, and of its row numbers in any order.
 OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "adaptive pooling": lambda x, rows: F.adaptive_avg_pool1d(x[:, None], 16),
+    "argmax": lambda x, rows: x.argmax(1),
     "cumsum": lambda x, rows: x.cumsum(1),
     "embedding_bag": lambda x, rows: F.embedding_bag(rows[:, None].expand(-1, 4), x),
     "gather": lambda x, rows: x.gather(0, rows[:, None].expand_as(x)),

@@ -5,6 +5,7 @@ an engine promises none. The same tests on a GPU keep these honest.
 """
 
 import functools
+import math
 
 import torch
 import torch.nn.functional as F
@@ -236,8 +237,11 @@ def cumulative_layer(layer, x, axis):
 
 def topk_layer(layer, x, k=None):
     [dim] = axes_of(layer.axes)
-    values, places = x.topk(layer.k if k is None else int(k), dim, layer.op.name == "MAX")
-    return values, places.to(FROM_TRT[layer.get_output(1).dtype])
+    largest = layer.op.name == "MAX"
+    # The kernel compares with a bare > or <, so a NaN has no rank. Here it always loses.
+    ranked = x.masked_fill(x.isnan(), -math.inf) if largest and x.is_floating_point() else x
+    places = ranked.topk(layer.k if k is None else int(k), dim, largest).indices
+    return x.gather(dim, places), places.to(FROM_TRT[layer.get_output(1).dtype])
 
 
 def softmax_layer(layer, x):

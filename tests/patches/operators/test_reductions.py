@@ -7,6 +7,7 @@ from support.harness import (
     dim,
     rand,
 )
+from support.samples import FLOATS
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.bool], ids=str)
@@ -26,6 +27,18 @@ def test_the_first_of_equal_values_wins_and_nan_beats_all():
         [(x,)],
         ours="max min argmax",
     )
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("dynamic", [None, [{0: dim()}]], ids=["static", "dynamic"])
+def test_the_place_of_an_extreme_is_the_first_nan(dtype, dynamic):
+    inf, nan = math.inf, math.nan
+    x = torch.tensor([[inf, -inf, nan, nan], [nan, nan, nan, nan], [1, 7, 7, 1]], dtype=dtype)
+
+    def model(x):
+        return x.argmax(1), x.argmin(-1), x.argmax(0, keepdim=True), x.argmin(0)
+
+    check(model, [(x,)], dynamic)
 
 
 def test_scalars():

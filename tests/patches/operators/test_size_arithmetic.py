@@ -59,3 +59,17 @@ def test_booleans_filled_with_a_number():
         return torch.full_like(x > 0, -1) & (x > 1), torch.full_like(x > 0, 0) | (x > 1)
 
     check(model, samples(), SIZES, ours="full")
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: torch.full_like(x, -3, dtype=torch.int32) // 4,
+        lambda x: torch.full_like(x, 3, dtype=torch.int32) % -4,
+        lambda x: torch.full_like(x, 2**40 + 1, dtype=torch.int64),
+        lambda x: torch.full_like(x, -3, dtype=torch.uint8) + x,
+    ],
+    ids=["divided", "remainder", "beyond int32", "bytes"],
+)
+def test_a_dynamic_shape_filled_with_an_integer(model):
+    check(model, samples(), SIZES)

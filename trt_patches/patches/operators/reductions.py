@@ -15,7 +15,7 @@ from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import arguments, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import packet_of, tensors_of
 from trt_patches.network import Tensor, accumulator, iota, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
@@ -24,7 +24,8 @@ from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Reductions of integers pass through float32 or int32, those of booleans and scalars "
-    "fail, `argmax` of a vector keeps its axis, and `max` and `min` with `dim` run in PyTorch.",
+    "fail, `argmax` and `argmin` miss a NaN and keep a vector's axis, and `max` and `min` with "
+    "`dim` run in PyTorch.",
     fix="Reduces in PyTorch's types, and finds the first place of an extreme.",
 )
 
@@ -68,6 +69,7 @@ def extreme(
 
 
 def _place(how: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Not the top-k layer, whose answer beside a NaN depends on the order of its comparisons."""
     return extreme(how, *args, **kwargs)[1]
 
 
@@ -76,11 +78,6 @@ def _is_unusual(node: Node) -> bool:
     return not x.is_complex() and (
         not x.dim() or x.dtype != result.dtype or not x.is_floating_point()
     )
-
-
-def _not_a_float_matrix(node: Node) -> bool:
-    x = value_of(node.args[0])
-    return not x.is_floating_point() or x.dim() < 2 or arguments(node)["dim"] is None
 
 
 def _cannot_rank(node: Node, settings: Any) -> str | None:
@@ -115,7 +112,7 @@ def install(edits: Edits) -> None:
     for name, how in (("max", Tensor.max), ("min", Tensor.min)):
         with_place, place = overloads(f"{name}.dim arg{name}")
         register(edits, with_place, functools.partial(extreme, how))
-        register(edits, place, functools.partial(_place, how), takes=_not_a_float_matrix)
+        register(edits, place, functools.partial(_place, how))
 
 
 def cases() -> list[Case]:

@@ -25,7 +25,7 @@ from trt_patches.upstream.pytorch import schema_of
 PATCH = Patch(
     fault="A negative size's `%` has the wrong sign. Through 2.14 `size / 3` is silently rounded "
     "to an integer, and a float made from a size, as in a resize by 0.6, cannot enter an engine. "
-    "Neither can a comparison of sizes.",
+    "Neither can a comparison of sizes. Filling a dynamic shape with an integer can fail.",
     fix="Python's rules. A float that decides a size is computed in PyTorch, in float64.",
     symptoms=("is of type : <class 'torch.SymBool'>",),
 )
@@ -58,10 +58,13 @@ def filled(call: Call, size: list[Size], fill_value: Number, **options: Any) -> 
 
 
 def _fill_is_beyond_stock(node: Node) -> bool:
-    """It takes only a constant, and for a dynamic shape no boolean that is given as a number."""
+    """It takes only a constant, and fills a dynamic shape by adding that to a range times 0.
+
+    That fails for a number as a boolean, beyond int32, and before a division of opposite signs.
+    """
     result, value = value_of(node), node.args[1]
-    is_number_as_truth = result.dtype == torch.bool and not isinstance(value, bool)
-    return isinstance(value, Node) or (is_number_as_truth and is_dynamic(result.shape))
+    is_whole = not (result.is_floating_point() or result.is_complex() or isinstance(value, bool))
+    return isinstance(value, Node) or (is_whole and is_dynamic(result.shape))
 
 
 def _is_float(node: Node) -> bool:
