@@ -80,9 +80,18 @@ def _is_unusual(node: Node) -> bool:
     )
 
 
+def _is_searched_for_nans(x: Node) -> bool:
+    """As `quantile` and `nanquantile` do with what they sort. A vector is sorted as a row."""
+    if any(packet_of(user) is torch.ops.aten.isnan for user in x.users):
+        return True
+    return packet_of(x) is torch.ops.aten.unsqueeze and _is_searched_for_nans(x.all_input_nodes[0])
+
+
 def _cannot_rank(node: Node, settings: Any) -> str | None:
     if packet_of(node) not in (torch.ops.aten.sort, torch.ops.aten.topk):
         return None
+    if _is_searched_for_nans(node.all_input_nodes[0]):
+        return "the top-k layer gives a NaN no rank"
     unranked = any(x.dtype == torch.bool or not x.dim() for x in tensors_of(node.args[0]))
     return "the top-k layer takes neither booleans nor scalars" if unranked else None
 
