@@ -41,6 +41,7 @@ OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "RMS norm": lambda x, rows: F.rms_norm(x, x.shape[1:]),
     "scatter": lambda x, rows: x.scatter(0, rows[:, None].expand_as(x), x * 2),
     "softplus": lambda x, rows: F.softplus(x),
+    "topk": lambda x, rows: x.topk(8).values,
 }
 
 

@@ -39,6 +39,8 @@ SAMPLES = 6
 # Their results at extremes hang on the order of additions, on how a large angle is reduced, or on
 # whether 0 is multiplied by an infinite slope.
 NO_EXTREME_FLOATS = re.compile(r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*|.*prelu)$")
+# Their first operand holds indices or counts, must be in order, or must have no equal values.
+NO_EXTREMES = re.compile(r"embedding|one_hot|bincount|^(arg|search)?sort|topk|unravel_index")
 gc.freeze()  # each compile collects garbage, and would walk all of the above
 
 
@@ -79,8 +81,8 @@ def _usable(op, sample):
     return call, inputs, sample.summary()
 
 
-def _extreme(op, tensor):
-    """The tensor with about half of its values replaced."""
+def _extreme(op, tensor, share):
+    """The tensor with about that share of its values replaced."""
     if tensor.dtype == torch.bool:
         return tensor.clone()
     if tensor.is_floating_point():
@@ -92,7 +94,7 @@ def _extreme(op, tensor):
         pool = [info.max, info.max - 2, info.max // 3, 2**24 + 1, 50_000, 3, info.min + 1, -50_001]
         pool = [n for n in pool if info.min <= n <= info.max and n]
     picked = torch.tensor(pool, dtype=tensor.dtype)[torch.randint(len(pool), tensor.shape)]
-    return tensor.where(torch.rand(tensor.shape).to(DEVICE) < 0.5, picked.to(DEVICE))
+    return tensor.where(torch.rand(tensor.shape).to(DEVICE) >= share, picked.to(DEVICE))
 
 
 def _differs(want, got, coarsest):
@@ -156,7 +158,11 @@ def _together(op, samples, shapes):
         return "unexportable", type(error).__name__
     rounds = {"": ordinary}
     if isinstance(op, (UnaryUfuncInfo, BinaryUfuncInfo, ReductionOpInfo)):
-        rounds["at extremes, "] = [_extreme(op, t) for t in ordinary]
+        rounds["at extremes, "] = [_extreme(op, t, 0.5) for t in ordinary]
+    elif not NO_EXTREMES.search(op.full_name):  # the others can be indices, sizes or weights
+        rounds["at extremes, "] = [
+            t for _, (x, *rest), _ in samples for t in (_extreme(op, x, 0.15), *rest)
+        ]
     try:
         compiled = torch_tensorrt.dynamo.compile(program, list(clones(ordinary)), **OPTIONS)
         results = {label: compiled(*clones(inputs)) for label, inputs in rounds.items()}

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import bounds, tensors_of
+from trt_patches.fx.nodes import bounds, packet_of, tensors_of
 from trt_patches.network import HELD, MAX_RANK
 from trt_patches.upstream.pytorch import hint_of
 
@@ -62,3 +62,10 @@ def cannot_scan(node: Node, settings: Any) -> str | None:
     if not getattr(settings, "immutable_weights", True) and not upstream.refits_static_scans():
         return "TensorRT-RTX before 1.7 cannot refit an engine with a scan of a static length"
     return None
+
+
+def unrankable(node: Node, settings: Any) -> str | None:
+    if packet_of(node) not in (torch.ops.aten.sort, torch.ops.aten.topk):
+        return None
+    refused = any(x.dtype == torch.bool or not x.dim() for x in tensors_of(node.args[0]))
+    return "the top-k layer takes neither booleans nor scalars" if refused else None

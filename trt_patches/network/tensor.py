@@ -190,6 +190,13 @@ class Tensor:
         layer = self.net.raw.add_reduce(self.raw, op, bits(dims), True)
         return self.result(layer, (1 if i in dims else n for i, n in enumerate(self.shape)))
 
+    def top(self, dim: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
+        """The values, in order, and their places. It needs two axes, and gives a NaN no rank."""
+        op = trt.TopKOperation.MAX if largest else trt.TopKOperation.MIN
+        layer = self.net.raw.add_topk(self.raw, op, count, bits([dim]))
+        values = self.result(layer, self.resized(dim, count))
+        return values, Tensor(self.net, layer.get_output(1), values.shape)
+
     # Elementwise. Numbers and sizes take this tensor's type, and shapes broadcast.
 
     def _binary(self, op: Op, other: Operand) -> Tensor:

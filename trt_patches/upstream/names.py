@@ -83,7 +83,6 @@ _PLACES = {
     "prepend_ones": f"{_CONVERSION}.converter_utils:prepend_ones",
     "plugin_is_loaded": f"{_CONVERSION}.aten_ops_converters:_scatter_add_plugin_available",
     "makes_uint8": f"{_CONVERSION}.converter_utils:makes_uint8_tensor",
-    "sort_validator": f"{_CONVERSION}.aten_ops_converters:sort_validator",
     "promote_choices": f"{_CONVERSION}.converter_utils:promote_trt_tensors_to_same_dtype",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
     "torch_device": "dynamo.utils:to_torch_device",

@@ -2,12 +2,7 @@ import math
 
 import pytest
 import torch
-from support.harness import (
-    GPU,
-    check,
-    dim,
-    rand,
-)
+from support.harness import check, dim, rand
 from support.samples import FLOATS
 
 
@@ -48,25 +43,3 @@ def test_scalars():
 
 def test_sorting_booleans_runs_in_pytorch():
     check(lambda x: (x > 0).sort().values, [(rand(9),)], pytorch=["sort"])
-
-
-def test_topk_of_a_vector():
-    check(lambda x: tuple(x.topk(3, largest=False)), [(rand(9),)])
-
-
-WITH_NANS = torch.tensor([[3, math.nan, 1, 8, 2], [math.nan, 5, math.nan, 4, 9]])
-
-
-def test_a_model_that_expects_nans_ranks_in_pytorch():
-    def model(x, row):
-        return x.topk(2).values, x.isnan().sum(1), row.sort(0).values, row.isnan().sum()
-
-    check(model, [(WITH_NANS, WITH_NANS[1])], pytorch=["topk", "sort"])
-
-
-@pytest.mark.skipif(not GPU and torch.__version__ < "2.14", reason="cannot be exported on the CPU")
-@pytest.mark.parametrize("axis", [0, 1, None])
-@pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
-def test_quantiles_of_nans(quantile, axis):
-    """The ranks can be float64."""
-    check(lambda x: quantile(x, 0.5, axis), [(WITH_NANS,)], pytorch=["sort"], truncate_double=True)

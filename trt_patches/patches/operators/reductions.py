@@ -10,17 +10,16 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.conversion.limits import unrankable
 from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import packet_of, tensors_of
+from trt_patches.fx.nodes import tensors_of
 from trt_patches.network import Tensor, accumulator, iota, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Reductions of integers pass through float32 or int32, those of booleans and scalars "
@@ -80,33 +79,8 @@ def _is_unusual(node: Node) -> bool:
     )
 
 
-def _is_searched_for_nans(x: Node) -> bool:
-    """As `quantile` and `nanquantile` do with what they sort. A vector is sorted as a row."""
-    if any(packet_of(user) is torch.ops.aten.isnan for user in x.users):
-        return True
-    return packet_of(x) is torch.ops.aten.unsqueeze and _is_searched_for_nans(x.all_input_nodes[0])
-
-
-def _cannot_rank(node: Node, settings: Any) -> str | None:
-    if packet_of(node) not in (torch.ops.aten.sort, torch.ops.aten.topk):
-        return None
-    if _is_searched_for_nans(node.all_input_nodes[0]):
-        return "the top-k layer gives a NaN no rank"
-    unranked = any(x.dtype == torch.bool or not x.dim() for x in tensors_of(node.args[0]))
-    return "the top-k layer takes neither booleans nor scalars" if unranked else None
-
-
-def _top_of_a_row(x: torch.Tensor, k: Any, dim: int = -1, *rest: Any, **options: Any) -> Any:
-    """Before 2.15 the stock converter declines a vector."""
-    if x.dim() != 1:
-        return NotImplemented
-    return tuple(part[0] for part in torch.ops.aten.topk(x[None], k, 1, *rest, **options))
-
-
 def install(edits: Edits) -> None:
-    if not upstream.at_least("2.15"):
-        decompose_first(edits, {torch.ops.aten.topk.default: _top_of_a_row})
-    keep_in_pytorch(edits, _cannot_rank)
+    keep_in_pytorch(edits, unrankable)
     for names, how in {
         "sum sum.dim_IntList": Tensor.sum,
         "mean mean.dim": Tensor.mean,

@@ -1,53 +1,77 @@
-"""aten.sort, for which stock takes two axes for granted, and that one of them is named"""
+"""aten.sort and aten.topk"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import torch
 from torch.fx import Node
 
-from trt_patches import upstream
-from trt_patches.fx.nodes import tensors_of
-from trt_patches.patching import journal
+from trt_patches.conversion.limits import unrankable
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.nodes import arguments, tensors_of
+from trt_patches.network import Tensor, take_along, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
-    fault="Sorting a vector crashes. Through 2.13, so does sorting a scalar or along the default "
-    "axis.",
-    fix="Sorts a vector as a row, names the last axis, and leaves a scalar to PyTorch.",
-    last="2.14",
+    fault="`sort` and `topk` give a NaN no rank, and disorder the numbers beside it. Through 2.14, "
+    "a vector crashes or runs in PyTorch. Through 2.13, sorting a scalar or along the default axis "
+    "crashes.",
+    fix="Ranks a NaN above infinity, and a vector as a row.",
 )
 
-
-def _validate(inner: Callable[..., bool], node: Node, settings: Any = None) -> bool:
-    if any(tensor.dim() == 0 for tensor in tensors_of(node.args[0])):
-        journal.note(__name__)
-        return False
-    if len(node.args) == 1:
-        journal.note(__name__)
-        node.args = (*node.args, -1)
-    return inner(node, settings)
+_MOST = 3840  # results of the top-k layer
 
 
-def _as_a_row(x: torch.Tensor, dim: int = -1, descending: bool = False) -> Any:
-    if x.dim() != 1:
-        return NotImplemented
-    return tuple(part[0] for part in torch.ops.aten.sort.default(x[None], 1, descending))
+def _keys(x: Tensor) -> Tensor:
+    """Numbers in PyTorch's order. Infinity steps down to make room for NaN.
+
+    That is exact for halves. In float32 the two largest finite numbers become equal.
+    """
+    limits = torch.finfo(torch.float32)
+    wide = x.cast(torch.float32)
+    finite = wide.at_most(limits.max * (1 - limits.eps / 2))
+    return where(~wide.unary("ISNAN"), where(wide < math.inf, finite, limits.max), math.inf)
+
+
+def topk(
+    call: Call, x: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    table = x.with_rank(max(x.rank, 2))
+    axis = dim % x.rank + table.rank - x.rank
+    if x.dtype.is_floating_point:
+        _, places = _keys(table).top(axis, k, largest)
+        values = take_along(table, axis, places)
+    else:
+        values, places = table.top(axis, k, largest)
+    return values.with_rank(x.rank), places.with_rank(x.rank)
+
+
+def sort(call: Call, x: Tensor, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    return topk(call, x, tensors_of(call.node)[0].shape[dim], dim, descending)
+
+
+def _declines(node: Node, settings: Any) -> str | None:
+    if reason := unrankable(node, settings):
+        return reason
+    count = tensors_of(node)[0].shape[arguments(node)["dim"]]
+    if not isinstance(count, int):
+        return "the number of results is dynamic"
+    return None if 0 < count <= _MOST else f"the top-k layer gives 1 to {_MOST} results"
 
 
 def install(edits: Edits) -> None:
-    decompose_first(edits, {torch.ops.aten.sort.default: _as_a_row})
-    if not upstream.at_least("2.14"):
-        edits.intercept(upstream.hook("sort_validator"), _validate)
+    register(edits, torch.ops.aten.sort.default, sort, _declines)
+    register(edits, torch.ops.aten.topk.default, topk, _declines)
 
 
 def cases() -> list[Case]:
+    x = torch.tensor([[3, math.nan, 1, math.inf, 2], [math.nan, 5, 0, 4, 9]])
     return [
+        Case("topk beside a NaN", lambda x: x.topk(2).indices, [(x,)]),
         Case("sort along the default axis", lambda x: x.sort().values, rows()[:1]),
         Case("sort of a vector", lambda x: x.sort(0).values, [(torch.randn(5),)]),
     ]
