@@ -39,8 +39,10 @@ SAMPLES = 6
 # Their results at extremes hang on the order of additions, on how a large angle is reduced, or on
 # whether 0 is multiplied by an infinite slope.
 NO_EXTREME_FLOATS = re.compile(r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*|.*prelu)$")
-# Their first operand holds indices or counts, must be in order, or must have no equal values.
-NO_EXTREMES = re.compile(r"embedding|one_hot|bincount|^(arg|search)?sort|topk|unravel_index")
+# PyTorch refuses them in the first operand, or leaves the order of equal ones open.
+NO_EXTREMES = re.compile(
+    r"embedding|one_hot|bincount|histc|^(arg|search)?sort|topk|unravel_index|nuc|binary_cross_entropy$"
+)
 gc.freeze()  # each compile collects garbage, and would walk all of the above
 
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
-from trt_patches.network import Tensor
+from trt_patches.network import Tensor, where
 
 Dims = int | Sequence[int] | None
 
@@ -16,3 +17,9 @@ def axes_of(x: Tensor, dim: Dims) -> list[int]:
 
 def dropped(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
     return x if keepdim else x.reshape([n for axis, n in enumerate(x.shape) if axis not in axes])
+
+
+def keeping_nans(how: Callable[..., Tensor], x: Tensor, *axes: int) -> Tensor:
+    """A maximum or a minimum, which in TensorRT passes over a NaN."""
+    has_nan = x.unary("ISNAN").cast(x.dtype).max(*axes)
+    return where(has_nan.equals(0), how(x, *axes), math.nan)

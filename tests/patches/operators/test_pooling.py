@@ -53,3 +53,10 @@ def test_what_the_layer_does_stays_with_it():
 def test_ceil_mode_that_changes_nothing_is_the_layers_too():
     check(lambda x: F.avg_pool2d(x, (2, 3), 2, (0, 1), True, False), [(rand(1, 3, 8, 9),)])
     assert seen.of_kind("POOLING")
+
+
+@pytest.mark.parametrize("options", [{}, {"dilation": 2}, {"ceil_mode": True}], ids=str)
+def test_a_window_with_a_nan_gives_nan(options):
+    x = rand(2, 3, 8, 8)
+    x[:, :, 2, ::4] = torch.nan
+    check(lambda x: F.max_pool2d(x, 3, 2, **options), [(x,)])

@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from trt_patches.conversion.operands import as_tensor
-from trt_patches.conversion.reducing import axes_of, dropped
+from trt_patches.conversion.reducing import axes_of, dropped, keeping_nans
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads
 from trt_patches.fx.nodes import makes_floats, packet_of
@@ -54,8 +54,7 @@ def _reduced(
     keepdim: bool = False,
 ) -> Tensor:
     axes = axes_of(x, dim)
-    has_nan = x.unary("ISNAN").cast(x.dtype).max(*axes)
-    return dropped(where(has_nan.equals(0), how(x, *axes), math.nan), axes, keepdim)
+    return dropped(keeping_nans(how, x, *axes), axes, keepdim)
 
 
 def _follows_a_convolution(node: Node, steps: int = 8) -> bool:

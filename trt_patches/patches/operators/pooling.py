@@ -14,6 +14,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
+from trt_patches.conversion.reducing import keeping_nans
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import arguments, is_dynamic, value_of
@@ -52,7 +53,7 @@ class _Windows:
 def _pooled(x: Tensor, axis: int, windows: _Windows, largest: bool) -> Tensor:
     taps = take(x, axis, windows.places.at_most(x.shape[axis] - 1).at_least(0))
     taps = where(windows.inside.along(axis, taps.rank), taps, -math.inf if largest else 0)
-    pooled = taps.max(axis + 1) if largest else taps.sum(axis + 1)
+    pooled = keeping_nans(Tensor.max, taps, axis + 1) if largest else taps.sum(axis + 1)
     return pooled.reshape(x.resized(axis, windows.places.shape[0]))
 
 
