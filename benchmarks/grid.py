@@ -37,6 +37,7 @@ OPERATORS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "interpolate": lambda x, rows: F.interpolate(x[:, None], scale_factor=2, mode="linear"),
     "layer norm": lambda x, rows: F.layer_norm(x, x.shape[1:]),
     "max": lambda x, rows: x.amax(1),
+    "max pooling": lambda x, rows: F.max_pool2d(x.unflatten(1, (4, 8, -1)), 3, 2, 1),
     "repeat": lambda x, rows: x.repeat(1, 2),
     "RMS norm": lambda x, rows: F.rms_norm(x, x.shape[1:]),
     "scatter": lambda x, rows: x.scatter(0, rows[:, None].expand_as(x), x * 2),

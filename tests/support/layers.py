@@ -81,7 +81,7 @@ def activation_layer(layer, x):
         "ELU": lambda: F.elu(x, a),
         "SELU": lambda: b * F.elu(x, a),
         "SOFTPLUS": lambda: a * (1 + (b * x.double()).exp().float()).log().to(x.dtype),
-        "HARD_SIGMOID": lambda: (a * x + b).clamp(0, 1),
+        "HARD_SIGMOID": lambda: (a * x + b).clamp(0, 1).nan_to_num(1),
         "SCALED_TANH": lambda: a * (b * x).tanh(),
         "THRESHOLDED_RELU": lambda: x.where(x > a, 0),
     }

@@ -67,7 +67,8 @@ def pooling_layer(layer, x):
         return t.flatten(-len(window))
 
     if layer.type.name == "MAX":
-        return windows(x.float(), -math.inf).amax(-1).to(x.dtype)
+        numbers = x.float().masked_fill(x.isnan(), -math.inf)  # the kernel passes over a NaN
+        return windows(numbers, -math.inf).amax(-1).to(x.dtype)
     counts = windows(torch.ones(x.shape), float(not layer.average_count_excludes_padding)).sum(-1)
     return (windows(x.float(), 0).sum(-1) / counts).to(x.dtype)
 

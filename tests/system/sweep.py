@@ -36,12 +36,18 @@ OPERATORS = {
     if not LEFT_OUT.search(name := f"{op.name}.{op.variant_test_name}".rstrip("."))
 }
 SAMPLES = 6
-# Their results at extremes hang on the order of additions, on how a large angle is reduced, or on
-# whether 0 is multiplied by an infinite slope.
-NO_EXTREME_FLOATS = re.compile(r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*|.*prelu)$")
-# PyTorch refuses them in the first operand, or leaves the order of equal ones open.
+# Their results at extremes are open, for the reason beside each.
+NO_EXTREME_FLOATS = re.compile(
+    r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*)$"  # how a large value is reduced
+    r"|prelu|interpolate.*linear|upsample_bilinear"  # whether a weight of 0 is multiplied
+    r"|(var|std)_mean"  # PyTorch's running mean makes NaN of an infinity
+    r"|[cp]dist"  # PyTorch's own devices disagree
+    r"|attention"  # a score in the thousands turns one rounding into another winner
+)
+# PyTorch refuses them in the first operand, hangs on them, or leaves a choice among them open.
 NO_EXTREMES = re.compile(
-    r"embedding|one_hot|bincount|histc|^(arg|search)?sort|topk|unravel_index|nuc|binary_cross_entropy$"
+    r"embedding|one_hot|bincount|histc|unravel_index|nuc|binary_cross_entropy$"
+    r"|matrix_exp|^(arg|search)?sort|topk|max_unpool"
 )
 gc.freeze()  # each compile collects garbage, and would walk all of the above
 
@@ -88,7 +94,7 @@ def _extreme(op, tensor, share):
     if tensor.dtype == torch.bool:
         return tensor.clone()
     if tensor.is_floating_point():
-        if NO_EXTREME_FLOATS.match(op.full_name):
+        if NO_EXTREME_FLOATS.search(op.full_name):
             return tensor.clone()
         pool = [math.nan, math.inf, -math.inf, 0.0, 1.0, -1.0, 100.0, -100.0]
     else:

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.harness import check, rand, seen, upstream
+from torch import nn
 
 MODELS = {
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (5, 7)),
@@ -46,7 +47,8 @@ def test_very_long_windows(pool):
 
 
 def test_what_the_layer_does_stays_with_it():
-    check(lambda x: F.adaptive_avg_pool2d(F.max_pool2d(x, 2), 2), [(rand(1, 3, 8, 8),)])
+    stem = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(2))
+    check(stem.half(), [(rand(1, 3, 8, 8).half(),)])
     assert len(seen.of_kind("POOLING")) == 2
 
 

@@ -21,20 +21,23 @@ def test_topk_of_a_vector():
     )
 
 
-def shuffled_extremes(count, dtype):
+def shuffled_extremes(count, dtype, more):
     """No two in a row are equal, since the order of equal values is open."""
     limits = torch.finfo(dtype)
     row = [math.nan, math.inf, limits.max, 2, limits.tiny, 0, -3, limits.min, -math.inf]
+    row += range(10, 10 + more)
     return torch.tensor(row, dtype=dtype)[torch.rand(count, len(row)).argsort(1)]
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.parametrize("dynamic", [None, [{0: dim()}]], ids=["static", "dynamic"])
-def test_a_nan_ranks_above_infinity(dtype, dynamic):
+@pytest.mark.parametrize(
+    ("dynamic", "more"), [(None, 30), ([{0: dim()}], 0)], ids=["long", "dynamic"]
+)
+def test_a_nan_ranks_above_infinity(dtype, dynamic, more):
     def model(x):
         return *x.sort(), *x.topk(4), *x.T.topk(3, 0, largest=False), *x[0].sort(descending=True)
 
-    check(model, [(shuffled_extremes(12, dtype),)], dynamic, ours="sort topk", atol=1e-45)
+    check(model, [(shuffled_extremes(12, dtype, more),)], dynamic, ours="sort topk", atol=1e-45)
 
 
 def test_a_row_of_nans_or_of_infinities_gives_each_place_once():

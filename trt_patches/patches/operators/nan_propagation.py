@@ -12,7 +12,7 @@ from torch.fx import Node
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.reducing import axes_of, dropped, keeping_nans
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads
+from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads, packets
 from trt_patches.fx.nodes import makes_floats, packet_of
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
@@ -20,8 +20,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="`maximum`, `minimum`, `clamp`, `amax` and `amin` turn a NaN into a number, which hides "
-    "it, and `sign` does the opposite.",
+    fault="`maximum`, `minimum`, `clamp`, `hardsigmoid`, `amax` and `amin` turn a NaN into a "
+    "number, which hides it, and `sign` does the opposite.",
     fix="Selects the NaN where PyTorch has one.",
 )
 
@@ -40,6 +40,11 @@ def _picked(
 def clamp(call: Call, x: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
     x = x if min is None else _picked(Tensor.at_least, call, x, min)
     return x if max is None else _picked(Tensor.at_most, call, x, max)
+
+
+def hardsigmoid(call: Call, x: Tensor) -> Tensor:
+    wide = x.cast(torch.float32)
+    return where(~wide.unary("ISNAN"), (wide + 3).at_least(0).at_most(6) / 6, math.nan)
 
 
 def sign(call: Call, x: Tensor) -> Tensor:
@@ -66,7 +71,9 @@ def _follows_a_convolution(node: Node, steps: int = 8) -> bool:
 
 def _is_ours(node: Node) -> bool:
     """Not ReLU6 and its like in a convolution's kernel, which a select would split in two."""
-    is_activation = packet_of(node) is torch.ops.aten.clamp and len(node.all_input_nodes) == 1
+    is_activation = (
+        packet_of(node) in packets("clamp hardsigmoid") and len(node.all_input_nodes) == 1
+    )
     return makes_floats(node) and not (is_activation and _follows_a_convolution(node))
 
 
@@ -75,6 +82,7 @@ def install(edits: Edits) -> None:
         "maximum": functools.partial(_picked, Tensor.at_least),
         "minimum": functools.partial(_picked, Tensor.at_most),
         "clamp clamp.Tensor": clamp,
+        "hardsigmoid": hardsigmoid,
         "sign": sign,
         "amax max": functools.partial(_reduced, Tensor.max),
         "amin min": functools.partial(_reduced, Tensor.min),

@@ -16,8 +16,8 @@ from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.reducing import keeping_nans
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import arguments, is_dynamic, value_of
+from trt_patches.fx.families import CONVOLUTIONS, overloads
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
 from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -148,6 +148,13 @@ def _suits_the_layer(rank: int, node: Node) -> bool:
     return is_batch and spelt_out and _are_short(given["kernel_size"], given["stride"])
 
 
+def _may_lose_nans(rank: int, node: Node) -> bool:
+    """The layer does. Beside convolutions it stays even so, since they rely on its speed."""
+    convolves = any(packet_of(other) in CONVOLUTIONS for other in node.graph.nodes)
+    x = value_of(node.args[0])
+    return _suits_the_layer(rank, node) and (convolves or x is None or not x.is_floating_point())
+
+
 def _without_idle_rounding(
     op: Any,
     rank: int,
@@ -198,7 +205,8 @@ def install(edits: Edits) -> None:
         )
         suits = functools.partial(_suits_the_layer, rank)
         declines = functools.partial(_declines, rank)
-        register(edits, largest, functools.partial(max_pool, rank), declines, stock=suits)
+        as_is = functools.partial(_may_lose_nans, rank)
+        register(edits, largest, functools.partial(max_pool, rank), declines, stock=as_is)
         register(edits, mean, functools.partial(avg_pool, rank), declines, stock=suits)
         register(edits, adaptive, adaptive_avg_pool, declines, stock=_divides_evenly)
         decompose_first(edits, {mean: functools.partial(_without_idle_rounding, mean, rank)})

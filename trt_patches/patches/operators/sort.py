@@ -24,17 +24,17 @@ PATCH = Patch(
 )
 
 _MOST = 3840  # results of the top-k layer
+_FEW = 20  # so many are found as fast in float32 as in a half; more take twice as long
 
 
 def _keys(x: Tensor) -> Tensor:
     """Numbers in PyTorch's order. Infinity steps down to make room for NaN.
 
-    That is exact for halves. In float32 the two largest finite numbers become equal.
+    The type's two largest finite numbers become equal, which a widened half never is.
     """
-    limits = torch.finfo(torch.float32)
-    wide = x.cast(torch.float32)
-    finite = wide.at_most(limits.max * (1 - limits.eps / 2))
-    return where(~wide.unary("ISNAN"), where(wide < math.inf, finite, limits.max), math.inf)
+    limits = torch.finfo(x.dtype)
+    finite = x.at_most(limits.max * (1 - limits.eps / 2))
+    return where(~x.unary("ISNAN"), where(x < math.inf, finite, limits.max), math.inf)
 
 
 def topk(
@@ -43,7 +43,7 @@ def topk(
     table = x.with_rank(max(x.rank, 2))
     axis = dim % x.rank + table.rank - x.rank
     if x.dtype.is_floating_point:
-        _, places = _keys(table).top(axis, k, largest)
+        _, places = _keys(table.cast(torch.float32) if k <= _FEW else table).top(axis, k, largest)
         values = take_along(table, axis, places)
     else:
         values, places = table.top(axis, k, largest)
