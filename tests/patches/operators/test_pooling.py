@@ -8,6 +8,7 @@ MODELS = {
     "adaptive": lambda x: F.adaptive_avg_pool2d(x, (5, 7)),
     "adaptive, enlarging": lambda x: F.adaptive_avg_pool1d(x[0], 23),
     "adaptive volume": lambda x: F.adaptive_avg_pool3d(x, (2, 3, 4)),
+    "adaptive maximum": lambda x: (F.adaptive_max_pool2d(x, (5, 20)), F.adaptive_max_pool3d(x, 2)),
     "unbatched": lambda x: (F.max_pool2d(x[0], 3), F.avg_pool2d(x[0], 2)),
     "ceil_mode": lambda x: (
         F.avg_pool2d(x, 3, 2, 1, True),
@@ -61,4 +62,12 @@ def test_ceil_mode_that_changes_nothing_is_the_layers_too():
 def test_a_window_with_a_nan_gives_nan(options):
     x = rand(2, 3, 8, 8)
     x[:, :, 2, ::4] = torch.nan
-    check(lambda x: F.max_pool2d(x, 3, 2, **options), [(x,)])
+    check(lambda x: (F.max_pool2d(x, 3, 2, **options), F.adaptive_max_pool2d(x, 4)), [(x,)])
+
+
+def test_the_places_of_adaptive_maxima_come_from_pytorch():
+    check(
+        lambda x: F.adaptive_max_pool2d(x * 2, 3, True),
+        [(rand(2, 3, 8, 8),)],
+        pytorch=["adaptive_max_pool2d"],
+    )

@@ -104,7 +104,8 @@ def _needs_float32(x: Any, weight: Any, _: Any, stride: Any, *rest: Any) -> bool
     if rest[2]:
         return bool(x.dtype == trt.bfloat16)
     _, channels, *window = weight.shape
-    is_patch = channels <= 4 and window == list(stride) and math.prod(window) >= 64
+    is_cheap = rest[4] == 1 or window == list(stride)  # not so a sliding depthwise one
+    is_patch = channels <= 4 and is_cheap and math.prod(window) >= 64
     return is_patch and isinstance(weight, torch.Tensor) and x.dtype == trt.float16
 
 

@@ -17,7 +17,7 @@ from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.reducing import keeping_nans
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import CONVOLUTIONS, overloads
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
 from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -28,7 +28,8 @@ from trt_patches.upstream.registry import decompose_first
 PATCH = Patch(
     fault="Adaptive pooling is wrong when the sizes do not divide, and fails when they are "
     "dynamic. Unbatched inputs and dynamic channels fail. `ceil_mode`, dilation and a divisor run "
-    "in PyTorch. On TensorRT-RTX a very long window reads memory out of bounds.",
+    "in PyTorch. Max pooling drops a NaN. On TensorRT-RTX a very long window reads memory out of "
+    "bounds.",
     fix="Gathers each window along an axis and reduces it.",
     symptoms=(
         "Last 2 dimensions can't be dynamic for adaptive_avg_pool2d",
@@ -120,16 +121,30 @@ def avg_pool(
     return x / divisor_override if divisor_override else x
 
 
+def _adaptive(x: Tensor, axis: int, count: Size) -> _Windows:
+    size = x.shape[axis]
+    number = iota(x.net, count).cast(torch.int64).unsqueeze(1)
+    start, stop = number * size // count, ((number + 1) * size + (count - 1)) // count
+    places = start + iota(x.net, ceil_div(size, count) + 1).cast(torch.int64)
+    return _Windows(places, places < stop)
+
+
 def adaptive_avg_pool(call: Call, x: Tensor, output_size: Sequence[Size]) -> Tensor:
     x = x.cast(torch.float32)
     for axis, count in enumerate(output_size, x.rank - len(output_size)):
-        size = x.shape[axis]
-        number = iota(call.net, count).cast(torch.int64).unsqueeze(1)
-        start, stop = number * size // count, ((number + 1) * size + (count - 1)) // count
-        places = start + iota(call.net, ceil_div(size, count) + 1).cast(torch.int64)
-        windows = _Windows(places, places < stop)
+        windows = _adaptive(x, axis, count)
         x = _pooled(x, axis, windows, False) / _count(windows.inside, axis, x.rank)
     return x
+
+
+def adaptive_max_pool(call: Call, x: Tensor, output_size: Sequence[Size]) -> tuple[Tensor, None]:
+    for axis, count in enumerate(output_size, x.rank - len(output_size)):
+        x = _pooled(x, axis, _adaptive(x, axis, count), True)
+    return x, None
+
+
+def _reads_only_values(node: Node) -> bool:
+    return all(user.args[1:] == (0,) for user in node.users)
 
 
 def _are_short(*lengths: Any) -> bool:
@@ -148,11 +163,14 @@ def _suits_the_layer(rank: int, node: Node) -> bool:
     return is_batch and spelt_out and _are_short(given["kernel_size"], given["stride"])
 
 
-def _may_lose_nans(rank: int, node: Node) -> bool:
+def _may_lose_nans(node: Node) -> bool:
     """The layer does. Beside convolutions it stays even so, since they rely on its speed."""
     convolves = any(packet_of(other) in CONVOLUTIONS for other in node.graph.nodes)
-    x = value_of(node.args[0])
-    return _suits_the_layer(rank, node) and (convolves or x is None or not x.is_floating_point())
+    return convolves or not any(x.is_floating_point() for x in tensors_of(node.args[0]))
+
+
+def _max_suits_the_layer(rank: int, node: Node) -> bool:
+    return _suits_the_layer(rank, node) and _may_lose_nans(node)
 
 
 def _without_idle_rounding(
@@ -200,15 +218,23 @@ def _declines(rank: int, node: Node, settings: Any) -> str | None:
 
 def install(edits: Edits) -> None:
     for rank in (2, 3):
-        largest, mean, adaptive = overloads(
-            f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d"
+        largest, mean, adaptive, adaptive_max = overloads(
+            f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"
         )
         suits = functools.partial(_suits_the_layer, rank)
         declines = functools.partial(_declines, rank)
-        as_is = functools.partial(_may_lose_nans, rank)
+        as_is = functools.partial(_max_suits_the_layer, rank)
         register(edits, largest, functools.partial(max_pool, rank), declines, stock=as_is)
         register(edits, mean, functools.partial(avg_pool, rank), declines, stock=suits)
         register(edits, adaptive, adaptive_avg_pool, declines, stock=_divides_evenly)
+        register(
+            edits,
+            adaptive_max,
+            adaptive_max_pool,
+            declines,
+            takes=_reads_only_values,
+            stock=_may_lose_nans,
+        )
         decompose_first(edits, {mean: functools.partial(_without_idle_rounding, mean, rank)})
 
 
