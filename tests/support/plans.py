@@ -1,6 +1,7 @@
 """Known miscompiles, read off an engine, where TensorRT-RTX keeps its program as text."""
 
 import re
+from collections import defaultdict
 
 
 def _plans(compiled):
@@ -36,6 +37,18 @@ def misreads_a_transpose(compiled):
     stacks = [_field(line, "name") for line in _lines(compiled, "tensor") if is_stack(line)]
     views = (line for line in _lines(compiled, "sub_tensor") if _field(line, "base") in stacks)
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
+
+
+def confuses_groups(compiled):
+    """Convolutions that share a number of groups, and whose weights differ in shape.
+
+    That is a fault only with dynamic sizes.
+    """
+    shapes = defaultdict(set)
+    sizes = {_field(t, "name")[0]: _field(t, "dims") for t in _lines(compiled, "tensor|sub_tensor")}
+    for line in _lines(compiled, "corrltn|conv"):
+        shapes[_field(line, "nbr_groups")[0]].add(tuple(sizes[_field(line, "input")[1]]))
+    return any(len(found) > 1 for groups, found in shapes.items() if groups != "1")
 
 
 def loads_of_reductions(compiled):

@@ -11,7 +11,9 @@ import torch
 from torch.export import ExportedProgram
 
 from trt_patches.errors import one_line, strict
+from trt_patches.fx.outline import dynamic_engines
 from trt_patches.patching import installed
+from trt_patches.upstream.specialization import without_delay
 
 from . import compare as comparing
 from .arithmetic import Coarser, Wider
@@ -64,7 +66,7 @@ def verify(
     made_up = program and (samples is None if sizes is None else sizes)
     others = list(at_other_sizes(program, given[0])) if program and made_up else []
 
-    with preserved(eager, compiled) as weights:
+    with preserved(eager, compiled) as weights, without_delay(dynamic_engines(compiled)):
         judge = _Judge(eager, compiled, tolerance, compare)
         where = judge.survey(given[0], weights)
         results = [judge.run(f"sample {n}", sample) for n, sample in enumerate(given)]

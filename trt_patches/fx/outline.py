@@ -14,7 +14,7 @@ from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import OpOverload
 
 from .marks import REPLAYS_A_WRITE
-from .nodes import value_of
+from .nodes import is_dynamic, value_of
 
 _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
 
@@ -52,3 +52,15 @@ def _computes(node: Node) -> bool:
     return not (
         on_sizes or name == "getitem" or _BOOKKEEPING.match(name) or stock.runs_engine(node)
     )
+
+
+def dynamic_engines(compiled: object) -> list[torch.nn.Module]:
+    """Those of a partitioned module whose inputs can have more than one size."""
+    if not isinstance(compiled, GraphModule):
+        return []
+    return [
+        compiled.get_submodule(str(node.target))
+        for node in compiled.graph.find_nodes(op="call_module")
+        if stock.is_engine(str(node.target))
+        and any(is_dynamic(getattr(value, "shape", value)) for value in value_of(node.args))
+    ]

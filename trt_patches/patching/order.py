@@ -34,7 +34,7 @@ OUTERMOST_FIRST = {
     "safety_net": "the others see its parts spliced in, and it sees what they make of a node",
     "result_types": "it mends a result after all changes to the operands",
     "static_sizes": "it reads operands as the graph has them",
-    "convolution": "it casts operands that have their static sizes already",
+    "convolution": "the types are final, and it casts operands that have their static sizes",
     "integer_inputs": "it shares no operator with those below",
     "causal_mask": "it changes the finished layer, and those below only its operands",
     "hidden_rows": "it leaves the query, the key and the value to attention_heads",

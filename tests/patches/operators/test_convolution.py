@@ -1,10 +1,13 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, dim, loose, rand, seen
+from support import plans
+from support.harness import GPU, as_module, check, compile_model, dim, loose, on_device, rand, seen
 from torch import nn
 
+import trt_patches
 from trt_patches import upstream
+from trt_patches.fx.outline import dynamic_engines
 
 
 def test_a_dynamic_kernel_runs_in_pytorch():
@@ -43,15 +46,66 @@ def test_padding_before_a_convolution_that_runs_in_pytorch():
     )
 
 
+class Branches(nn.Module):
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = nn.ModuleList(layers)
+
+    def forward(self, x):
+        return [f((x[:, : f.in_channels] + n / 4).tanh()) for n, f in enumerate(self.layers)]
+
+
+def depthwise(*windows):
+    return Branches(*(nn.Conv2d(24, 24, n, padding=n // 2, groups=24) for n in windows))
+
+
+def batches(dtype=torch.float32):
+    return [(rand(n, 32, 12, 12).to(dtype),) for n in (3, 1, 2, 4)]
+
+
+BATCH = [{0: dim("b", 1, 4)}]
+ALIKE = {
+    "windows": lambda: depthwise(3, 5, 7, 5),
+    "widths": lambda: Branches(
+        *(nn.Conv2d(n, 2 * n, 3, groups=2, bias=False) for n in (4, 8, 32))
+    ).half(),
+    "transposed": lambda: Branches(*(nn.ConvTranspose2d(32, 16, n, groups=4) for n in (3, 5))),
+}
+
+
+@pytest.mark.skipif(not upstream.is_rtx(), reason="the fault is TensorRT-RTX's")
+@pytest.mark.parametrize("name", ALIKE)
+def test_grouped_convolutions_do_not_share_a_kernel(name):
+    model = ALIKE[name]()
+    samples = batches(model.layers[0].weight.dtype)
+    compiled = check(model, samples, BATCH, atol=0.02)
+    assert not plans.confuses_groups(compiled)
+    trt_patches.verify(as_module(model), compiled, [*map(on_device, samples)]).raise_if_failed()
+
+
+@pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="needs RTX 1.6")
+def test_without_the_patch_they_do_and_verify_sees_it():
+    trt_patches.apply(skip="convolution")
+    model, samples = as_module(depthwise(5, 7, 5, 7)), [*map(on_device, batches())]
+    compiled = compile_model(model, samples[0], BATCH)
+    if GPU:
+        assert not trt_patches.verify(model, compiled, samples)
+        [engine] = dynamic_engines(compiled)
+        assert engine.runtime_settings.dynamic_shapes_kernel_specialization_strategy == "lazy"
+    else:
+        assert plans.confuses_groups(compiled)
+        assert len(dynamic_engines(compiled)) == 1
+
+
 @pytest.mark.parametrize(
-    ("width", "dynamic", "declined"),
-    [(2, True, True), (6, True, True), (1, True, False), (4, True, False), (2, False, False)],
+    ("windows", "dtype", "dynamic"),
+    [((5, 5), torch.float32, BATCH), ((3, 5), torch.float16, BATCH), ((3, 5), torch.float32, None)],
+    ids=["one shape", "half", "static"],
 )
-def test_ragged_groups_with_dynamic_sizes_run_in_pytorch(width, dynamic, declined):
-    model = nn.Sequential(nn.Conv2d(2 * width, 8, 3, padding=1, groups=2), nn.ReLU()).half()
-    samples = [(rand(n, 2 * width, 16, 16).half(),) for n in ((3, 1, 4) if dynamic else (3,))]
-    left = ["convolution"] if declined and upstream.is_rtx() else []
-    check(model, samples, [{0: dim("b", 1, 4)}] if dynamic else None, pytorch=left, atol=0.02)
+def test_no_idle_groups_where_kernels_are_not_confused(windows, dtype, dynamic):
+    samples = batches(dtype)[: 4 if dynamic else 1]
+    compiled = check(depthwise(*windows).to(dtype), samples, dynamic, atol=0.02)
+    assert "convolution" not in compiled.meta["trt_patches"]["changed_by"]
 
 
 def test_a_computed_transposed_kernel_of_one_axis():
@@ -80,6 +134,7 @@ def test_transposed_in_bfloat16():
     check(nn.ConvTranspose2d(4, 4, 3, 2, 1).bfloat16(), [(rand(1, 4, 5, 5).bfloat16(),)])
 
 
-def test_patches_of_an_image_are_added_up_in_float32():
-    check(nn.Conv2d(3, 64, 16, 16).half(), [(rand(3, 3, 48, 96).half(),)])
+@pytest.mark.parametrize("stride", [16, 10])
+def test_patches_of_an_image_are_added_up_in_float32(stride):
+    check(nn.Conv2d(3, 64, 16, stride).half(), [(rand(3, 3, 48, 96).half(),)])
     assert [layer.output for layer in seen.of_kind("CONVOLUTION")] == [torch.float32]

@@ -24,13 +24,17 @@ from trt_patches.upstream import interpreter
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.registry import decompose_first
 
+from .groups import tell_apart
+
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed one is "
     "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
     "TensorRT-RTX, in bfloat16 or with both a stride and a dilation. There an image's patches are "
-    "also added up in float16. With dynamic sizes, groups of two channels can be wrong. "
+    "also added up in float16. With dynamic sizes, two with as many groups but other weights, as "
+    "in EfficientNet and ResNeXt, are wrong once warmed up. "
     "From 2.14, a dynamic amount of padding before one crashes.",
-    fix="Pads afterwards, works in float32, and leaves the rest of those to PyTorch.",
+    fix="Pads afterwards, works in float32, adds idle groups, and leaves the rest of those to "
+    "PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",
         "Number of output channels in deconvolution must be greater than 0",
@@ -41,26 +45,14 @@ PATCH = Patch(
 aten = torch.ops.aten
 
 
-def _are_ragged(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """Groups that are neither depthwise nor a multiple of four channels wide.
-
-    Beside other convolutions, the kernel that is specialized for the sizes of a call can leave
-    half of the result unwritten. That has been seen for a width of 2, and not for 1 or 4.
-    """
-    width = int(weight.shape[1])
-    return upstream.is_rtx() and is_dynamic(tuple(x.shape)) and width > 1 and width % 4 != 0
-
-
 def _beyond_the_layer(node: Node, settings: Any) -> str | None:
     if node.target is not aten.convolution.default or len(tensors_of(node.args[:2])) < 2:
         return None
-    x, weight, _, stride, padding, dilation, transposed, extra, groups = value_of(node.args)
+    x, weight, _, stride, padding, dilation, transposed, extra, _ = value_of(node.args)
     if is_dynamic([x.shape[1], *weight.shape, *stride, *padding, *dilation, *extra]):
         return "its channels or its kernel are dynamic"
     if not x.is_floating_point():
         return "it convolves integers"
-    if not transposed and groups != 1 and _are_ragged(x, weight):
-        return "with dynamic sizes, TensorRT-RTX can be wrong for groups of this width"
     rank = x.dim() - 2
     if transposed and any(len(option) != rank for option in (stride, padding, dilation, extra)):
         return "one number stands for several axes"
@@ -148,12 +140,25 @@ def _fuse_padding(inner: Callable[..., Any], gm: GraphModule, settings: Any) -> 
     return gm
 
 
+def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    settings = args[0] if args else kwargs.get("settings")
+    converted = [
+        node
+        for node in gm.graph.find_nodes(op="call_function", target=aten.convolution.default)
+        if len(tensors_of(node.args[:2])) == 2
+        and not (_beyond_the_layer(node, settings) or is_named_for_pytorch(node, settings))
+    ]
+    journal.note(__name__, tell_apart(converted))
+    return inner(gm, *args, **kwargs)
+
+
 def install(edits: Edits) -> None:
     if upstream.has("fuse_padding"):
         edits.intercept(upstream.hook("fuse_padding"), _fuse_padding)
     if upstream.is_rtx():
         interpreter.observe(edits)
         edits.intercept(upstream.hook("interpreter").call_function, _in_float32)
+        edits.intercept(upstream.hook("post_lowering"), _lower)
     decompose_first(edits, {aten.convolution.default: _padded_afterwards})
     keep_in_pytorch(edits, _beyond_the_layer)
 
