@@ -95,6 +95,7 @@ _PLACES = {
         "dynamo.runtime._TRTEngine:TRTEngine.setup_input_tensors "
         "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule.setup_input_tensors"
     ),
+    "runtime_cache": "runtime._runtime_cache:RuntimeCache",
     "cache_key": "dynamo._engine_cache:BaseEngineCache.get_hash",
     "exporter": "dynamo._exporter:",
     "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
@@ -121,6 +122,7 @@ _SINCE = {
     "item_source": "2.12",
     "plugin_is_loaded": "2.12",
     "rewrite_negative_bounds": "2.13",
+    "runtime_cache": "2.13",
     "rewrite_slice_scatter": "2.14",
     "fuse_padding": "2.14",
     "lift_buffers": "2.14",

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch._C import DisableTorchFunction as without_function_modes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Graph
@@ -39,6 +40,7 @@ __all__ = [
     "tree_map_only",
     "tree_structure",
     "tree_unflatten",
+    "without_function_modes",
 ]
 
 # Operators and graphs
