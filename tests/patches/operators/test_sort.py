@@ -53,7 +53,9 @@ def test_a_row_of_nans_or_of_infinities_gives_each_place_once():
 def test_integers_are_ranked_exactly(dtype):
     top, bottom = torch.iinfo(dtype).max, torch.iinfo(dtype).min
     x = torch.tensor([[top - 1, bottom, top, 0, bottom + 1, top - 2]], dtype=dtype)
-    check(lambda x: (*x.sort(), *x.sort(1, True), *x.topk(2)), [(x,)], ours="sort topk")
+    check(
+        lambda x: (*x.sort(), *x.sort(1, True), *x.topk(2), *x[0].topk(2)), [(x,)], ours="sort topk"
+    )
 
 
 def test_too_many_results_or_a_dynamic_number_run_in_pytorch():

@@ -14,7 +14,7 @@ from trt_patches.conversion.operands import engine_dtype, is_type_recorded
 from trt_patches.conversion.register import current_net
 from trt_patches.network import wrap
 from trt_patches.patching import journal
-from trt_patches.patching.case import Case, rows
+from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
@@ -57,4 +57,5 @@ def install(edits: Edits) -> None:
 
 
 def cases() -> list[Case]:
-    return [Case("indices of topk, scaled up", lambda x: x.topk(2).indices * 2**30, rows()[:1])]
+    sample = (torch.randperm(24).view(6, 4),)
+    return [Case("indices of topk, scaled up", lambda x: x.topk(2).indices * 2**30, [sample])]

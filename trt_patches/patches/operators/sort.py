@@ -63,9 +63,15 @@ def _declines(node: Node, settings: Any) -> str | None:
     return None if 0 < count <= _MOST else f"the top-k layer gives 1 to {_MOST} results"
 
 
+def _ranks_rows_of_integers(node: Node) -> bool:
+    return any(
+        x.dim() > 1 and x.dtype in (torch.int32, torch.int64) for x in tensors_of(node.args[0])
+    )
+
+
 def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.sort.default, sort, _declines)
-    register(edits, torch.ops.aten.topk.default, topk, _declines)
+    register(edits, torch.ops.aten.topk.default, topk, _declines, stock=_ranks_rows_of_integers)
 
 
 def cases() -> list[Case]:
