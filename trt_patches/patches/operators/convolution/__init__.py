@@ -31,7 +31,7 @@ PATCH = Patch(
     "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
     "TensorRT-RTX, in bfloat16 or with both a stride and a dilation. There an image's patches are "
     "also added up in float16. With dynamic sizes, two with as many groups but other weights, as "
-    "in EfficientNet and ResNeXt, are wrong once warmed up. "
+    "in EfficientNet and ResNeSt, are wrong once warmed up. "
     "From 2.14, a dynamic amount of padding before one crashes.",
     fix="Pads afterwards, works in float32, adds idle groups, and leaves the rest of those to "
     "PyTorch.",
