@@ -21,6 +21,7 @@ GUARDED = {
     "precision_is_set",
     "OBEY_PRECISION_CONSTRAINTS",
     "ComputeCapability",
+    "dynamic_shapes_kernel_specialization_strategy",
     "CausalMaskKind",
     "causal_kind",
     "LOWER_RIGHT",
