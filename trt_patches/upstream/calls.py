@@ -19,6 +19,11 @@ def by_name(point: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
     return {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
 
 
+def lowering_settings(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """From the arguments of `post_lowering` that follow the graph. None if they were left out."""
+    return args[0] if args else kwargs.get("settings")
+
+
 def is_torchscript(module: Any) -> bool:
     return isinstance(module, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
 

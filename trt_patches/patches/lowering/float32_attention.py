@@ -24,6 +24,7 @@ from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.calls import lowering_settings
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 
 PATCH = Patch(
@@ -74,7 +75,7 @@ def _is_in_float32(node: Node) -> bool:
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    settings = args[0] if args else kwargs.get("settings")
+    settings = lowering_settings(args, kwargs)
     if settings and settings.disable_tf32 and upstream.always_takes_tf32():
         for node in [node for node in gm.graph.nodes if packet_of(node) in ATTENTION]:
             result = only_result(node)

@@ -20,6 +20,7 @@ from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.calls import lowering_settings
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 
 PATCH = Patch(
@@ -88,7 +89,7 @@ def attend(
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    settings = args[0] if args else kwargs.get("settings")
+    settings = lowering_settings(args, kwargs)
     for node in list(gm.graph.nodes):
         found = attention_at(node)
         if found and found.heads > found.groups and not is_named_for_pytorch(node, settings):

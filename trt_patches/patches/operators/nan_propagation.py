@@ -26,6 +26,7 @@ PATCH = Patch(
 )
 
 Bound = Tensor | float | Dim | None
+_ACTIVATIONS = packets("clamp hardsigmoid")
 
 
 def _picked(
@@ -71,9 +72,7 @@ def _follows_a_convolution(node: Node, steps: int = 8) -> bool:
 
 def _is_ours(node: Node) -> bool:
     """Not ReLU6 and its like in a convolution's kernel, which a select would split in two."""
-    is_activation = (
-        packet_of(node) in packets("clamp hardsigmoid") and len(node.all_input_nodes) == 1
-    )
+    is_activation = packet_of(node) in _ACTIVATIONS and len(node.all_input_nodes) == 1
     return makes_floats(node) and not (is_activation and _follows_a_convolution(node))
 
 

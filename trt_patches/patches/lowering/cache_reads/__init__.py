@@ -24,6 +24,7 @@ from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.calls import lowering_settings
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 
 from . import products
@@ -142,7 +143,7 @@ def _rewrite(graph: Graph, settings: Any) -> bool:
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     writes = any(packet_of(node) in _WRITES for node in gm.graph.nodes)
-    if writes and _rewrite(gm.graph, args[0] if args else kwargs.get("settings")):
+    if writes and _rewrite(gm.graph, lowering_settings(args, kwargs)):
         journal.note(__name__)
         gm.graph.eliminate_dead_code()
         gm.recompile()

@@ -21,6 +21,7 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.calls import lowering_settings
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.registry import decompose_first
 
@@ -141,7 +142,7 @@ def _fuse_padding(inner: Callable[..., Any], gm: GraphModule, settings: Any) -> 
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    settings = args[0] if args else kwargs.get("settings")
+    settings = lowering_settings(args, kwargs)
     converted = [
         node
         for node in gm.graph.find_nodes(op="call_function", target=aten.convolution.default)
