@@ -1,4 +1,4 @@
-"""Runs the acceptance cases, the zoo or the operator sweep in parallel, and counts the verdicts.
+"""Runs the acceptance cases, the zoo, the operator sweep or generated programs, in parallel.
 
 With a GPU the engines run; without one they are built and evaluated. Exits with 1 if any is wrong
 or in error.
@@ -18,8 +18,11 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parent.parent))
 
+from support.harness import self_checking
 from support.pool import run_all
 from system.acceptance import judge as acceptance
+from system.programs import judge as programs
+from system.programs.generator import Program
 
 import trt_patches
 
@@ -28,11 +31,28 @@ def work(args, job):
     warnings.filterwarnings("error", ".*after a failure", trt_patches.PatchWarning)
     if args.stock:
         trt_patches.revert()
-    if args.suite != "operators":
-        return acceptance.judge(job, args.verify, args.exported)
-    from system import sweep  # OpInfo is slow to import
+    with self_checking(), warnings.catch_warnings(record=True) as caught:
+        verdict, detail = judge_of(args)(job)
+    mends = [str(w.message) for w in caught if "an engine disagreed" in str(w.message)]
+    return ("mended", mends[0]) if mends and verdict in ("ok", "fallback") else (verdict, detail)
 
-    return sweep.judge(job, args.seed)
+
+def judge_of(args):
+    if args.suite == "operators":
+        from system import sweep  # OpInfo is slow to import
+
+        return functools.partial(sweep.judge, seed=args.seed)
+    if args.suite == "programs":
+        return programs.judge
+    return functools.partial(acceptance.judge, verifies=args.verify, exported=args.exported)
+
+
+def seeds(text):
+    """Such as 0:300,512."""
+    spans = (part.partition(":") for part in text.split(","))
+    return [
+        str(n) for first, _, end in spans for n in range(int(first), int(end or int(first) + 1))
+    ]
 
 
 def jobs_of(suite):
@@ -47,21 +67,26 @@ def jobs_of(suite):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["cases", "zoo", "operators"])
+    parser.add_argument("suite", choices=["cases", "zoo", "operators", "programs"])
     parser.add_argument("-k", default="", metavar="REGEX", help="only those whose name matches")
     parser.add_argument("-j", type=int, default=os.cpu_count(), metavar="WORKERS")
     parser.add_argument("--stock", action="store_true", help="with the patches reverted")
     parser.add_argument("--verify", action="store_true", help="count false alarms of verify too")
     parser.add_argument("--exported", action="store_true", help="the zoo by dynamo.compile")
     parser.add_argument("--seed", type=int, default=0, help="picks OpInfo's samples")
+    parser.add_argument("--seeds", type=seeds, default="0:300", help="of programs, as in 0:9,47")
+    parser.add_argument("--show", action="store_true", help="print those programs, and run none")
     parser.add_argument("--seconds", type=float, help="start none after this long")
     parser.add_argument("--json", type=Path, help="each verdict is added to this file")
     parser.add_argument("--retry", action="store_true", help="skip what is ok in that file")
     args = parser.parse_args()
+    if args.show:
+        return print(*(Program(int(seed)).source() for seed in args.seeds), sep="\n")
 
     results = json.loads(args.json.read_text()) if args.json and args.json.exists() else {}
     done = {job for job, (verdict, _) in results.items() if args.retry and verdict == "ok"}
-    jobs = [job for job in jobs_of(args.suite) if re.search(args.k, job) and job not in done]
+    jobs = args.seeds if args.suite == "programs" else jobs_of(args.suite)
+    jobs = [job for job in jobs if re.search(args.k, job) and job not in done]
     if args.seconds:  # so that what has run by then is a fair sample
         random.Random(args.seed).shuffle(jobs)
     counts = collections.Counter()
@@ -72,7 +97,7 @@ def main():
         if args.json:
             args.json.write_text(json.dumps(dict(results), indent=0, sort_keys=True))
         if verdict not in ("ok", "unexportable"):
-            print(f"{verdict:9}{job}: {detail}", flush=True)
+            print(f"{verdict:9}{job}: {detail[:400]}", flush=True)
 
     function = functools.partial(work, args)
     run_all(function, jobs, record, args.j, 180, time.monotonic() + (args.seconds or 1e9))

@@ -1,5 +1,6 @@
 """One way to compile for every test. A GPU runs the engine; otherwise the evaluator stands in."""
 
+import contextlib
 import copy
 import importlib
 import os
@@ -18,6 +19,7 @@ from trt_patches.diagnose.placement import placement
 from trt_patches.patching.case import Function
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import offline
+from trt_patches.upstream.compiled import why_it_cannot_run
 
 ROOT = Path(__file__).parents[2]
 GPU = torch.cuda.is_available()
@@ -81,6 +83,15 @@ def _defined(inner, owner):
 
 _edits.intercept(importlib.import_module("trt_patches.conversion.register")._convert, _converted)
 _edits.intercept(upstream.hook("interpreter")._construct_trt_network_def, _defined)
+
+
+@contextlib.contextmanager
+def self_checking():
+    """With no GPU, `self_check` is skipped. Inside this, it checks the evaluator instead."""
+    with Edits() as edits:
+        if not GPU:
+            edits.intercept(why_it_cannot_run, lambda inner, settings: None)
+        yield
 
 
 def dim(name="n", low=2, high=64):

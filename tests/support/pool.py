@@ -1,5 +1,6 @@
 """Runs many jobs in worker processes, so that a crash or a hang costs only one of them."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -61,6 +62,7 @@ def _serve(function, pipe):
 
     from .harness import DEVICE
 
+    gc.freeze()  # each compile collects garbage, and would walk all that has been imported
     pipe.send("ready")
     while True:
         job = pipe.recv()

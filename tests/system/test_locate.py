@@ -13,6 +13,7 @@ from support.harness import (
     export,
     on_device,
     rand,
+    self_checking,
     torch_tensorrt,
     upstream,
 )
@@ -145,6 +146,20 @@ def test_repair_of_two_faults_gives_options_to_paste():
     torch.testing.assert_close((module(X), again(X)), (model(X), model(X)))
 
 
+@pytest.mark.usefixtures("_sigmoid_is_tanh")
+def test_a_module_and_its_ranges_are_enough_and_the_self_check_hides_nothing():
+    model = as_module(Block(True))
+    spec = torch_tensorrt.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(16, 8))
+    with self_checking():
+        found = locate(model, [spec], progress=False, **OPTIONS)
+        module, report, options = repair(model, arg_inputs=[spec], progress=False, **OPTIONS)
+        again = torch_tensorrt.compile(model, inputs=[spec], **options)
+    assert (found.operator, found.avoided) == ("aten.sigmoid.default", True)
+    assert (len(report.samples), report.pytorch_ops) == (4, ("aten.sigmoid.default",))
+    x = rand(16, 8).to(DEVICE)
+    torch.testing.assert_close((module(x), again(x)), (model(x), model(x)), atol=1e-2, rtol=0)
+
+
 def test_repair_keeps_only_the_overflowing_layers_in_float32():
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(3)), nn.LayerNorm(8), nn.Linear(8, 8))
     model[1].weight.mul_(1e3)
@@ -174,7 +189,9 @@ def test_bad_arguments():
     program = export(as_module(Block(True)), (X,))
     for function in (locate, repair):
         with pytest.raises(TypeError, match=r"torch\.export"):
-            function(Block(True), (X,))
+            function("model.pt2", (X,))
+        with pytest.raises(TypeError, match="needs the model's inputs"):
+            function(program)
         with pytest.raises(ValueError, match="rtol"):
             function(program, (X,), rtol=-1)
         with pytest.raises(ValueError, match="enabled_precisions"):

@@ -15,6 +15,7 @@ from support.harness import (
     on_device,
     rand,
     torch_tensorrt,
+    upstream,
 )
 from torch import nn
 
@@ -107,8 +108,12 @@ def test_samples_as_people_pass_them(samples, count):
 def test_bad_arguments():
     with pytest.raises(ValueError, match="no samples"):
         verify(torch.relu, torch.relu, [])
-    with pytest.raises(ValueError, match="exported program"):
+    with pytest.raises(ValueError, match="does not know its sizes"):
         verify(torch.relu, torch.relu, X, sizes=True)
+    with pytest.raises(ValueError, match="pass samples"):
+        verify(torch.relu, torch.relu)
+    with pytest.raises(TypeError, match="not both"):
+        verify(torch.relu, torch.relu, X, inputs=[X])
     for limits in ({"rtol": math.nan}, {"atol": -1e-3}):
         with pytest.raises(ValueError, match="must be zero or more"):
             verify(torch.relu, torch.relu, X, **limits)
@@ -125,18 +130,63 @@ def test_other_sizes_of_an_exported_program():
     report = verify(program, compiled)
     assert report, report
     assert [s.inputs.split("]")[0] for s in report.samples] == [
-        f"float32[{n}, 8" for n in (4, 4, 40, 22)
+        f"float32[{n}, 8" for n in (4, 4, 22, 40)
     ]
     assert not verify(program, lambda x, y: compiled(x, y) + (len(x) == 40))
 
 
-def test_a_size_at_which_the_indices_are_invalid_is_skipped():
-    program = export(
-        as_module(lambda x, i: x[i]), on_device((X, torch.tensor([3]))), [{0: dim()}, None]
-    )
+def test_indices_are_made_up_where_the_samples_are_invalid_and_else_the_size_is_skipped():
+    inputs = on_device((X, torch.tensor([3])))
+    program = export(as_module(lambda x, i: x[i]), inputs, [{0: dim()}, None])
+    assert not any(sample.skipped for sample in verify(program, program.module()).samples)
+    program = export(as_module(lambda x, i: x[i * 0 + 3]), inputs, [{0: dim()}, None])
     report = verify(program, program.module())
     assert report
     assert [s.label for s in report.samples if s.skipped] == ["smallest"]
+
+
+class Embeds(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(30, 8)
+
+    def forward(self, ids, mask):
+        return self.table(ids) * mask[..., None]
+
+
+@pytest.mark.parametrize("spelling", ["specs", "inputs", "keywords", "sizes"])
+def test_a_module_is_verified_over_its_input_ranges(spelling):
+    model = as_module(Embeds())
+    ends = {"min_shape": (1, 2), "opt_shape": (2, 4), "max_shape": (4, 9)}
+    spec = torch_tensorrt.Input(**ends, dtype=torch.int64)
+    compiled = torch_tensorrt.compile(model, inputs=[spec, spec], **OPTIONS)
+    sample = on_device([torch.randint(30, (2, 4)), torch.ones(2, 4, dtype=torch.int64)])
+    given = {
+        "specs": {"samples": [spec, spec]},
+        "inputs": {"inputs": [spec, spec]},
+        "keywords": {"arg_inputs": [spec], "kwarg_inputs": {"mask": spec}},
+        "sizes": {"samples": [sample], "sizes": True},
+    }[spelling]
+    report = verify(model, compiled, **given)
+    assert report, report
+    shapes = [s.inputs.split("]")[0].removeprefix("int64[") for s in report.samples]
+    assert shapes == ["2, 4", "1, 2", "3, 5", "4, 9"]
+    compiled.register_forward_hook(lambda _, args, out: out * (len(out) < 4))
+    assert verify(model, compiled, **given).problems[0].startswith("largest")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="one strategy")
+@pytest.mark.parametrize(("strategy", "kind"), [("none", "first calls'"), ("eager", "specialized")])
+def test_both_kinds_of_kernels_are_judged(strategy, kind):
+    def spoil(engine, inputs, output):
+        in_use = engine.runtime_settings.dynamic_shapes_kernel_specialization_strategy
+        return output + (in_use == strategy)
+
+    compiled = compile_model(torch.cos, (X,), [{0: dim()}])
+    compiled.get_submodule("_run_on_acc_0").register_forward_hook(spoil)
+    assert kind in verify(torch.cos, compiled, X).problems[0]
+    torch.testing.assert_close(compiled(X), X.cos())
 
 
 def test_keys_count_and_their_order_does_not():

@@ -14,13 +14,15 @@ SOURCE = ROOT / "trt_patches"
 TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
 # What each package may import, besides itself and the modules in the root.
 BELOW = {
-    "patches": {"conversion", "network", "fx", "upstream", "patching"},
+    "patches": {"mending", "reference", "conversion", "network", "fx", "upstream", "patching"},
     "conversion": {"network", "fx", "upstream", "patching"},
     "network": set(),
     "fx": {"upstream"},
     "upstream": {"patching"},
     "patching": set(),
-    "diagnose": {"fx", "upstream", "patching"},
+    "mending": {"fx", "upstream"},
+    "reference": {"fx", "upstream"},
+    "diagnose": {"mending", "reference", "fx", "upstream", "patching"},
     "check": {"diagnose", "upstream", "patching"},
 }
 

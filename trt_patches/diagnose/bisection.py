@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,17 +10,18 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from trt_patches.fx.nodes import describe
+from trt_patches.fx.nodes import describe, module_path, operators, source_of
 from trt_patches.fx.spelling import operator_names
+from trt_patches.mending.search import first_failing
 from trt_patches.patching.values import several
+from trt_patches.reference.tolerance import Tolerance
 
 from .location import Location
-from .prefix import operators, prefix, whole
-from .samples import Sample
-from .tolerance import Tolerance
+from .prefix import prefix, whole
+from .ranges import exported, has_specs, over_ranges
+from .samples import Sample, however_spelled
 from .trials import FORCED, Outcome, Trials
 
-_MOST_SKIPS = 4  # in a row
 # They say where a model runs, or only ever make it more exact.
 _INNOCENT = (
     "device",
@@ -34,9 +33,11 @@ _INNOCENT = (
 
 
 def locate(
-    exported_program: ExportedProgram,
-    inputs: Any,
+    exported_program: ExportedProgram | torch.nn.Module,
+    inputs: Any = None,
     *,
+    arg_inputs: Any = None,
+    kwarg_inputs: Any = None,
     rtol: float | None = None,
     atol: float | None = None,
     progress: bool = True,
@@ -44,28 +45,36 @@ def locate(
 ) -> Location:
     """Tries the model without `options`, then bisects over its operators by compiling prefixes.
 
-    `inputs` is one sample on which the compiled model is wrong or fails to build, and `rtol` and
-    `atol` are those of `verify`. Progress goes to standard error.
+    The model is a module or an exported program. `inputs` is one sample on which it is wrong or
+    fails to build, or else its `Input` ranges, in which such a sample is sought. `rtol` and `atol`
+    are those of `verify`. Progress goes to standard error.
     """
-    check_program("locate", exported_program)
-    trials, sample = Trials("locate", Tolerance(rtol, atol), progress), Sample.of(inputs)
-    fault = find(trials, exported_program, sample, options)
+    trials = Trials("locate", Tolerance(rtol, atol), progress)
+    given = however_spelled(inputs, arg_inputs, kwarg_inputs)
+    program, samples = program_and_samples("locate", exported_program, given, None)
+    fault = find(trials, program, samples, options)
     if fault is None:
         return Location(trials.builds)
     if fault.node is None:
         return Location(trials.builds, fault.problem, options=fault.options, avoided=True)
     avoiding = extended(options, "torch_executed_ops", fault.operators)
-    remedy = trials.run("that operator in PyTorch", whole(exported_program), sample, avoiding)
+    remedy = trials.run("that operator in PyTorch", whole(program), samples, avoiding)
     return replace(
         fault.location(trials.builds), avoided=remedy.problem is None, remaining=remedy.problem
     )
 
 
-def check_program(caller: str, program: Any) -> None:
-    if not isinstance(program, ExportedProgram):
-        raise TypeError(
-            f"{caller} takes a result of torch.export.export, not {type(program).__name__}"
-        )
+def program_and_samples(
+    caller: str, model: Any, inputs: Any, sizes: bool | None
+) -> tuple[ExportedProgram, list[Sample]]:
+    """Unless `sizes` says otherwise, specs stand for all their sizes, and tensors for their own."""
+    if inputs is None:
+        raise TypeError(f"{caller} needs the model's inputs: one sample, or its `Input` ranges")
+    given = Sample.of(inputs)
+    program, are_specs = exported(caller, model, given), has_specs(given)
+    ends = are_specs if sizes is None else sizes
+    made = over_ranges(program, program.module(), given, ends) if are_specs or ends else []
+    return program, [given] * (not are_specs) + [each.sample for each in made if not each.refusal]
 
 
 def extended(options: Mapping[str, Any], name: str, more: Iterable[Any]) -> dict[str, Any]:
@@ -85,7 +94,7 @@ class Fault:
     def location(self, builds: int) -> Location:
         if self.node is None:
             return Location(builds, self.problem, options=self.options)
-        source, code = _source(self.node)
+        source, code = source_of(self.node)
         return Location(
             builds=builds,
             problem=self.problem,
@@ -102,18 +111,21 @@ class Fault:
 
 
 def find(
-    trials: Trials, program: ExportedProgram, sample: Sample, options: Mapping[str, Any]
+    trials: Trials, program: ExportedProgram, samples: Sequence[Sample], options: Mapping[str, Any]
 ) -> Fault | None:
     # An engine can be right at the first size that it is called with, and wrong at any other.
-    example = Sample.of(program.example_inputs) if program.example_inputs else sample
-    trials.earlier = [example] if program.range_constraints and str(example) != str(sample) else []
-    symptom = trials.run("the whole program", whole(program), sample, options)
+    example = samples[0]
+    if program.range_constraints and program.example_inputs:
+        example = Sample.of(program.example_inputs)
+    trials.earlier = [example] if str(example) != str(samples[0]) else []
+    symptom = trials.run("the whole program", whole(program), samples, options)
     if symptom.problem is None:
         return None
-    guilty = _guilty_options(trials, program, sample, options)
+    samples = samples[: symptom.failing + 1]
+    guilty = _guilty_options(trials, program, samples, options)
     if guilty and not any(map(is_about_precision, guilty)):
         return Fault(symptom.problem, guilty)
-    return replace(_bisect(trials, program, sample, options, symptom), options=guilty)
+    return replace(_bisect(trials, program, samples, options, symptom), options=guilty)
 
 
 def is_about_precision(option: str) -> bool:
@@ -122,7 +134,7 @@ def is_about_precision(option: str) -> bool:
 
 
 def _guilty_options(
-    trials: Trials, program: ExportedProgram, sample: Sample, options: Mapping[str, Any]
+    trials: Trials, program: ExportedProgram, samples: Sequence[Sample], options: Mapping[str, Any]
 ) -> tuple[str, ...]:
     """As few as must go for the model to be right. None, if it is wrong without them all."""
     suspects = [name for name in options if name not in _INNOCENT and name not in FORCED]
@@ -132,7 +144,7 @@ def _guilty_options(
     def is_right_without(dropped: list[tuple[str, ...]]) -> bool:
         names = [name for group in dropped for name in group]
         rest = {name: value for name, value in options.items() if name not in names}
-        return not trials.run(f"without {', '.join(names)}", whole(program), sample, rest).problem
+        return not trials.run(f"without {', '.join(names)}", whole(program), samples, rest).problem
 
     if not groups or not is_right_without(groups):
         return ()
@@ -145,49 +157,27 @@ def _guilty_options(
 def _bisect(
     trials: Trials,
     program: ExportedProgram,
-    sample: Sample,
+    samples: Sequence[Sample],
     options: Mapping[str, Any],
     symptom: Outcome,
 ) -> Fault:
-    nodes = operators(program)
+    nodes = operators(program.graph)
     if not nodes:
         raise ValueError(f"the program has no operators, yet {symptom.problem}")
-    good, bad, found = -1, len(nodes) - 1, symptom
-    skipped: set[int] = set()
-    streak = 0
-    while streak < _MOST_SKIPS and (left := [i for i in range(good + 1, bad) if i not in skipped]):
-        cut = left[len(left) // 2]
-        label = f"operators 1 to {cut + 1} of {len(nodes)}"
-        outcome = trials.run(label, prefix(program, nodes[cut]), sample, options)
-        streak = streak + 1 if outcome.crashed and not symptom.crashed else 0
-        if streak:  # the cut's own doing: the whole program builds
-            skipped.add(cut)
-        elif outcome.problem is None:
-            good = cut
-        else:
-            bad, found = cut, outcome
+    outcomes: dict[Node, Outcome] = {}
 
-    culprit = nodes[bad]
-    if found is symptom:
-        found = trials.run("the last operator", prefix(program, culprit), sample, options)
+    def fails(count: int) -> bool | None:
+        label, last = f"operators 1 to {count} of {len(nodes)}", nodes[count - 1]
+        outcome = outcomes[last] = trials.run(label, prefix(program, last), samples, options)
+        return None if outcome.crashed and not symptom.crashed else outcome.problem is not None
+
+    culprit, also_possible = first_failing(nodes, fails)
+    found = outcomes.get(culprit) or trials.run(
+        "the last operator", prefix(program, culprit), samples, options
+    )
     return Fault(
         str(found.problem or symptom.problem),
         node=culprit,
         operators=tuple(sorted(map(str, found.lowered or operator_names(culprit.target)))),
-        also_possible=tuple(node.name for node in nodes[good + 1 : bad]),
+        also_possible=tuple(node.name for node in also_possible),
     )
-
-
-def module_path(node: Node) -> str:
-    return str([("", ""), *node.meta.get("nn_module_stack", {}).values()][-1][0])
-
-
-def _source(node: Node) -> tuple[str | None, str | None]:
-    """The innermost frame that is not PyTorch's own."""
-    frames = re.findall(
-        r'File "(.+?)", line (\d+).*\n?(?! *File )(.*)', node.meta.get("stack_trace") or ""
-    )
-    theirs = [f for f in frames if not f[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
-    for file, line, code in (theirs or frames)[-1:]:
-        return f"{file}:{line}", code.strip()
-    return None, None

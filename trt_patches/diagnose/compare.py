@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from trt_patches.fx.nodes import brief
+from trt_patches.reference.tolerance import Tolerance
 
 from .leaves import Leaf
-from .tolerance import Tolerance
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.fx.marks import RECORD
-from trt_patches.fx.outline import operator_name, outline
+from trt_patches.fx.outline import dynamic_engines, operator_name, outline
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import compiled as stock
 
@@ -23,6 +23,7 @@ class Placement:
     half: torch.dtype | None  # the coarsest that autocast uses
     changed_by: tuple[str, ...] | None
     pytorch_nodes: tuple[tuple[str, str], ...]
+    dynamic_engines: tuple[Any, ...]
 
 
 def placement(compiled: Any, call: Callable[[], Any]) -> Placement:
@@ -33,12 +34,14 @@ def placement(compiled: Any, call: Callable[[], Any]) -> Placement:
     halves = filter(None, map(stock.half_type, found.engine_modules))
     modules = dict.fromkeys(module for root in roots for module in root.modules())
     records = [meta[RECORD] for m in modules if RECORD in (meta := vars(m).get("meta") or {})]
+    records = [record for record in records if "changed_by" in record]
     return Placement(
         found.engines,
         tuple(sorted(set(map(operator_name, found.pytorch_nodes)))),
         max(halves, key=lambda half: torch.finfo(half).eps, default=None),
         tuple(sorted({name for r in records for name in r["changed_by"]})) if records else None,
         tuple(entry for record in records for entry in record["pytorch_nodes"]),
+        tuple(engine for module in modules for engine in dynamic_engines(module)),
     )
 
 

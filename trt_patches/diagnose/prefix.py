@@ -24,11 +24,6 @@ aten = torch.ops.aten
 LAST = "trt_patches_last"  # in meta["custom"], which decomposition hands on
 
 
-def operators(program: ExportedProgram) -> list[Node]:
-    calls = (node for node in program.graph.nodes if node.op == "call_function")
-    return [node for node in calls if node.target is not operator.getitem and tensors_of(node)]
-
-
 def whole(program: ExportedProgram) -> ExportedProgram:
     """A copy, since compiling edits the graph."""
     graph, copies = Graph(), dict[Node, Node]()

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from trt_patches.errors import VerificationError
-from trt_patches.fx.nodes import describe
+from trt_patches.fx.nodes import describe, module_path
+from trt_patches.reference.tolerance import Tolerance
 
-from .bisection import check_program, extended, find, module_path
+from .bisection import extended, find, program_and_samples
 from .prefix import prefix, whole
 from .report import Report
-from .samples import Sample, at_other_sizes
-from .tolerance import Tolerance
+from .samples import Sample, however_spelled
 from .trials import Trials
 from .verification import Compare, verify
 
@@ -28,13 +29,15 @@ _MOST_MODULES = 3  # that are kept in float32 for one operator, before all its u
 class Repair(NamedTuple):
     module: Any
     report: Report
-    options: Options  # with these, `torch_tensorrt.dynamo.compile` gives that module
+    options: Options  # with these, a compile gives that module
 
 
 def repair(
-    program: ExportedProgram,
-    inputs: Any,
+    program: ExportedProgram | torch.nn.Module,
+    inputs: Any = None,
     *,
+    arg_inputs: Any = None,
+    kwarg_inputs: Any = None,
     sizes: bool = True,
     rtol: float | None = None,
     atol: float | None = None,
@@ -45,30 +48,29 @@ def repair(
     """Compiles with `options`, and adds to them until `verify` passes.
 
     A wrong node is kept in float32 if that is enough, and else runs in PyTorch. An option that is
-    at fault is dropped. `inputs` is one sample; the other keywords are those of `verify` and
-    `locate`. Raises `VerificationError`, with what it found, if nothing helps.
+    at fault is dropped. The model is a module or an exported program, and `inputs` is one sample or
+    its `Input` ranges. The other keywords are those of `verify` and `locate`. Raises
+    `VerificationError`, with what it found, if nothing helps.
     """
-    check_program("repair", program)
-    trials, given = Trials("repair", Tolerance(rtol, atol), progress), Sample.of(inputs)
-    samples = {"sample 0": given} | dict(at_other_sizes(program, given))
+    trials = Trials("repair", Tolerance(rtol, atol), progress)
+    given = however_spelled(inputs, arg_inputs, kwarg_inputs)
+    program, samples = program_and_samples("repair", program, given, sizes)
+    calls = [(sample.args, sample.kwargs) for sample in samples]
     search = _Search(trials, program)
     while True:
         trials.announce("the model")
-        module, problem = trials.compile(whole(program), given, options, [])
-        failing = given
+        module, problem = trials.compile(whole(program), samples[0], options, [])
+        failing = 0
         if problem is None:
-            sample = [(given.args, given.kwargs)]
-            report = verify(
-                program, module, sample, sizes=sizes, rtol=rtol, atol=atol, compare=compare
-            )
+            report = verify(program, module, calls, rtol=rtol, atol=atol, compare=compare)
             if report:
                 trials.say("agrees")
                 return Repair(module, report, options)
             problem = report.problems[0]
-            failing = next((samples[s.label] for s in report.samples if s.problems), given)
+            failing = next((n for n, result in enumerate(report.samples) if result.problems), 0)
         trials.say("fails" if module is None else "differs")
         del module  # its engines hold memory
-        options = search.improved(options, failing, problem)
+        options = search.improved(options, samples[: failing + 1], problem)
 
 
 class _Search:
@@ -77,9 +79,9 @@ class _Search:
         self._steps: list[str] = []
         self._in_float32: Counter[Any] = Counter()  # modules, by operator
 
-    def improved(self, options: Options, sample: Sample, problem: str) -> Options:
+    def improved(self, options: Options, samples: Sequence[Sample], problem: str) -> Options:
         """Each step drops an option or adds a name that is new, so the search ends."""
-        fault = find(self._trials, self._program, sample, options)
+        fault = find(self._trials, self._program, samples, options)
         if fault is None:
             raise self._failure(problem, "no operator or option is found at fault", options)
         if fault.node is None:
@@ -87,7 +89,7 @@ class _Search:
             return self._taken(f"dropped {', '.join(fault.options)}", rest)
         for advice, remedy in self._remedies(fault.node, fault.operators, options):
             cut = prefix(self._program, fault.node)
-            if remedy != options and not self._trials.run(advice, cut, sample, remedy).problem:
+            if remedy != options and not self._trials.run(advice, cut, samples, remedy).problem:
                 return self._taken(f"{describe(fault.node)}: {advice}", remedy)
         where = f"running {describe(fault.node)} in PyTorch does not help: {fault.problem}"
         raise self._failure(problem, where, options)

@@ -22,11 +22,15 @@ class SampleResult:
     comparisons: tuple[Comparison, ...] = ()
     error: str | None = None  # what the compiled model raised
     skipped: str | None = None  # why eager PyTorch refuses a size that we made up
+    kernels: str = ""  # where an engine has two kinds, those with which it differs
 
     @property
     def problems(self) -> list[str]:
         found = [f"{c.what}: {c.problem}" for c in self.comparisons if c.problem]
-        return [f"raised {self.error}"] if self.error else found
+        found = [f"raised {self.error}"] if self.error else found
+        return [
+            f"{problem} (with {self.kernels})" if self.kernels else problem for problem in found
+        ]
 
     def __str__(self) -> str:
         largest = max((c.max_error or 0 for c in self.comparisons), default=0)

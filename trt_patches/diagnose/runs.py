@@ -48,6 +48,10 @@ class Runs:
         self._written = weights.restore()
         self._start = self._level()
 
+    def rewind(self) -> None:
+        """Forgets the history of each side."""
+        self._states.clear()
+
     def trial(self, side: Side, sample: Sample, probe: Any = None) -> None:
         """A call that is no part of the side's history."""
         self._states.get(side, self._start).restore()

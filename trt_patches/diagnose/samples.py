@@ -1,25 +1,17 @@
-"""Inputs as people pass them, and the same inputs at other sizes."""
+"""Inputs as people pass them."""
 
 from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export import ExportedProgram
 
 from trt_patches.fx.nodes import brief
-from trt_patches.upstream.pytorch import (
-    expression_of,
-    shape_env_of,
-    tree_flatten,
-    tree_leaves,
-    tree_map_only,
-    tree_unflatten,
-)
+from trt_patches.upstream.pytorch import tree_leaves, tree_map_only
 
 _CONTAINERS = (tuple, list, Mapping)
 
@@ -72,46 +64,11 @@ def _takes_one_argument(model: Callable[..., Any]) -> bool:
     return True
 
 
-def at_other_sizes(program: ExportedProgram, sample: Sample) -> Iterator[tuple[str, Sample]]:
-    """Data is cut or repeated rather than drawn, so that token ids and masks stay valid."""
-    order = program.call_spec.in_spec.child(1).context
-    leaves, spec = tree_flatten((sample.args, {name: sample.kwargs[name] for name in order}))
-    inputs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    recorded = [node.meta["val"] for node, entry in inputs if entry.kind.name == "USER_INPUT"]
-    if len(recorded) != len(leaves):
-        raise ValueError(
-            f"the program takes {len(recorded)} inputs, but the sample has {len(leaves)}"
-        )
-    shapes = [value.shape if isinstance(value, torch.Tensor) else [value] for value in recorded]
-    sizes = [size for shape in shapes for size in shape if isinstance(size, torch.SymInt)]
-    known = {
-        symbol: shape_env_of(size) for size in sizes for symbol in expression_of(size).free_symbols
-    }
-    choices = {symbol: _choices(program, symbol, env) for symbol, env in known.items()}
-    for label in ("smallest", "largest", "odd") if choices else ():
-        chosen = {symbol: options[label] for symbol, options in choices.items()}
-        resized = [
-            _resized(leaf, shape, chosen) for leaf, shape in zip(leaves, shapes, strict=True)
-        ]
-        yield label, Sample(*tree_unflatten(resized, spec))
-
-
-def _choices(program: ExportedProgram, symbol: Any, env: Any) -> dict[str, int]:
-    span = program.range_constraints[symbol]
-    low = max(int(span.lower), 1)
-    high = int(span.upper) if span.upper < 2**31 else 2 * int(env.size_hint(symbol))
-    return {"smallest": low, "largest": high, "odd": min((low + high) // 2 | 1, high)}
-
-
-def _resized(value: Any, shape: Iterable[Any], chosen: Mapping[Any, int]) -> Any:
-    for dim, size in enumerate(shape):
-        if isinstance(size, torch.SymInt):
-            length = int(expression_of(size).xreplace(chosen))
-            if not isinstance(value, torch.Tensor):
-                return length
-            value = value.index_select(
-                dim, torch.arange(length, device=value.device) % value.shape[dim]
-            )
-    return value
+def however_spelled(inputs: Any, arg_inputs: Any, kwarg_inputs: Any) -> Any:
+    """The entry points of Torch-TensorRT have three keywords for a model's inputs."""
+    if inputs is not None and arg_inputs is not None:
+        raise TypeError("pass the model's positional inputs once, as `inputs` or as `arg_inputs`")
+    if arg_inputs is None and kwarg_inputs is None:
+        return inputs
+    args = arg_inputs if inputs is None else inputs
+    return Sample.of(() if args is None else args).args, dict(kwarg_inputs or {})

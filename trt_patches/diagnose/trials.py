@@ -1,9 +1,9 @@
-"""Compiles variants of one program, and verifies each on one sample."""
+"""Compiles variants of one program, and verifies each."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,12 +13,14 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import is_out_of_memory, one_line
+from trt_patches.mending.policy import unchecked
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
+from trt_patches.reference.tolerance import Tolerance
 from trt_patches.upstream.pytorch import OpOverload, tree_map
 
 from .prefix import LAST
 from .samples import Sample
-from .tolerance import Tolerance
 from .verification import verify
 
 # Neither a short prefix nor a failing node may be left to PyTorch.
@@ -34,37 +36,43 @@ class Outcome:
     problem: str | None
     crashed: bool
     lowered: set[str]  # what the last operator of a prefix became
+    failing: int = 0  # the place of the first sample with a problem
 
 
 class Trials:
     def __init__(self, caller: str, tolerance: Tolerance, progress: bool) -> None:
         self._caller, self._tolerance, self._progress = caller, tolerance, progress
         self.builds = 0
-        self.earlier: list[Sample] = []  # run before each trial's sample, and not judged
+        self.earlier: list[Sample] = []  # run before each trial's samples, and not judged
 
     def run(
-        self, label: str, program: ExportedProgram, sample: Sample, options: Mapping[str, Any]
+        self,
+        label: str,
+        program: ExportedProgram,
+        samples: Sequence[Sample],
+        options: Mapping[str, Any],
     ) -> Outcome:
         self.announce(label)
         eager = program.module()
         lowered: list[GraphModule] = []
         problem: str | None
-        compiled, problem = self.compile(program, sample, {**options, **FORCED}, lowered)
-        crashed = problem is not None
+        compiled, problem = self.compile(program, samples[0], {**options, **FORCED}, lowered)
+        crashed, failing = problem is not None, 0
         if not crashed:
             if options.get("enable_autocast"):  # the stock one may return half precision
                 for module in (eager, compiled):
                     module.register_forward_hook(lambda _, args, result: tree_map(_widened, result))
             limits: dict[str, Any] = {"rtol": self._tolerance.rtol, "atol": self._tolerance.atol}
-            calls = [(each.args, each.kwargs) for each in (*self.earlier, sample)]
-            *_, result = verify(eager, compiled, calls, **limits).samples
+            calls = [(each.args, each.kwargs) for each in (*self.earlier, *samples)]
+            results = verify(eager, compiled, calls, **limits).samples[len(self.earlier) :]
+            failing = next((n for n, result in enumerate(results) if result.problems), 0)
+            result = results[failing]
             problem, crashed = next(iter(result.problems), None), result.error is not None
         self.say("fails" if crashed else "differs" if problem else "agrees")
         nodes = (node for gm in lowered for node in gm.graph.nodes)
         ops = (node.target for node in nodes if LAST in node.meta.get("custom", {}))
-        return Outcome(
-            problem, crashed, {f"torch.ops.{op}" for op in ops if isinstance(op, OpOverload)}
-        )
+        names = {f"torch.ops.{op}" for op in ops if isinstance(op, OpOverload)}
+        return Outcome(problem, crashed, names, failing)
 
     def compile(
         self,
@@ -81,7 +89,7 @@ class Trials:
 
         inputs = sample.copy()
         try:
-            with Edits() as edits:
+            with Edits() as edits, bound_to(unchecked, f"{self._caller} verifies the model"):
                 edits.intercept(upstream.hook("post_lowering"), watch)
                 compile_program = upstream.hook("dynamo.compile")
                 given = {"arg_inputs": inputs.args, "kwarg_inputs": inputs.kwargs}

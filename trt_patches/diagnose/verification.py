@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,19 +11,19 @@ import torch
 from torch.export import ExportedProgram
 
 from trt_patches.errors import one_line, strict
-from trt_patches.fx.outline import dynamic_engines
 from trt_patches.patching import installed
-from trt_patches.upstream.specialization import without_delay
+from trt_patches.reference.arithmetic import Coarser, Wider
+from trt_patches.reference.probe import Probe
+from trt_patches.reference.tolerance import Tolerance
+from trt_patches.upstream.specialization import kernels, kinds_of
 
 from . import compare as comparing
-from .arithmetic import Coarser, Wider
 from .placement import Placement, placement
-from .probe import Probe
+from .ranges import Sized, exported, has_specs, over_ranges
 from .report import Report, SampleResult
 from .runs import Effects, Model, Runs, Side
-from .samples import Sample, at_other_sizes, parse
+from .samples import Sample, however_spelled, parse
 from .snapshot import Weights, preserved
-from .tolerance import Tolerance
 
 Compare = Callable[[Any, Any], Any]
 _TF32_EPSILON = 2**-10  # engines multiply float32 matrices in TF32
@@ -34,6 +34,9 @@ def verify(
     compiled: Model,
     samples: Any = None,
     *,
+    inputs: Any = None,
+    arg_inputs: Any = None,
+    kwarg_inputs: Any = None,
     sizes: bool | None = None,
     rtol: float | None = None,
     atol: float | None = None,
@@ -42,39 +45,38 @@ def verify(
     """Compares outputs, inputs after the call, buffers and written parameters with eager PyTorch.
 
     `samples` is a list, each item a tuple of arguments, a dict of keywords or one tensor. They run
-    in order, so state carries over, and afterwards everything is as it was. An exported program
-    needs none: it has its example. `sizes` adds its smallest, its largest and an odd size, and is
-    on when there are no samples.
+    in order, so state carries over, and afterwards everything is as it was. In their place
+    it takes the `Input` specs that the model was compiled with, and makes data up. An exported
+    program needs neither: it has its example. `sizes` adds the smallest, the largest and an odd
+    size, and is on unless there are samples. Both kinds of TensorRT-RTX's kernels are judged.
 
     Integers must be equal. The error of floats against a run in wider precision may be about twice
     eager's own, unless `rtol` and `atol` set a limit as in `torch.isclose`. For the output,
     `compare(expected, actual)` may decide instead: it asserts, or returns a truth value or what is
     wrong.
     """
-    program = model if isinstance(model, ExportedProgram) else None
     eager: Model = model.module() if isinstance(model, ExportedProgram) else model
     tolerance = Tolerance(rtol, atol)
     if not callable(eager) or not callable(compiled):
         raise TypeError("verify takes a model or an exported program, and then a compiled module")
     if not (compare is None or callable(compare)):
         raise TypeError(f"compare must be a function of two outputs, not {compare!r}")
-    if program is None and (sizes or samples is None):
-        raise ValueError(
-            "pass samples, or as the model the exported program, which knows its sizes"
-        )
-    given = parse(program.example_inputs if program and samples is None else samples, eager)
-    made_up = program and (samples is None if sizes is None else sizes)
-    others = list(at_other_sizes(program, given[0])) if program and made_up else []
+    if (one := however_spelled(inputs, arg_inputs, kwarg_inputs)) is not None:
+        if samples is not None:
+            raise TypeError("pass either samples or the model's inputs, not both")
+        samples = [one]
+    wanted = _samples(model, eager, compiled, samples, sizes)
 
-    with preserved(eager, compiled) as weights, without_delay(dynamic_engines(compiled)):
+    with preserved(eager, compiled) as weights:
         judge = _Judge(eager, compiled, tolerance, compare)
-        where = judge.survey(given[0], weights)
-        results = [judge.run(f"sample {n}", sample) for n, sample in enumerate(given)]
-        for label, sample in others:
-            if refusal := judge.refusal(sample):
-                results.append(SampleResult(label, str(sample), skipped=refusal))
-            else:
-                results.append(judge.run(label, sample))
+        where = judge.survey(wanted[0].sample, weights)
+        passes = []
+        for kind in kinds_of(where.dynamic_engines):
+            with kernels(where.dynamic_engines, kind):
+                passes.append(judge.run_all(wanted, kind))
+    results = [
+        next((r for r in both if r.problems), both[-1]) for both in zip(*passes, strict=True)
+    ]
     return Report(
         tuple(results),
         where.engines,
@@ -85,6 +87,22 @@ def verify(
         pytorch_nodes=where.pytorch_nodes,
         needs_an_engine=strict(),
     )
+
+
+def _samples(
+    model: Any, eager: Model, compiled: Model, samples: Any, sizes: bool | None
+) -> list[Sized]:
+    is_program = isinstance(model, ExportedProgram)
+    if samples is None and not is_program:
+        raise ValueError("pass samples or `Input` ranges, or as the model an exported program")
+    given = parse(model.example_inputs if samples is None else samples, eager)
+    if has_specs(first := given[0]):
+        first = Sample.of(list(samples)) if len(given) > 1 else first  # one spec for each input
+        return over_ranges(exported("verify", model, first), eager, first, sizes is not False)
+    found = [Sized(f"sample {number}", sample) for number, sample in enumerate(given)]
+    if samples is None if sizes is None else sizes:
+        found += over_ranges(model if is_program else compiled, eager, first)
+    return found
 
 
 class _Judge:
@@ -140,12 +158,15 @@ class _Judge:
         self._references = []
         self._basis = f"an estimate of rounding from the types and the depth, since {reason}"
 
-    def refusal(self, sample: Sample) -> str | None:
-        try:
-            self._runs.trial(self._eager, sample, Probe())
-        except Exception as error:
-            return one_line(error)
-        return None
+    def run_all(self, samples: Sequence[Sized], kind: str) -> list[SampleResult]:
+        """From the state at the start."""
+        self._runs.rewind()
+        return [
+            SampleResult(each.label, str(each.sample), skipped=each.refusal)
+            if each.refusal
+            else replace(self.run(each.label, each.sample), kernels=kind)
+            for each in samples
+        ]
 
     def run(self, label: str, sample: Sample) -> SampleResult:
         want = self._runs.effects(self._eager, sample)

@@ -3,4 +3,5 @@
 REPLAYS_A_WRITE = "trt_patches_write"  # the node repeats a write of the model behind the engines
 DECLINED = "trt_patches_declined"  # why the node runs in PyTorch
 RECORD = "trt_patches"  # of a compiled module: what the patches did, in plain values
+SPANS = "trt_patches_spans"  # of a compiled module: the least and greatest value of each symbol
 WRITES = "trt_patches_writes"  # of a compiled module: places of the inputs that it writes to

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
+import os
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from trt_patches.upstream.pytorch import (
@@ -45,6 +47,12 @@ def tensors_of(argument: Any) -> list[torch.Tensor]:
         parts = argument.values() if isinstance(argument, dict) else argument
         return [tensor for part in parts for tensor in tensors_of(part)]
     return [argument] if isinstance(argument, torch.Tensor) else []
+
+
+def operators(graph: Graph) -> list[Node]:
+    """The nodes that compute tensors, in order."""
+    calls = (node for node in graph.nodes if node.op == "call_function")
+    return [node for node in calls if node.target is not operator.getitem and tensors_of(node)]
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -124,6 +132,21 @@ def describe(node: Node) -> str:
     parts = [brief(value) for value in value_of(node.args)]
     parts += [f"{name}={brief(value)}" for name, value in value_of(node.kwargs).items()]
     return f"{node.name} = {node.target}({', '.join(parts)})"
+
+
+def module_path(node: Node) -> str:
+    return str([("", ""), *node.meta.get("nn_module_stack", {}).values()][-1][0])
+
+
+def source_of(node: Node) -> tuple[str | None, str | None]:
+    """The place and the code of the innermost frame that is not PyTorch's own."""
+    frames = re.findall(
+        r'File "(.+?)", line (\d+).*\n?(?! *File )(.*)', node.meta.get("stack_trace") or ""
+    )
+    theirs = [f for f in frames if not f[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
+    for file, line, code in (theirs or frames)[-1:]:
+        return f"{file}:{line}", code.strip()
+    return None, None
 
 
 def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:

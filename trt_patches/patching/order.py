@@ -31,6 +31,7 @@ OUTERMOST_FIRST = {
     "gated_bias": "its negations stand next to the activation, before any cast",
     "embedding_bag": "it marks nodes, which the passes above would make anew",
     "partition_edges": "it edits the partitioned graph as stock made it",
+    "self_check": "it checks the engines that the safety net leaves, and those above see it mend",
     "safety_net": "the others see its parts spliced in, and it sees what they make of a node",
     "result_types": "it mends a result after all changes to the operands",
     "static_sizes": "it reads operands as the graph has them",

@@ -15,6 +15,7 @@ from .versions import (
     release,
     release_of,
     tensorrt_at_least,
+    tensorrt_version,
 )
 
 __all__ = [
@@ -31,4 +32,5 @@ __all__ = [
     "release_of",
     "signature",
     "tensorrt_at_least",
+    "tensorrt_version",
 ]

@@ -50,3 +50,15 @@ def written_inputs(compiled: Any) -> set[str]:
     """Names of the inputs that the engines of a compiled module update in place."""
     tables = (getattr(module, "aliased_io", None) or {} for module in compiled.modules())
     return {name for table in tables for name, _ in table.values()}
+
+
+def writes_of(graph_module: Any, engine_module: Any) -> dict[int, Node]:
+    """For the place of each input that an engine updates, the node that has its new value."""
+    written = written_inputs(engine_module)
+    return {
+        place: write
+        for place, node in enumerate(graph_module.graph.find_nodes(op="placeholder"))
+        if node.name in written
+        for write in node.users
+        if write.args[:1] == (node,) and allowed(write)
+    }

@@ -39,3 +39,10 @@ def uses_old_frontend(call: Mapping[str, Any]) -> bool:
 def has_several_profiles(call: Mapping[str, Any]) -> bool:
     given = [call.get(name) for name in ("inputs", "arg_inputs", "kwarg_inputs")]
     return any(getattr(spec, "profiles", None) for spec in tree_leaves(given))
+
+
+def inputs_of(call: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The positional and the keyword inputs of the model."""
+    args = call.get("arg_inputs") if call.get("inputs") is None else call["inputs"]
+    args = () if args is None else tuple(args) if isinstance(args, Sequence) else (args,)
+    return args, dict(call.get("kwarg_inputs") or {})

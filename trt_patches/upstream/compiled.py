@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import re
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx import Node
+
+from .names import has, hook
+from .versions import is_rtx
 
 
 def is_engine(path: str) -> bool:
@@ -50,3 +56,54 @@ def shape_inputs(engine: Any) -> list[tuple[int, str]]:
     """The place and name of each input that is a size, of an engine in the Python runtime."""
     kinds = enumerate(engine.is_shape_inference_io.items())
     return [(place, name) for place, (name, is_size) in kinds if is_size]
+
+
+def could_not_start(error: BaseException) -> bool:
+    """Of an engine that was built. Some runtimes start it at once, and others at its first call."""
+    return bool(re.search(r"to create (TensorRT )?execution context", str(error)))
+
+
+def why_it_cannot_run(settings: Any) -> str | None:
+    """Of the engines that are built with these settings, in this process."""
+    if not torch.cuda.is_available():
+        return "there is no GPU"
+    targets = [tuple(t) for t in getattr(settings, "target_compute_capabilities", None) or ()]
+    own = torch.cuda.get_device_capability(device_of(settings))
+    if settings.enable_cross_compile_for_windows or (targets and own not in targets):
+        return "the engines are built for another machine"
+    if settings.strip_engine_weights:
+        return "the engines have no weights yet"
+    if getattr(settings, "release_weights_after_build", None):
+        return "PyTorch's weights are released"
+    if has("loads_engines_later") and hook("loads_engines_later")():
+        return "the engines stay on disk"
+    return None
+
+
+def device_of(settings: Any) -> torch.device:
+    device: torch.device = hook("torch_device")(settings.device)
+    return device
+
+
+def weakly_typed_in(settings: Any) -> list[torch.dtype]:
+    """The types in which TensorRT may compute whatever the graph says, through 2.12."""
+    is_weak = not getattr(settings, "use_explicit_typing", True) and not is_rtx()
+    return (
+        [t.to(torch.dtype, use_default=True) for t in settings.enabled_precisions]
+        if is_weak
+        else []
+    )
+
+
+@contextlib.contextmanager
+def any_profile(engine_module: Any) -> Iterator[None]:
+    """From 2.15 an engine may have several profiles, and uses the first unless it is told."""
+    if getattr(getattr(engine_module, "engine", None), "num_optimization_profiles", 1) == 1:
+        yield
+        return
+    state = engine_module.get_optimization_profile_state()
+    engine_module.set_optimization_profile("auto")
+    try:
+        yield
+    finally:
+        engine_module.restore_optimization_profile_state(state)

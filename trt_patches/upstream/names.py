@@ -18,6 +18,7 @@ _PLACES = {
     "features": "_features:ENABLED_FEATURES",
     "defaults": "dynamo._defaults:",
     "device": "_Device:Device",
+    "input": "_Input:Input",
     "settings": "dynamo._settings:CompilationSettings",
     "logger": "logging:_TRTLogger.log",
     # Entry points
@@ -95,6 +96,8 @@ _PLACES = {
         "dynamo.runtime._TRTEngine:TRTEngine.setup_input_tensors "
         "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule.setup_input_tensors"
     ),
+    "python_engine": "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule",
+    "loads_engines_later": "dynamo.runtime._offloaded_engines:defer_engine_setup_to_load",
     "runtime_cache": "runtime._runtime_cache:RuntimeCache",
     "cache_key": "dynamo._engine_cache:BaseEngineCache.get_hash",
     "exporter": "dynamo._exporter:",
@@ -132,6 +135,7 @@ _SINCE = {
     "inline_attention": "2.15",
     "may_skip_partitioning": "2.15",
     "branch_interpreter": "2.15",
+    "loads_engines_later": "2.15",
 }
 
 

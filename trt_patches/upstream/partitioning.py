@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
+
 from trt_patches.patching.edits import Edits
 
 from .names import has, hook
+from .pytorch import real_tensors
 
 
 def always_partition(edits: Edits) -> None:
@@ -19,13 +22,15 @@ def _never(inner: Any, gm: Any) -> bool:
     return False
 
 
-def forget_partition(partition: Any) -> None:
-    """The fast partitioner refuses nodes that carry the tag of an earlier split."""
-    for node in partition.graph.nodes:
-        vars(node).pop("tag", None)
-
-
 def is_named_for_pytorch(node: Any, settings: Any) -> bool:
     """Whether the user has put its operator in `torch_executed_ops`."""
     names = {hook("qualified_name")(node.target), node.target}
     return bool(names & set(getattr(settings, "torch_executed_ops", ())))
+
+
+def hold_folded_weights_on_cpu(partition: Any) -> None:
+    """Stock frees them once their engine is built, so nothing else has them on the GPU."""
+    with real_tensors():
+        for name, weight in list(partition.named_parameters(recurse=False)):
+            if name.startswith("_frozen_param") and weight.is_cuda:
+                setattr(partition, name, torch.nn.Parameter(weight.cpu(), requires_grad=False))

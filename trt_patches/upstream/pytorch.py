@@ -60,6 +60,13 @@ def codegen_of(graph: Graph) -> Any:
     return graph._codegen
 
 
+def user_inputs(program: Any) -> list[Any]:
+    """The placeholders of an exported program that are neither weights nor constants."""
+    nodes = program.graph.find_nodes(op="placeholder")
+    specs = zip(nodes, program.graph_signature.input_specs, strict=True)
+    return [node for node, spec in specs if spec.kind.name == "USER_INPUT"]
+
+
 # Symbolic sizes
 
 

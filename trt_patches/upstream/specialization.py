@@ -1,27 +1,68 @@
-"""The kernels that TensorRT-RTX compiles for the sizes of a call."""
+"""The two kinds of kernels that TensorRT-RTX runs for an engine with dynamic sizes.
+
+General kernels serve the first calls, while those for the sizes of a call are compiled in the
+background. Either kind can be wrong where the other is right.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import importlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .names import hook
+from .pytorch import replace_call
 from .versions import is_rtx
+
+FIRST, SPECIALIZED = "the first calls' kernels", "specialized kernels"
+_STRATEGY = "dynamic_shapes_kernel_specialization_strategy"
+
+
+def kinds_of(engine_modules: Iterable[Any]) -> tuple[str, ...]:
+    """For dynamic engines. There is one kind, with no name, unless they change their kernels."""
+    return (FIRST, SPECIALIZED) if any(map(_changes_kernels, engine_modules)) else ("",)
 
 
 @contextlib.contextmanager
-def without_delay(engine_modules: Iterable[Any]) -> Iterator[None]:
-    """By default they are made in the background, and general kernels serve the first calls."""
+def kernels(engine_modules: Iterable[Any], kind: str) -> Iterator[None]:
+    """Every call inside runs that kind."""
     with contextlib.ExitStack() as stack:
-        for module in engine_modules:
-            settings: Any = getattr(module, "runtime_settings", None)  # from 2.13
-            if (
-                is_rtx()
-                and settings
-                and settings.dynamic_shapes_kernel_specialization_strategy == "lazy"
-            ):
+        for module in filter(_changes_kernels, engine_modules if kind else ()):
+            if settings := getattr(module, "runtime_settings", None):  # from 2.13
                 stack.callback(setattr, module, "runtime_settings", settings)
-                module.runtime_settings = settings.merge(
-                    dynamic_shapes_kernel_specialization_strategy="eager"
-                )
+                strategy = "none" if kind == FIRST else "eager"
+                module.runtime_settings = settings.merge(**{_STRATEGY: strategy})
+            elif kind == SPECIALIZED:  # before that, the first call at a size gets general ones
+                stack.callback(replace_call, module, None)
+                replace_call(module, _specializing_twin(module))
         yield
+
+
+def _changes_kernels(module: Any) -> bool:
+    if not is_rtx() or getattr(module, "engine", None) is None:
+        return False
+    settings = getattr(module, "runtime_settings", None) or module.settings
+    return bool(getattr(settings, _STRATEGY, "lazy") == "lazy")
+
+
+def _specializing_twin(module: Any) -> Any:
+    """The same engine in the Python runtime, whose execution context can be replaced."""
+    inputs = getattr(module, "input_names", None) or module.input_binding_names
+    outputs = getattr(module, "output_names", None) or module.output_binding_names
+    twin = hook("python_engine")(
+        module.serialized_engine,
+        inputs,
+        outputs,
+        settings=module.settings,
+        requires_output_allocator=module.requires_output_allocator,
+    )
+    if module.settings.lazy_engine_init:
+        twin.setup_engine()
+    strategies = importlib.import_module("tensorrt").DynamicShapesKernelSpecializationStrategy
+    config = twin.engine.create_runtime_config()
+    setattr(config, _STRATEGY, strategies.EAGER)
+    twin.context = None  # its memory goes first
+    twin.context = twin.engine.create_execution_context(config)
+    twin.runtime_config = config  # the context does not keep it alive
+    return twin

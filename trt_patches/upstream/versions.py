@@ -28,6 +28,10 @@ def is_rtx() -> bool:
     return bool(importlib.import_module("torch_tensorrt").ENABLED_FEATURES.tensorrt_rtx)
 
 
+def tensorrt_version() -> str:
+    return f"{'RTX ' * is_rtx()}{importlib.import_module('tensorrt').__version__}"
+
+
 def tensorrt_at_least(version: str) -> bool:
     """In standard TensorRT's numbering, for TensorRT-RTX too."""
     return base_version(importlib.import_module("tensorrt").__version__) >= Version(version)

@@ -55,7 +55,8 @@ def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     found = outline([compiled])
     nodes = [(describe(node), _reason(node)) for node in found.pytorch_nodes]
     record = {"changed_by": [], "engines": found.engines, "pytorch_nodes": nodes}
-    compiled.__dict__.setdefault("meta", {})[RECORD] = record
+    meta = compiled.__dict__.setdefault("meta", {})
+    record = meta[RECORD] = meta.get(RECORD, {}) | record
     _current.get([]).append(record)
     return compiled
 

@@ -16,6 +16,7 @@ from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
 from trt_patches import upstream
+from trt_patches.fx.marks import SPANS
 from trt_patches.fx.nodes import expression_bounds, is_dynamic
 from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.context import bound_to
@@ -157,6 +158,7 @@ def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
     names = list(inspect.signature(compiled.forward).parameters)
     if isinstance(compiled, GraphModule) and len(names) == len(layouts):
         spans = _spans(program, {} if has_several_profiles(call) else profiles)
+        compiled.meta[SPANS] = spans
         check = _InputCheck(names, layouts, _expectations(program), spans)
         compiled.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
     return compiled

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,20 +11,21 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
-from trt_patches.errors import ConversionError, strict, warn
+from trt_patches.errors import ConversionError, warn
 from trt_patches.fx.nodes import describe, named_in
+from trt_patches.mending.partition import Partition
+from trt_patches.mending.policy import must_raise
+from trt_patches.mending.search import first_failing
+from trt_patches.mending.splice import Split, splice
 from trt_patches.patching import journal
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
-from trt_patches.upstream.partitioning import forget_partition
-from trt_patches.upstream.pytorch import limit_symbol
+from trt_patches.upstream.compiled import could_not_start
 
 from . import detection
-from .bisection import first_failing
 from .models import cases as cases
-from .splice import Split, splice
 
 PATCH = Patch(
     fault="A converter that raises or a build that fails stops the compile. After an error that "
@@ -74,53 +74,39 @@ def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **re
     state = _current.get()
     try:
         return inner(module, inputs, settings=settings, **rest)
-    except ConversionError as error:
-        must_raise = settings.require_full_compilation or settings.pass_through_build_failures
-        if state is None or must_raise or strict() or detection.is_fatal(error):
+    except Exception as error:
+        is_tensorrts = isinstance(error, ConversionError) or could_not_start(error)
+        if state is None or not is_tensorrts or must_raise(settings) or detection.is_fatal(error):
             raise
         causes, said = getattr(error, "causes", None), str(error)
-
-    def builds(part: GraphModule) -> bool:
-        try:
-            inner(part, inputs, settings=settings, **rest | {"engine_cache": None})
-        except Exception as error:
-            if detection.is_fatal(error):
-                raise
-            return False
-        return True
-
-    causes = causes or _blamed_for_a_build(state, module, said, builds)
+    partition = Partition(module, inputs, settings, rest.get("engine_cache"))
+    causes = causes or _blamed_for_a_build(state, partition, said, inner)
     for node, cause in causes.items():
         node.meta[_FAILED] = cause
     state.causes |= causes
-    return Split(_split(module, inputs, settings, rest.get("engine_cache")))
+    return Split(partition.split())
 
 
 def _blamed_for_a_build(
-    state: _Compile, module: GraphModule, said: str, builds: Callable[[GraphModule], bool]
+    state: _Compile, partition: Partition, said: str, convert: Inner
 ) -> dict[Node, str]:
-    calls = [node for node in module.graph.nodes if node.op == "call_function"]
-    cause = said.partition("\n")[0][:500]
+    nodes = partition.operators
+
+    def fails(count: int) -> bool:
+        try:
+            partition.part(nodes[:count])[0].build(convert)
+        except Exception as error:
+            if detection.is_fatal(error):
+                raise
+            return True
+        return False
+
+    calls = [node for node in partition.module.graph.nodes if node.op == "call_function"]
     blamed = named_in(said, calls)
     if len(blamed) != 1 or "ForeignNode" in said:  # a fused kernel is named after its two ends
         state.searches += 1
-        blamed = calls if state.searches > _MOST_SEARCHES else [first_failing(module, builds)]
-    return dict.fromkeys(blamed, cause)
-
-
-def _split(module: GraphModule, inputs: Any, settings: Any, cache: Any) -> GraphModule:
-    """Compiles the partition as a model of its own, for the same ranges."""
-    for size, (_, _, most) in interpreter.profile_of(module, inputs):
-        limit_symbol(size, most)
-    forget_partition(module)
-    output = module.graph.output_node()
-    if isinstance(output.args[0], Node):  # a partition returns one result bare, and a model never
-        output.args = (output.args,)
-        module.recompile()
-    settings = copy.copy(settings)
-    settings.min_block_size = 1
-    parts: GraphModule = upstream.hook("compile_module")(module, inputs, {}, settings, cache)
-    return parts
+        blamed = calls if state.searches > _MOST_SEARCHES else [first_failing(nodes, fails).node]
+    return dict.fromkeys(blamed, said.partition("\n")[0][:500])
 
 
 def _has_failed(node: Node, settings: Any) -> str | None:

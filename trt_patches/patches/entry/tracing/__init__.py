@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -17,7 +17,7 @@ from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import by_name
+from trt_patches.upstream.calls import by_name, inputs_of
 from trt_patches.upstream.pytorch import (
     key_get,
     keystr,
@@ -53,9 +53,7 @@ class _Given:
     """The caller's inputs, before stock makes a tensor of each Python value."""
 
     def __init__(self, call: Mapping[str, Any]) -> None:
-        args = call.get("arg_inputs") if call.get("inputs") is None else call["inputs"]
-        args = () if args is None else tuple(args) if isinstance(args, Sequence) else (args,)
-        self.inputs = args, dict(call.get("kwarg_inputs") or {})
+        self.inputs = inputs_of(call)
         self.has_values = any(map(_is_value, tree_leaves(self.inputs)))
         self.are_fixed = False
 

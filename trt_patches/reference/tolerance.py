@@ -51,7 +51,7 @@ class Tolerance:
         if self.is_explicit:
             return Finding((got - want).abs() > (self.atol or 0) + (self.rtol or 0) * want.abs())
         wrong, ratios = torch.zeros_like(want, dtype=torch.bool), []
-        for band in _bands(want.abs()):
+        for band in bands(want.abs()):
             others = [reference[band].double() for reference in references]
             found = self._judge_band(want[band], got[band], others, precision)
             wrong[band] = found.wrong
@@ -61,13 +61,13 @@ class Tolerance:
     def _judge_band(
         self, want: Tensor, got: Tensor, references: list[Tensor], precision: torch.finfo
     ) -> Finding:
-        scale = _rms(want)
+        scale = rms(want)
         least = precision.smallest_normal * precision.eps if scale else _AROUND_ZERO
         slack = _LEAST_RELATIVE * (want.abs() + scale) + least
         if references:
             wide, *coarser = references
-            own = max(((run - wide).abs() for run in (want, *coarser)), key=_rms)
-            if _rms(own) <= _NO_REFERENCE * scale:
+            own = max(((run - wide).abs() for run in (want, *coarser)), key=rms)
+            if rms(own) <= _NO_REFERENCE * scale:
                 rounding = precision.eps / 3 * want.abs()
                 return _against(own.maximum(rounding), (got - wide).abs(), slack)
         steps = max(self.epsilon, precision.eps) / 2 * math.sqrt(1 + self.products)
@@ -77,12 +77,12 @@ class Tolerance:
 
 def _against(own: Tensor, error: Tensor, slack: Tensor, tail: float = 1) -> Finding:
     """Both as a whole, and for each element against the worst of eager's."""
-    typical = _rms(own)
+    typical = rms(own)
     count = _effective_count(own)
     limit = _LIMIT * (1 + 8 / count + 1 / math.sqrt(count))  # few errors are a poor sample
-    allowed = limit * typical + _rms(slack)
-    each = allowed if _rms(error) > allowed else 2 * limit * tail * own.max() + slack
-    return Finding(error > each, _rms(error) / (typical or _rms(slack)))
+    allowed = limit * typical + rms(slack)
+    each = allowed if rms(error) > allowed else 2 * limit * tail * own.max() + slack
+    return Finding(error > each, rms(error) / (typical or rms(slack)))
 
 
 def _effective_count(errors: Tensor) -> float:
@@ -92,7 +92,7 @@ def _effective_count(errors: Tensor) -> float:
     return min(len(errors), 3 * squares.sum().item() ** 2 / fourth) if fourth else len(errors)
 
 
-def _bands(sizes: Tensor) -> Iterator[Tensor]:
+def bands(sizes: Tensor) -> Iterator[Tensor]:
     """Huge values that stand apart, as a mask's do, are judged apart: they would hide the rest."""
     rest = torch.ones_like(sizes, dtype=torch.bool)
     while rest.any():
@@ -104,6 +104,6 @@ def _bands(sizes: Tensor) -> Iterator[Tensor]:
         rest = rest & ~band & apart
 
 
-def _rms(values: Tensor) -> float:
+def rms(values: Tensor) -> float:
     top = values.abs().max().item()  # the squares of float64's largest would overflow
     return top * (values / top).square().mean().sqrt().item() if 0 < top < math.inf else top

@@ -1,0 +1,153 @@
+"""Compiles a program at default settings, and compares it with a run in float64.
+
+It is wrong if its error is over ten times that of its peers: eager, float64 with inputs and weights
+moved by one rounding, and float16 where TF32 applies. This shares no code with `self_check`.
+"""
+
+import copy
+import re
+import sys
+import types
+import warnings
+
+import torch
+from support.harness import DEVICE, GPU, TARGET, torch_tensorrt
+from torch.utils._pytree import tree_leaves
+
+from trt_patches.fx.outline import dynamic_engines, operator_name, outline
+from trt_patches.upstream import specialization
+
+from .generator import Program
+
+LIMIT = 10
+REFUSED = "Constraints violated|ConstraintViolation|same symbolic dimension"
+
+
+def load(source):
+    program = sys.modules["program"] = types.ModuleType("program")
+    exec(source, vars(program))
+    return program
+
+
+def observe(model, samples, device, convert=lambda x: x):
+    """For each call, the outputs, inputs and buffers after it. Buffers carry over."""
+    seen = []
+    for sample in samples:
+        given = [(convert(x) if x.is_floating_point() else x).to(device, copy=True) for x in sample]
+        named = {f"output {i}": x for i, x in enumerate(tree_leaves(model(*given)))}
+        named |= {f"input {i}": x for i, x in enumerate(given)}
+        named |= {f"buffer {name}": x for name, x in model.named_buffers()}
+        seen.append({name: x.to("cpu", copy=True) for name, x in named.items()})
+    return seen
+
+
+def references(program, samples, tf32):
+    """For each call and tensor: eager's value, the exact one, and the error to be expected."""
+    unit = 2**-11 if tf32 else max(torch.finfo(program.DTYPE).eps / 2, 1e-5)
+
+    def build(dtype, device):
+        model = program.Model(dtype, torch.promote_types(dtype, torch.float32))
+        return model.to(program.DTYPE).to(device, dtype)
+
+    def in_type(dtype):
+        return observe(build(dtype, DEVICE), samples, DEVICE, lambda x: x.to(dtype))
+
+    def shake(x):
+        return x.double() * (1 + unit * torch.randn(x.shape))
+
+    exact = observe(build(torch.float64, "cpu"), samples, "cpu", torch.Tensor.double)
+    peers = [in_type(dtype) for dtype in [program.DTYPE] + [torch.float16] * tf32]
+    peers.append(observe(build(torch.float64, "cpu")._apply(shake), samples, "cpu", shake))
+    for i, call in enumerate(exact):
+        for name, want in call.items():
+            want = want.double()
+            errors = [(peer[i][name].double() - want).abs().max().item() for peer in peers]
+            assert sum(errors) < torch.inf, "eager is not finite"
+            call[name] = peers[0][i][name], want, max(*errors, unit * want.abs().max(), 1e-9)
+    return exact
+
+
+def problem_in(seen, expected):
+    """A buffer may be renamed, but its state shows in the next outputs."""
+    for i, (call, wanted) in enumerate(zip(seen, expected, strict=True)):
+        for name, (eager, exact, own) in wanted.items():
+            got = call.get(name)
+            if got is None and name.startswith("buffer"):
+                continue
+            if got is None or (got.shape, got.dtype) != (eager.shape, eager.dtype):
+                return f"call {i}, {name} has another shape or type"
+            error = (got.double() - exact).abs().max()
+            if not error <= LIMIT * own:
+                return f"call {i}, {name} is off by {error:.3g}, and its peers by {own:.3g}"
+    return None
+
+
+def compile_program(program, samples):
+    """Where PyTorch refuses the `Input` ranges it is exported by hand. None if that fails too."""
+    model, options = (
+        program.Model().to(DEVICE, program.DTYPE).eval(),
+        {"min_block_size": 1} | TARGET,
+    )
+    ends = list(zip(*samples[:3], strict=True))
+    specs = [
+        torch_tensorrt.Input(x.shape, dtype=x.dtype)
+        if a.shape == z.shape
+        else torch_tensorrt.Input(
+            min_shape=a.shape, opt_shape=x.shape, max_shape=z.shape, dtype=x.dtype
+        )
+        for x, a, z in ends
+    ]
+    try:
+        return torch_tensorrt.compile(model, inputs=specs, **options)
+    except Exception as error:
+        if not re.search(REFUSED, repr(error)):
+            raise
+    spans = [enumerate(zip(a.shape, z.shape, strict=True)) for _, a, z in ends]
+    dims = [{i: torch.export.Dim.DYNAMIC(min=a, max=z) for i, (a, z) in s if a != z} for s in spans]
+    example = tuple(x.to(DEVICE) for x in samples[0])
+    try:
+        exported = torch.export.export(model, example, dynamic_shapes=dims)
+        observe(copy.deepcopy(exported.module()), samples[:3], DEVICE)
+    except Exception:
+        return None
+    return torch_tensorrt.dynamo.compile(exported, inputs=example, **options)
+
+
+def judge(seed):
+    """The verdict and its detail. An error is raised.
+
+    Beside those of the acceptance cases there are `mended` (by `self_check`), `net` (by
+    `safety_net`), `unexportable`, and `skipped` where eager itself overflows.
+    """
+    source = Program(int(seed)).source()
+    program = load(source)
+    is_dynamic = len(set(program.SIZES)) > 1
+    kind = f"{str(program.DTYPE).removeprefix('torch.')} {'dynamic' if is_dynamic else 'static'}"
+    products = re.search(r"linear\(|conv|einsum| @ |attention", source)
+    samples = [program.inputs(*size) for size in program.SIZES * (1 + is_dynamic)]
+    try:
+        expected = references(program, samples, bool(GPU and products and "float32" in kind))
+    except Exception as error:
+        return "skipped", repr(error)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        compiled = compile_program(program, samples)
+    if compiled is None:
+        return "unexportable", kind
+    seen = observe(compiled, samples[:3], DEVICE)
+    with specialization.kernels(dynamic_engines(compiled), specialization.SPECIALIZED):
+        seen += observe(compiled, samples[3:], DEVICE)
+    if problem := problem_in(seen, expected):
+        return "wrong", f"{kind}: {problem}"
+    record = compiled.meta["trt_patches"].get("self_check", {})
+    if record.get("mended"):
+        found = [
+            f"{each['nodes']} {each['problem']}\n{each['script']}" for each in record["mended"]
+        ]
+        return "mended", f"{kind}: {' '.join(found)}"
+    if netted := [str(w.message) for w in caught if "after a failure" in str(w.message)]:
+        return "net", f"{kind}: {netted[0]}"
+    if unchecked := {k: v for k, v in record.get("skipped", {}).items() if k != "all"}:
+        return "unchecked", f"{kind}: {unchecked}"
+    left = sorted(set(map(operator_name, outline([compiled]).pytorch_nodes)))
+    return "fallback" if left else "ok", f"{kind}: {', '.join(left)}"

@@ -1,0 +1,1 @@
+"""Finding the nodes at which an engine goes wrong, and compiling around them."""

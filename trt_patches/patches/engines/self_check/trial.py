@@ -1,0 +1,156 @@
+"""Runs one engine beside the graph that it replaces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from trt_patches.errors import VerificationError, is_out_of_memory, one_line
+from trt_patches.fx.nodes import brief
+from trt_patches.mending.partition import Partition
+from trt_patches.reference import gross
+from trt_patches.reference.indices import Guard
+from trt_patches.reference.peers import Peers
+from trt_patches.reference.replay import Replay
+from trt_patches.upstream import aliasing, interpreter, specialization
+from trt_patches.upstream import compiled as stock
+from trt_patches.upstream.pytorch import tree_leaves
+
+NO_MEMORY = "it does not fit in memory"
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    label: str  # such as "largest"
+    inputs: Sequence[Any]
+    trusted: bool  # whether its integers follow from the user's own
+
+    def __str__(self) -> str:
+        return f"{self.label} ({', '.join(map(brief, self.inputs))})"
+
+
+@dataclass(frozen=True)
+class Failure:
+    call: Call
+    kernels: str
+    problem: str
+
+    def __str__(self) -> str:
+        inputs = ", ".join(map(brief, self.call.inputs[:4]))
+        return f"for {inputs}{f', with {self.kernels}' * bool(self.kernels)}: {self.problem}"
+
+
+class Skipped(dict[str, str]):
+    """Why a call was left out, by its label."""
+
+    @contextmanager
+    def on_error(self, label: str) -> Iterator[None]:
+        try:
+            yield
+        except VerificationError:
+            raise
+        except Exception as error:
+            self[label] = NO_MEMORY if is_out_of_memory(error) else f"PyTorch: {one_line(error)}"
+
+
+class Trial:
+    """PyTorch runs first, so that its memory is free again when the engine needs its own."""
+
+    def __init__(self, partition: Partition, engine: Any, calls: Sequence[Call]) -> None:
+        self._partition, self._engine = partition, engine
+        self._device = stock.device_of(partition.settings)
+        self._writes = aliasing.writes_of(partition.module, engine)
+        self.skipped = Skipped()
+        self.expected: dict[Call, list[Any]] = {}
+        replay = Replay(partition.module, self._device)
+        for call in calls:
+            with self.skipped.on_error(call.label), Guard(call.trusted):
+                self.expected[call] = replay.results(call.inputs, self._writes.values())
+
+    def outputs(self, call: Call) -> Any:
+        """PyTorch's, in the form that the engine gives them."""
+        results = self.expected[call][: len(self.expected[call]) - len(self._writes)]
+        results = [value.contiguous() if isinstance(value, Tensor) else value for value in results]
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def failure(self) -> Failure | None:
+        engines = [self._engine] if self._partition.is_dynamic else []
+        torch.cuda.empty_cache()
+        for kind in specialization.kinds_of(engines):
+            with specialization.kernels(engines, kind), stock.any_profile(self._engine):
+                for call in self.expected:
+                    with self.skipped.on_error(call.label):
+                        if problem := self._problem(call):
+                            return Failure(call, kind, problem)
+        return None
+
+    def _problem(self, call: Call) -> str | None:
+        passed = [_copy(value, self._device) for value in call.inputs]
+        try:
+            with interpreter.logged_errors(any_thread=True) as logged:
+                outputs = tree_leaves(self._engine(*passed))
+                _wait(self._device)
+        except Exception as error:
+            if is_out_of_memory(error) or is_out_of_memory(RuntimeError(*logged)):
+                raise MemoryError from error
+            _raise_if_cuda_is_lost(self._device, call, error)
+            return f"the engine raised {one_line(error)}"
+        with Guard(call.trusted):
+            problem = self._difference(call, outputs, passed)
+        for output in outputs:  # a later call that writes nothing must not find it in memory
+            if isinstance(output, Tensor):
+                output.zero_()
+        return problem
+
+    def _difference(self, call: Call, outputs: list[Any], passed: list[Any]) -> str | None:
+        module, settings = self._partition.module, self._partition.settings
+        nodes: list[Node] = tree_leaves(module.graph.output_node().args)
+        if len(outputs) != len(nodes):
+            return f"the engine has {len(outputs)} outputs, expected {len(nodes)}"
+        results = [(f"`{node}`", node, got) for node, got in zip(nodes, outputs, strict=True)]
+        inputs = module.graph.find_nodes(op="placeholder")
+        results += [(f"input `{inputs[n]}`", node, passed[n]) for n, node in self._writes.items()]
+        peers = Peers(module, call.inputs, list(self._writes.values()), self._device)
+        epsilon = gross.epsilon_of(module, stock.weakly_typed_in(settings))
+        random = gross.random_nodes(module)
+        for place, (name, node, got) in enumerate(results):
+            want = self.expected[call][place]
+            if found := gross.difference(want, got, peers, place, epsilon, node in random):
+                return f"{name} {found}"
+        for place, (before, after) in enumerate(zip(call.inputs, passed, strict=True)):
+            if place not in self._writes and not _same_bits(before, after):
+                return f"the engine wrote to its input `{inputs[place]}`"
+        return None
+
+
+def _copy(value: Any, device: torch.device) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    return value.to(device, copy=True, memory_format=torch.contiguous_format).contiguous()
+
+
+def _same_bits(before: Any, after: Any) -> bool:
+    if not isinstance(before, Tensor):
+        return True
+    before = before.to(after.device)
+    return torch.equal(before, after) or bool(((before == after) | (before != before)).all())
+
+
+def _wait(device: torch.device) -> None:
+    torch.get_device_module(device).synchronize(device)
+
+
+def _raise_if_cuda_is_lost(device: torch.device, call: Call, error: Exception) -> None:
+    try:
+        _wait(device)
+    except RuntimeError:
+        raise VerificationError(
+            f"an engine crashed on the GPU when it was checked with the {call} inputs, and CUDA "
+            f"cannot be used again in this process: {one_line(error)}"
+        ) from error
