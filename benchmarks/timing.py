@@ -13,7 +13,7 @@ _CALLS = 30
 _SLOW_US = 20_000  # such a call is a loop of more kernels than the profiler can take
 
 
-def _wall(call: Callable[[], object]) -> float:
+def wall(call: Callable[[], object]) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
     call()
@@ -26,7 +26,7 @@ def kernels(call: Callable[[], object]) -> list[list[tuple[str, float]]]:
     for _ in range(3):  # the profiler can lose events
         with profile(activities=[ProfilerActivity.CUDA]) as recorded:
             for _ in range(_CALLS):
-                _wall(call)
+                wall(call)
         assert recorded.profiler is not None
         events = [
             e for e in recorded.profiler.kineto_results.events() if e.device_type().name == "CUDA"
@@ -42,9 +42,9 @@ def kernels(call: Callable[[], object]) -> list[list[tuple[str, float]]]:
 
 def times(call: Callable[[], object]) -> tuple[float, float, list[tuple[str, float]]]:
     """Kernel time, wall time, and one call's kernels. Without those, wall time stands for both."""
-    if min(_wall(call) for _ in range(2)) > _SLOW_US:
-        wall = statistics.median(_wall(call) for _ in range(3))
-        return wall, wall, []
-    wall = statistics.median(_wall(call) for _ in range(_CALLS))
+    if min(wall(call) for _ in range(2)) > _SLOW_US:
+        whole = statistics.median(wall(call) for _ in range(3))
+        return whole, whole, []
+    whole = statistics.median(wall(call) for _ in range(_CALLS))
     runs = kernels(call)
-    return statistics.median(sum(us for _, us in run) for run in runs), wall, runs[_CALLS // 2]
+    return statistics.median(sum(us for _, us in run) for run in runs), whole, runs[_CALLS // 2]

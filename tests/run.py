@@ -1,13 +1,15 @@
 """Runs the acceptance cases, the zoo, the operator sweep or generated programs, in parallel.
 
 With a GPU the engines run; without one they are built and evaluated. Exits with 1 if any is wrong
-or in error.
+or in error. One that is right is `mended` if `self_check` had to act, and `unchecked` if it had to
+skip a size.
 """
 
 import argparse
 import collections
 import functools
 import json
+import logging.handlers
 import os
 import random
 import re
@@ -25,16 +27,23 @@ from system.programs import judge as programs
 from system.programs.generator import Program
 
 import trt_patches
+from trt_patches.errors import LOG
 
 
 def work(args, job):
     warnings.filterwarnings("error", ".*after a failure", trt_patches.PatchWarning)
     if args.stock:
         trt_patches.revert()
+    log = logging.handlers.BufferingHandler(sys.maxsize)
+    LOG.handlers = [log]
+    LOG.setLevel(logging.INFO)
     with self_checking(), warnings.catch_warnings(record=True) as caught:
         verdict, detail = judge_of(args)(job)
-    mends = [str(w.message) for w in caught if "an engine disagreed" in str(w.message)]
-    return ("mended", mends[0]) if mends and verdict in ("ok", "fallback") else (verdict, detail)
+    said = [*(str(warning.message) for warning in caught), *(r.getMessage() for r in log.buffer)]
+    for sign, other in (("an engine disagreed", "mended"), ("self_check skipped", "unchecked")):
+        if verdict in ("ok", "fallback") and (lines := [line for line in said if sign in line]):
+            return other, "; ".join(lines)
+    return verdict, detail
 
 
 def judge_of(args):

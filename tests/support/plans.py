@@ -39,6 +39,26 @@ def misreads_a_transpose(compiled):
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
 
 
+def strides_an_output(compiled):
+    """An output that is not laid out by rows, though the runtimes take it to be."""
+    for plan in _plans(compiled):
+        text = plan.decode("latin-1")
+        names = set(re.findall(r'"([^"]*)"', re.search(r"  outputs=\{[ -~]*|$", text)[0]))
+        for line in re.findall(r"  tensor=\{[ -~]*", text):
+            if re.search(r'name="([^"]*)"', line)[1] in names:
+                pairs = zip(_field(line, "dims"), _field(line, "stride_order"), strict=True)
+                order = [int(place) for size, place in pairs if size != "1"]
+                if order != sorted(order, reverse=True):
+                    return True
+    return False
+
+
+def binds_an_operand_twice(compiled):
+    """A convolution whose epilogue reads its own input. That is a fault only with dynamic sizes."""
+    fused = (line for line in _lines(compiled, "runtime_fusion") if "backbone=conv" in line)
+    return any(len(set(args)) < len(args) for args in (_field(x, "input_args") for x in fused))
+
+
 def confuses_groups(compiled):
     """Convolutions that share a number of groups, and whose weights differ in shape.
 
@@ -63,4 +83,4 @@ def attention_sums(compiled):
     return set(re.findall(r"hmma_(\w+)_traits", b"".join(_plans(compiled)).decode("latin-1")))
 
 
-SIGNS = drops_a_bias, misreads_a_transpose
+SIGNS = drops_a_bias, misreads_a_transpose, strides_an_output

@@ -29,6 +29,8 @@ OUTERMOST_FIRST = {
     "uint8": "a write replayed in PyTorch needs the real type",
     "grid_tables": "it needs the final types, and the index_put that it adds is no write",
     "gated_bias": "its negations stand next to the activation, before any cast",
+    "own_residual": "it reads the graph as the passes below leave it, and stock drops no negation",
+    "rejoins": "the passes above need not look through what it drops",
     "embedding_bag": "it marks nodes, which the passes above would make anew",
     "partition_edges": "it edits the partitioned graph as stock made it",
     "self_check": "it checks the engines that the safety net leaves, and those above see it mend",

@@ -27,6 +27,7 @@ WRONG_ON_STOCK = {
     "a short softmax": (lambda x: x.softmax(1).sqrt().sum(), NARROW, 4),
     "a short log_softmax": (lambda x: x.log_softmax(1).sum(), NARROW, 4),
     "a short norm": (lambda x: F.layer_norm(x, (3,)).abs().sum(), NARROW, 6),
+    "a sum of one short norm": (lambda x: F.layer_norm(x, (4,)).sum(0), (1, 4), 7),
 }
 
 

@@ -138,3 +138,26 @@ def test_transposed_in_bfloat16():
 def test_patches_of_an_image_are_added_up_in_float32(stride):
     check(nn.Conv2d(3, 64, 16, stride).half(), [(rand(3, 3, 48, 96).half(),)])
     assert [layer.output for layer in seen.of_kind("CONVOLUTION")] == [torch.float32]
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (lambda: nn.ConvTranspose2d(16, 16, 2, groups=16), (3, 16, 9, 9)),
+        (
+            lambda: nn.ConvTranspose2d(6, 4, (3, 2), padding=(2, 0), dilation=2, groups=2),
+            (3, 6, 5, 5),
+        ),
+        (lambda: nn.ConvTranspose1d(8, 8, 1, stride=2), (3, 8, 1)),
+        (lambda: nn.ConvTranspose2d(8, 4, 3, stride=2, padding=1), (3, 8, 1, 5)),
+        (lambda: nn.ConvTranspose1d(4, 4, 2, padding=2), (3, 4, 9)),
+    ],
+    ids=["depthwise", "grouped and dilated", "one position", "one row", "more padding than reach"],
+)
+@pytest.mark.parametrize("dynamic", [None, [{0: dim(high=4)}]], ids=["static", "dynamic"])
+def test_transposed_with_nothing_to_spread_out(layer, shape, dynamic):
+    model = nn.Sequential(layer(), nn.Tanh()).bfloat16()
+    check(model, [(rand(*shape).bfloat16(),)], dynamic)
+    is_plain = model[0].stride == (1,) * (len(shape) - 2) or shape[2:] == (1,)
+    if upstream.is_rtx() and is_plain and model[0].padding != (2,):
+        assert not seen.of_kind("DECONVOLUTION")

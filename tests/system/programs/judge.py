@@ -11,6 +11,7 @@ import types
 import warnings
 
 import torch
+from support import plans
 from support.harness import DEVICE, GPU, TARGET, torch_tensorrt
 from torch.utils._pytree import tree_leaves
 
@@ -139,6 +140,9 @@ def judge(seed):
         seen += observe(compiled, samples[3:], DEVICE)
     if problem := problem_in(seen, expected):
         return "wrong", f"{kind}: {problem}"
+    for sign in plans.SIGNS:
+        if sign(compiled):
+            return "wrong", f"{kind}: TensorRT's program {sign.__name__.replace('_', ' ')}"
     record = compiled.meta["trt_patches"].get("self_check", {})
     if record.get("mended"):
         found = [
@@ -147,7 +151,5 @@ def judge(seed):
         return "mended", f"{kind}: {' '.join(found)}"
     if netted := [str(w.message) for w in caught if "after a failure" in str(w.message)]:
         return "net", f"{kind}: {netted[0]}"
-    if unchecked := {k: v for k, v in record.get("skipped", {}).items() if k != "all"}:
-        return "unchecked", f"{kind}: {unchecked}"
     left = sorted(set(map(operator_name, outline([compiled]).pytorch_nodes)))
     return "fallback" if left else "ok", f"{kind}: {', '.join(left)}"

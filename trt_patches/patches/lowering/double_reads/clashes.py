@@ -60,7 +60,10 @@ def _reduced_length(node: Node) -> int:
 
 def _is_reducing_kernel(node: Node) -> bool:
     """A product is one only if its result is a single column."""
-    if _reduced_length(node) <= _UNROLLED:
+    length = _reduced_length(node)
+    if length == 1:  # there is nothing to spell out, and a product becomes a multiplication
+        return packet_of(node) not in _PRODUCTS
+    if length <= _UNROLLED:
         return False
     is_gemm = packet_of(node) in _PRODUCTS and node.target != aten.mv.default
     return not (is_gemm and _shape(node)[-1:] > [1])

@@ -26,16 +26,18 @@ from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.registry import decompose_first
 
 from .groups import tell_apart
+from .transposed import decomposed
 
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed one is "
     "wrong with more output padding than padding, and crashes with a computed 1-D kernel or, on "
-    "TensorRT-RTX, in bfloat16 or with both a stride and a dilation. There an image's patches are "
-    "also added up in float16. With dynamic sizes, two with as many groups but other weights, as "
-    "in EfficientNet and ResNeSt, are wrong once warmed up. "
+    "TensorRT-RTX, in bfloat16 or with both a stride and a dilation. There it can also die at its "
+    "first call if it has no stride or one position, and an image's patches are added up in "
+    "float16. With dynamic sizes, two with as many groups but other weights, as in EfficientNet "
+    "and ResNeSt, are wrong once warmed up. "
     "From 2.14, a dynamic amount of padding before one crashes.",
-    fix="Pads afterwards, works in float32, adds idle groups, and leaves the rest of those to "
-    "PyTorch.",
+    fix="Pads afterwards, convolves plainly, works in float32, adds idle groups, and leaves the "
+    "rest of those to PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",
         "Number of output channels in deconvolution must be greater than 0",
@@ -61,32 +63,6 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
         return "TensorRT-RTX has no transposed kernel with both a stride and a dilation"
     computed = node.all_input_nodes[1].op != "get_attr" if len(node.all_input_nodes) > 1 else True
     return "its 1-D kernel is computed" if transposed and rank == 1 and computed else None
-
-
-def _padded_afterwards(
-    x: torch.Tensor,
-    weight: torch.Tensor,
-    bias: torch.Tensor | None,
-    stride: list[int],
-    padding: list[int],
-    dilation: list[int],
-    transposed: bool,
-    extra: list[int],
-    groups: int,
-) -> Any:
-    """The layer can only cut its output, so output padding must not exceed the padding."""
-    rank = x.dim() - 2
-    if not transposed:
-        return NotImplemented
-    stride, padding, dilation, extra = (
-        list(option) * (rank // len(option)) for option in (stride, padding, dilation, extra)
-    )
-    if all(more <= cut for more, cut in zip(extra, padding, strict=True)):
-        return NotImplemented
-    y = aten.convolution(x, weight, None, stride, [0] * rank, dilation, True, [0] * rank, groups)
-    y = F.pad(y, [n for more in reversed(extra) for n in (0, more)])
-    y = y[(..., *(slice(cut, -cut or None) for cut in padding))]
-    return y if bias is None else y + bias.view(-1, *[1] * rank)
 
 
 def _needs_float32(x: Any, weight: Any, _: Any, stride: Any, *rest: Any) -> bool:
@@ -160,7 +136,7 @@ def install(edits: Edits) -> None:
         interpreter.observe(edits)
         edits.intercept(upstream.hook("interpreter").call_function, _in_float32)
         edits.intercept(upstream.hook("post_lowering"), _lower)
-    decompose_first(edits, {aten.convolution.default: _padded_afterwards})
+    decompose_first(edits, {aten.convolution.default: decomposed})
     keep_in_pytorch(edits, _beyond_the_layer)
 
 

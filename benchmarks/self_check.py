@@ -1,0 +1,134 @@
+"""What `self_check` costs: python -m benchmarks.self_check [-k TEXT] [--json FILE]
+
+Each model is compiled and warmed up with the check and without it, in fresh processes that all run
+at once and have empty kernel caches. It is warm once TensorRT-RTX has specialized its kernels for
+the sizes that are served. Calls are timed afterwards, in one process at a time.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor, wait
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import trt_patches
+
+from . import services
+from .timing import wall
+
+_served: list[Callable[[], Any]] = []  # in a worker, until it is timed
+
+
+@torch.no_grad()
+def _start(name: str, is_checked: bool, folder: str) -> dict[str, Any]:
+    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+    trt_patches.apply(skip=None if is_checked else "self_check")
+    import torch_tensorrt  # noqa: F401
+
+    from trt_patches.fx.outline import dynamic_engines
+    from trt_patches.upstream.specialization import SPECIALIZED, kernels
+
+    service = services.service(name)
+    start = time.perf_counter()
+    compiled = service.compile()
+    compile_s = time.perf_counter() - start
+    calls = [lambda call=call: compiled(*call[0], **call[1]) for call in service.calls]
+    for call in calls:
+        wall(call)
+    with kernels(dynamic_engines(compiled), SPECIALIZED):
+        for call in calls:
+            wall(call)
+    _served.append(calls[0])
+    return {
+        "pid": os.getpid(),
+        "compile_s": compile_s,
+        "total_s": time.perf_counter() - start,
+        "float32_mb": sum(weight.numel() for weight in service.model.parameters()) * 4 / 2**20,
+        "record": getattr(compiled, "meta", {}).get("trt_patches", {}).get("self_check"),
+    }
+
+
+@torch.no_grad()
+def _call_us() -> float:
+    return statistics.median([wall(_served[0]) for _ in range(300)][100:])
+
+
+@contextlib.contextmanager
+def _peaks() -> Iterator[Counter[int]]:
+    """The most GPU memory of each process, in MiB, as the driver sees it every 20 ms."""
+    peaks: Counter[int] = Counter()
+    query = "nvidia-smi --query-compute-apps=pid,used_memory --format=csv,noheader,nounits -lms 20"
+
+    def read() -> None:
+        for line in watch.stdout or ():
+            pid, used = map(int, line.split(","))
+            peaks[pid] = max(peaks[pid], used)
+
+    with subprocess.Popen(query.split(), stdout=subprocess.PIPE, text=True) as watch:
+        threading.Thread(target=read, daemon=True).start()
+        try:
+            yield peaks
+        finally:
+            watch.terminate()
+
+
+def rows(names: list[str]) -> list[dict[str, Any]]:
+    jobs = [(name, is_checked) for name in names for is_checked in (False, True)]
+    with contextlib.ExitStack() as stack:
+        folder = stack.enter_context(tempfile.TemporaryDirectory())
+        spawn = multiprocessing.get_context("spawn")
+        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in jobs]
+        with _peaks() as peaks:
+            started = [p.submit(_start, *job, folder) for p, job in zip(pools, jobs, strict=True)]
+            wait(started)
+        return [
+            {"model": name, "checked": is_checked, **(found := figures.result())}
+            | {"peak_mb": peaks[found["pid"]], "call_us": pool.submit(_call_us).result()}
+            for (name, is_checked), pool, figures in zip(jobs, pools, started, strict=True)
+        ]
+
+
+def line(plain: dict[str, Any], checked: dict[str, Any]) -> str:
+    return (
+        f"{plain['model']:28} {plain['total_s']:5.1f} s to {checked['total_s']:5.1f} s "
+        f"({checked['total_s'] / plain['total_s']:.2f}), "
+        f"peak {plain['peak_mb']} MiB {checked['peak_mb'] - plain['peak_mb']:+} "
+        f"(weights in float32: {plain['float32_mb']:.0f}), "
+        f"call {plain['call_us']:.0f} us to {checked['call_us']:.0f} us"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.self_check", description=__doc__)
+    parser.add_argument(
+        "-k", default="", metavar="TEXT", help="only models with this in their name"
+    )
+    parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows")
+    args = parser.parse_args()
+    names = [name for name in services.NAMES if args.k.lower() in name.lower()]
+    if not names:
+        parser.error(f"no model has {args.k!r} in its name: {', '.join(services.NAMES)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    found = rows(names)
+    if args.json:
+        args.json.write_text(json.dumps(found, indent=1))
+    print(torch.cuda.get_device_name(), *map(line, found[::2], found[1::2]), sep="\n")
+
+
+if __name__ == "__main__":
+    main()

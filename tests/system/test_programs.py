@@ -1,0 +1,16 @@
+"""A sample of the generated programs. `tests/run.py programs` takes any seeds."""
+
+import pytest
+from support.harness import self_checking
+from system.programs.judge import judge
+
+# Each of these was once wrong, or died at its first call.
+MISCOMPILED = [47, 101, 115, 127, 318]
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("seed", [*MISCOMPILED, 0, 2, 4])
+def test_a_program_is_right_with_nothing_to_mend(seed):
+    with self_checking():
+        verdict, detail = judge(seed)
+    assert verdict == "ok", detail
