@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import harness
 from support.attention import as_on_a_gpu
+from support.hopper import as_on_hopper
 
 import trt_patches
 
@@ -63,3 +64,8 @@ def _fresh_state():
 def gpu_attention():
     with as_on_a_gpu():
         yield
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    as_on_hopper(monkeypatch)

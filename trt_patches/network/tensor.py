@@ -261,6 +261,9 @@ class Tensor:
         """`name` is one of TensorRT's unary operations."""
         return self.result(self.net.raw.add_unary(self.raw, getattr(trt.UnaryOperation, name)))
 
+    def relu(self) -> Tensor:
+        return self.result(self.net.raw.add_activation(self.raw, trt.ActivationType.RELU))
+
     def softmax(self) -> Tensor:
         """Over the last of two or more axes."""
         layer = self.net.raw.add_softmax(self.raw)

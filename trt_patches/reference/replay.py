@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from trt_patches.fx.attention import only_result
 from trt_patches.fx.families import ATTENTION, packets
 from trt_patches.fx.nodes import packet_of, value_of
-from trt_patches.upstream.pytorch import schema_of, tree_leaves
+from trt_patches.upstream.pytorch import by_schema, schema_of, tree_leaves
 
 aten = torch.ops.aten
 UNINITIALIZED = packets("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
@@ -101,7 +101,7 @@ class Replay(Interpreter):
         if packet is aten.topk:  # an engine always sorts, as PyTorch may
             return op(*args[:4], **{**kwargs, "sorted": True})
         if packet in ATTENTION and only_result(node):
-            result = _attention(**_by_name(op, args, kwargs))
+            result = _attention(packet, **by_schema(op, args, kwargs))
             return result if packet is aten.scaled_dot_product_attention else [result, *[None] * 8]
         result = op(*_shielded(op, args), **kwargs)
         return result.zero_() if packet in UNINITIALIZED else result
@@ -123,11 +123,6 @@ def _as_recorded(value: Any, recorded: Any) -> Any:
     return value.double() if are_tensors and recorded.dtype == torch.float64 else value
 
 
-def _by_name(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = (entry.name for entry in schema_of(op).arguments)
-    return {**dict(zip(names, args, strict=False)), **kwargs}
-
-
 def _shielded(op: Any, args: Any) -> Any:
     schema = schema_of(op)
     if schema is None or not schema.is_mutable:
@@ -138,12 +133,15 @@ def _shielded(op: Any, args: Any) -> Any:
     ]
 
 
-def _attention(query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Tensor:
+def _attention(kernel: Any, query: Tensor, key: Tensor, value: Tensor, **given: Any) -> Tensor:
     """The kernel that was traced takes only some types and strides, and no grouped heads."""
     mask, is_causal = given.get("attn_mask", given.get("attn_bias")), given.get("is_causal", False)
-    if mask is not None and is_causal:
-        seen = query.new_ones(query.shape[-2], key.shape[-2], dtype=torch.bool).tril()
-        mask, is_causal = mask.masked_fill(~seen, mask.is_floating_point() and -torch.inf), False
+    rows, columns = query.shape[-2], key.shape[-2]
+    offset = columns - rows if kernel is aten._scaled_dot_product_flash_attention else 0
+    if is_causal and (mask is not None or offset):
+        seen = query.new_ones(rows, columns, dtype=torch.bool).tril(offset)
+        mask = seen if mask is None else mask.where(seen, mask.is_floating_point() and -torch.inf)
+        is_causal = False
     if mask is not None and mask.is_floating_point():
         mask = mask.to(query.dtype)
     grouped = query.dim() > 2 and query.shape[-3] > key.shape[-3]

@@ -46,3 +46,9 @@ def inputs_of(call: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]
     args = call.get("arg_inputs") if call.get("inputs") is None else call["inputs"]
     args = () if args is None else tuple(args) if isinstance(args, Sequence) else (args,)
     return args, dict(call.get("kwarg_inputs") or {})
+
+
+def with_default(options: Mapping[str, Any] | None, default: dict[str, Any]) -> dict[str, Any]:
+    """Of the torch.compile backend, which may have its options under the key "options"."""
+    given = dict(options or {})
+    return default | (dict(given["options"] or {}) if list(given) == ["options"] else given)

@@ -51,6 +51,12 @@ def schema_of(op: Any) -> Any:
     return getattr(op, "_schema", None)
 
 
+def by_schema(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call, by their names."""
+    names = (entry.name for entry in op._schema.arguments)
+    return {**dict(zip(names, args, strict=False)), **kwargs}
+
+
 def qualified_name(packet: OpOverloadPacket) -> str:
     """Such as "aten::add"."""
     return packet._qualified_op_name

@@ -83,3 +83,11 @@ def binds_uint8(settings: Any) -> bool:
 def guessed_maximum(least: float) -> int:
     """Where a stock profile ends for a size that has no upper bound."""
     return max(int(least), 1) * (2**12 if at_least("2.12") else 2**16)
+
+
+def fuses_float32_sums() -> bool:
+    """Whether casts are known to make a fused convolution or attention add up in float32.
+
+    TensorRT 11.3 and 11.4 fuse some attention wrongly that is spelled out as products.
+    """
+    return is_rtx() and tensorrt_at_least("11.2") and not tensorrt_at_least("11.3")

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import RELEASE, check, compile_model, dim, on_device, rand
+from support.harness import check, compile_model, dim, on_device, rand
 
 from trt_patches import upstream
 
@@ -34,17 +34,19 @@ def test_what_the_layer_cannot_take_is_still_right(fault):
     torch.testing.assert_close(compiled(*inputs), attend(*inputs), rtol=0, atol=0.02)
 
 
-def test_two_attentions_with_one_query():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("use_fp32_acc", [None, False])
+def test_two_attentions_with_one_query_share_an_engine(dtype, use_fp32_acc):
     def model(q, k, v):
         attend = torch.nn.functional.scaled_dot_product_attention
-        return attend(q, k, v) - attend(q, k, v * 2)
+        return attend(q, k, v) - attend(q, k[:, :, :4], v[:, :, :4] * 2)
 
-    left = ["scaled_dot_product_attention"] if RELEASE != "2.15" else []
-    check(model, [[rand(2, 2, 8, 16).half() for _ in range(3)]], pytorch=left, atol=0.02)
+    sample = [rand(2, 2, 8, 16).to(dtype) for _ in range(3)]
+    check(model, [sample], atol=0.05, use_fp32_acc=use_fp32_acc)
 
 
 @pytest.mark.skipif(not upstream.tensorrt_at_least("11.2"), reason="the layer is right before")
-def test_a_constant_key_of_halves_runs_in_pytorch():
+def test_a_constant_key_of_halves():
     class Memory(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -53,4 +55,4 @@ def test_a_constant_key_of_halves_runs_in_pytorch():
         def forward(self, x):
             return F.scaled_dot_product_attention(x * 2, self.keys, x)
 
-    check(Memory(), [(rand(1, 2, 16, 32).half(),)], pytorch=["scaled_dot_product_attention"])
+    check(Memory(), [(rand(1, 2, 16, 32).half(),)], atol=0.01, use_fp32_acc=False)

@@ -16,6 +16,7 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import entries
+from trt_patches.upstream.calls import with_default
 
 PATCH = Patch(
     fault="`attn_bias_is_causal` defaults to True, which turns a padding mask into a causal one.",
@@ -35,10 +36,7 @@ def _function(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _backend(inner: Inner, kwargs: Mapping[str, Any] | None) -> Any:
-    options = dict(kwargs or {})
-    if list(options) == ["options"]:
-        options = dict(options["options"] or {})
-    return inner(_safe() | options)
+    return inner(with_default(kwargs, _safe()))
 
 
 def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +10,12 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
+from trt_patches.conversion.attention import attend, summed_in_float32
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.attention import Attention, attention_at, scale_of
 from trt_patches.fx.emit import emit, erase_unread, regrouped, reshaped, sizes_of
 from trt_patches.fx.nodes import bounds, example_size, known_equal, tensors_of, value_of
-from trt_patches.network import Tensor, where
+from trt_patches.network import Tensor
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -66,26 +66,11 @@ def _loses_digits(node: Node) -> bool:
     return bool(node.meta.get(_ONE_TOKEN)) and is_half and upstream.is_rtx()
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    return (a.cast(torch.float32) @ b.cast(torch.float32)).cast(a.dtype)
-
-
-def attend(
+def one_token(
     call: Call, q: Tensor, k: Tensor, v: Tensor, mask: Any = None, *, scale: float | None = None
 ) -> Tensor:
-    """TensorRT makes its fused kernel of this, and takes the casts for the type to add up in."""
     scale = scale_of(call.node.all_input_nodes[0], scale)
-    sizes = q.resized(2, k.shape[2])
-    q, k, v = q.sized_like(q.shape), k.sized_like(sizes), v.sized_like(sizes)
-    scores = _product(q * scale, k.permute([0, 1, 3, 2]))
-    if mask is None:
-        return _product(scores.softmax(), v)
-    mask = mask.sized_like((*q.shape[:3], sizes[2]))
-    if mask.dtype == torch.bool:
-        scores, seen = where(mask, scores, -math.inf), mask
-    else:
-        scores, seen = scores + mask.cast(scores.dtype), ~mask.equals(-math.inf)
-    return where(seen.cast(torch.int32).max(3) > 0, _product(scores.softmax(), v), 0)
+    return attend(q, k, v, mask, scale, summed_in_float32)
 
 
 def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -101,7 +86,7 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
 
 
 def install(edits: Edits) -> None:
-    register(edits, _ATTEND, attend, takes=_loses_digits)
+    register(edits, _ATTEND, one_token, takes=_loses_digits)
     edits.intercept(upstream.hook("post_lowering"), _lower)
 
 

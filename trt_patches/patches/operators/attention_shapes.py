@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,20 +10,23 @@ import torch.nn.functional as F
 from torch.fx import Node
 
 from trt_patches import upstream
+from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.families import ATTENTION, packets
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of
 from trt_patches.network import HALVES
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
 from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
     "wide as its keys. Through 2.14, two with one query can crash the builder, and a constant "
     "key in half precision gives wrong values.",
-    fix="Gives it four axes, and leaves the rest to PyTorch.",
+    fix="Gives it four axes, spells those two out as products, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
 
@@ -57,12 +61,16 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
         return "the attention layer takes four axes"
     if any(is_dynamic(part.shape[-1]) or is_dynamic(part.shape[1]) for part in parts):
         return "the number or the width of its heads is dynamic"
-    if not upstream.at_least("2.15") and _shares_its_query(node):
-        return "TensorRT's builder crashes on two attention layers with one query"
-    if not upstream.at_least("2.15") and _has_a_fixed_key(node):
-        return "the attention layer is wrong for a constant key in half precision"
     alike = known_equal(parts[1].shape[-1], parts[2].shape[-1])
     return None if alike else "its values are not as wide as its keys"
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    node = interpreter.current_node()
+    if not can_be_spelled_out(node) or not (_shares_its_query(node) or _has_a_fixed_key(node)):
+        return inner(owner, target, args, kwargs)
+    journal.note(__name__)
+    return spelled_out(args, kwargs, summed_in_float32)
 
 
 def _has_a_fixed_key(node: Node) -> bool:
@@ -74,7 +82,7 @@ def _has_a_fixed_key(node: Node) -> bool:
 
 
 def _shares_its_query(node: Node) -> bool:
-    """With a node before it, which stays in the engine."""
+    """With a node before it, which keeps its attention layer."""
     query: Any = node.args[0]
     others = (user for user in query.users if packet_of(user) in ATTENTION)
     return any(other.args[0] is query and other < node for other in others)
@@ -83,6 +91,9 @@ def _shares_its_query(node: Node) -> bool:
 def install(edits: Edits) -> None:
     decompose_first(edits, {torch.ops.aten.scaled_dot_product_attention.default: _with_four_axes})
     keep_in_pytorch(edits, _beyond_the_layer)
+    if not upstream.at_least("2.15"):  # which spells both out itself
+        interpreter.observe(edits)
+        edits.intercept(upstream.hook("interpreter").call_function, _call)
 
 
 def cases() -> list[Case]:

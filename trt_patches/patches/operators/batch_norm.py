@@ -10,13 +10,14 @@ from torch.fx import Node
 from trt_patches.conversion.norms import statistics
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import is_dynamic, value_of
-from trt_patches.network import Tensor
+from trt_patches.network import HALVES, Tensor
 from trt_patches.patching.case import Case, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="Batch norm fails with dynamic channels, or with two dynamic axes of fewer than four. "
+    "One of halves has its scale and shift rounded, for three times eager's error. "
     "Through 2.14, one without running statistics does not normalize at all.",
     fix="Plain arithmetic in float32.",
     symptoms=(
@@ -65,7 +66,9 @@ def by_the_batch(
 
 
 def _beyond_stock(node: Node) -> bool:
-    shape = value_of(node.args[0]).shape
+    shape, dtype = value_of(node.args[0]).shape, value_of(node.args[0]).dtype
+    if dtype in HALVES:
+        return True
     return is_dynamic(shape[1]) or (len(shape) < 4 and sum(map(is_dynamic, shape)) > 1)
 
 

@@ -12,8 +12,8 @@ from torch.fx import Node
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.reducing import axes_of, dropped, keeping_nans
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads, packets
-from trt_patches.fx.nodes import makes_floats, packet_of
+from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads
+from trt_patches.fx.nodes import arguments, makes_floats, packet_of
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -26,7 +26,6 @@ PATCH = Patch(
 )
 
 Bound = Tensor | float | Dim | None
-_ACTIVATIONS = packets("clamp hardsigmoid")
 
 
 def _picked(
@@ -38,13 +37,23 @@ def _picked(
     return result if is_number else where(second.unary("ISNAN"), second, result)
 
 
+def _nan_or_zero(x: Tensor) -> Tensor:
+    """A ReLU keeps a NaN, and fits in a convolution's kernel, which a select would split in two."""
+    return (x.relu() * -1).relu()
+
+
 def clamp(call: Call, x: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
+    if _is_in_an_epilogue(call.node):
+        low, high = (-math.inf if min is None else min), (math.inf if max is None else max)
+        return x.at_least(low).at_most(high) + _nan_or_zero(x)
     x = x if min is None else _picked(Tensor.at_least, call, x, min)
     return x if max is None else _picked(Tensor.at_most, call, x, max)
 
 
 def hardsigmoid(call: Call, x: Tensor) -> Tensor:
     wide = x.cast(torch.float32)
+    if _is_in_an_epilogue(call.node):
+        return (wide + 3).at_least(0).at_most(6) / 6 + _nan_or_zero(wide)
     return where(~wide.unary("ISNAN"), (wide + 3).at_least(0).at_most(6) / 6, math.nan)
 
 
@@ -70,10 +79,11 @@ def _follows_a_convolution(node: Node, steps: int = 8) -> bool:
     return any(_follows_a_convolution(source, steps - 1) for source in sources)
 
 
-def _is_ours(node: Node) -> bool:
-    """Not ReLU6 and its like in a convolution's kernel, which a select would split in two."""
-    is_activation = packet_of(node) in _ACTIVATIONS and len(node.all_input_nodes) == 1
-    return makes_floats(node) and not (is_activation and _follows_a_convolution(node))
+def _is_in_an_epilogue(node: Node) -> bool:
+    has_fixed_bounds = len(node.all_input_nodes) == 1 and not any(
+        isinstance(bound, float) and math.isnan(bound) for bound in arguments(node).values()
+    )
+    return has_fixed_bounds and _follows_a_convolution(node)
 
 
 def install(edits: Edits) -> None:
@@ -88,7 +98,7 @@ def install(edits: Edits) -> None:
     }
     for names, converter in converters.items():
         for op in overloads(names):
-            register(edits, op, converter, takes=_is_ours, any_volume=True)
+            register(edits, op, converter, takes=makes_floats, any_volume=True)
 
 
 def cases() -> list[Case]:

@@ -1,44 +1,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import evaluator
-from support.harness import GPU, as_module, check, compile_model, is_applied, loose, on_device, rand
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from support.harness import as_module, check, compile_model, is_applied, loose, on_device, rand
 
 import trt_patches
-from trt_patches import upstream
-from trt_patches.fx.families import multiplies_matrices
 
 pytestmark = [
     pytest.mark.skipif(not is_applied("float32_attention"), reason="not needed here"),
-    pytest.mark.usefixtures("_hopper", "gpu_attention"),
+    pytest.mark.usefixtures("hopper", "gpu_attention"),
 ]
-NEAR = 5e-3  # the weights and the values are still multiplied in TF32
-
-
-@pytest.fixture
-def _hopper(monkeypatch):
-    if not GPU:
-        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
-        forward = evaluator.Evaluator.forward
-        monkeypatch.setattr(evaluator.Evaluator, "forward", lambda *a: in_tf32(forward, *a))
-    if not upstream.always_takes_tf32():
-        pytest.skip("this GPU is not known to have the fault")
-
-
-class RoundFactors(TorchDispatchMode):
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if multiplies_matrices(func):
-            args = tree_map_only(
-                torch.Tensor, lambda x: (x.view(torch.int32) + 4096 & -8192).view(x.dtype), args
-            )
-        return func(*args, **(kwargs or {}))
-
-
-def in_tf32(function, *args):
-    with RoundFactors():
-        return function(*args)
+NEAR = 1e-3  # the scores reach a thousand
 
 
 def sample(length=16, heads=4):

@@ -1,0 +1,110 @@
+"""Attention as two products and a softmax, for where TensorRT's attention layer will not do."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from trt_patches.fx.attention import only_result, scale_of
+from trt_patches.fx.families import ATTENTION
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
+from trt_patches.network import Tensor, iota, same, where
+from trt_patches.upstream import interpreter
+from trt_patches.upstream.pytorch import by_schema
+
+from .operands import Operands
+from .register import current_net
+
+Product = Callable[[Tensor, Tensor], Tensor]
+_OPERANDS = ("query", "key", "value")
+
+
+def summed_in_float32(a: Tensor, b: Tensor) -> Tensor:
+    """TensorRT takes the casts around a product of float16 for the type to add up in."""
+    if a.dtype != torch.float16:
+        return a @ b
+    return (a.cast(torch.float32) @ b.cast(torch.float32)).cast(a.dtype)
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, product: Product
+) -> Tensor:
+    """In half precision, TensorRT makes its fused kernel of this. A row that sees nothing is 0."""
+    scores = _scores(q, k, scale, product)
+    v = v.sized_like((*scores.shape[:2], scores.shape[3], v.shape[3]))
+    if mask is None:
+        return product(scores.softmax(), v)
+    mask = mask.with_rank(4).sized_like(scores.shape)
+    if mask.dtype == torch.bool:
+        scores, seen = where(mask, scores, -math.inf), mask
+    else:
+        scores, seen = scores + mask.cast(scores.dtype), ~mask.equals(-math.inf)
+    return where(seen.cast(torch.int32).max(3) > 0, product(scores.softmax(), v), 0)
+
+
+def _scores(q: Tensor, k: Tensor, scale: float, product: Product) -> Tensor:
+    q, k = q.sized_like(q.shape), k.sized_like(q.resized(2, k.shape[2]))
+    return product(q * scale, k.permute([0, 1, 3, 2]))
+
+
+def can_be_spelled_out(node: Node) -> bool:
+    if packet_of(node) not in ATTENTION or only_result(node) is None:
+        return False
+    parts = tensors_of(node.args[:3])
+    if len(parts) < 3 or any(part.dim() != 4 for part in parts) or arguments(node)["dropout_p"]:
+        return False
+    return not any(is_dynamic((part.shape[1], part.shape[3])) for part in parts)
+
+
+def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
+    """What a converter would return for the current node, which `can_be_spelled_out`."""
+    node, net = interpreter.current_node(), current_net("attention")
+    operands, recorded = Operands(net, interpreter.current()), arguments(node)
+    given = {
+        name: operands.convert(recorded.get(name), value, name)
+        for name, value in by_schema(node.target, args, kwargs).items()
+    }
+    q, k, v = (_with_static_sizes(given[name], recorded[name]) for name in _OPERANDS)
+    k, v = _for_each_head(k, q), _for_each_head(v, q)
+    q = q.broadcast_to(q.resized(0, k.shape[0])) if same(q.shape[0], 1) else q
+    mask = given.get("attn_mask", given.get("attn_bias"))
+    scale = scale_of(recorded["query"], given.get("scale"))
+    if not given.get("is_causal"):
+        result = attend(q, k, v, mask, scale, product)
+    elif mask is None:
+        scores = _scores(q, k, scale, product)
+        v = v.sized_like((*scores.shape[:2], scores.shape[3], v.shape[3]))
+        result = product(where(_earlier(node, q, k), scores, -math.inf).softmax(), v)
+    else:
+        hidden = False if mask.dtype == torch.bool else -math.inf
+        result = attend(q, k, v, where(_earlier(node, q, k), mask, hidden), scale, product)
+    if isinstance(value_of(node), torch.Tensor):
+        return result.raw
+    return (result.raw, *[None] * (len(value_of(node)) - 1))
+
+
+def _with_static_sizes(x: Tensor, source: Node) -> Tensor:
+    """After a reshape with -1 beside dynamic sizes, TensorRT no longer knows the heads."""
+    _, heads, _, width = value_of(source).shape
+    return x.reshape((x.shape[0], int(heads), x.shape[2], int(width)))
+
+
+def _for_each_head(x: Tensor, q: Tensor) -> Tensor:
+    batch, groups, *rest = x.shape
+    batch = q.shape[0] if same(batch, 1) else batch
+    if same(groups, q.shape[1]):
+        return x.broadcast_to((batch, groups, *rest))
+    spread = x.unsqueeze(2).broadcast_to((batch, groups, q.shape[1] // groups, *rest))
+    return spread.flatten(1, 3)
+
+
+def _earlier(node: Node, q: Tensor, k: Tensor) -> Tensor:
+    """PyTorch's flash kernel aligns the last query with the last key, and the others the first."""
+    rows, columns = iota(q.net, q.shape[2]), iota(q.net, k.shape[2])
+    if packet_of(node) is torch.ops.aten._scaled_dot_product_flash_attention:
+        rows = rows + (k.shape[2] - q.shape[2])
+    return ~(columns.along(3, 4) > rows.along(2, 4))

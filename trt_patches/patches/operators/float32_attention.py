@@ -1,0 +1,59 @@
+"""Float32 attention with all its digits, on a GPU whose kernels keep only those of TF32."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from trt_patches import upstream
+from trt_patches.conversion.attention import can_be_spelled_out, spelled_out
+from trt_patches.conversion.tf32 import exact_product, must_avoid_tf32
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.patching import journal
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="On Hopper, TensorRT-RTX multiplies in TF32 even with `disable_tf32`, and attention "
+    "makes an error of several percent of that where scores are large.",
+    fix="With that option on that GPU, adds up each of its two products from three.",
+    first="2.12",
+)
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    node = interpreter.current_node()
+    is_ours = can_be_spelled_out(node) and tensors_of(node)[0].dtype == torch.float32
+    if not (is_ours and must_avoid_tf32(interpreter.current().compilation_settings)):
+        return inner(owner, target, args, kwargs)
+    journal.note(__name__)
+    return spelled_out(args, kwargs, exact_product)
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").call_function, _call)
+
+
+def _is_near(case: Case, compile: Compile) -> str | None:
+    """`verify` allows for TF32."""
+    error = (compile(case)(*case.samples[0]) - case.model(*case.samples[0])).abs().max()
+    return None if error < 5e-3 else f"it is off by {error:.2g}"
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "large scores with TF32 disabled",
+            lambda q, k, v: F.scaled_dot_product_attention(q, k, v),
+            [tuple(torch.randn(2, 4, 256, 8) * size for size in (10, 10, 0.5))],
+            options={"disable_tf32": True},
+            needs_gpu=True,
+            inspect=_is_near,
+        )
+    ]

@@ -1,0 +1,111 @@
+"""Float32 matrix products and convolutions with all their digits, where TF32 is always on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorrt as trt
+import torch
+import torch.nn.functional as F
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.register import current_net
+from trt_patches.conversion.tf32 import must_avoid_tf32, parts_of, parts_of_weights
+from trt_patches.fx.nodes import arguments, known_equal, tensors_of, value_of
+from trt_patches.network import concat, wrap
+from trt_patches.patching import journal
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="On Hopper, TensorRT-RTX multiplies float32 matrices and convolves in TF32 even with "
+    "`disable_tf32`.",
+    fix="With that option on that GPU, adds up each result from three products.",
+)
+
+
+class _Factor(NamedTuple):
+    place: int  # among the arguments
+    axis: int  # that is summed over
+    groups: int = 1  # along that axis
+
+
+def _factors(node: Node) -> tuple[_Factor, _Factor] | None:
+    name = getattr(node.target, "__name__", "").partition(".")[0]
+    if name in ("mm", "bmm", "matmul", "addmm"):
+        first = int(name == "addmm")
+        is_matrix = value_of(node.args[first + 1]).dim() > 1
+        return (_Factor(first, -1), _Factor(first + 1, -2)) if is_matrix else None
+    if name == "linear":
+        return _Factor(0, -1), _Factor(1, -1)
+    if name not in ("convolution", "conv_asym_pad"):
+        return None
+    given = arguments(node)
+    weight = _Factor(1, 0, given["groups"]) if given.get("transposed") else _Factor(1, 1)
+    return _Factor(0, 1, given["groups"]), weight
+
+
+def _tripled(operand: Any, factor: _Factor, is_left: bool) -> Any:
+    if isinstance(operand, torch.Tensor):
+        axis = factor.axis % operand.dim()
+        weights = parts_of_weights(operand.detach().unflatten(axis, (factor.groups, -1)), is_left)
+        return torch.cat(weights, axis + 1).flatten(axis, axis + 1)
+    x = wrap(current_net("left" if is_left else "right"), operand)
+    axis = factor.axis % x.rank
+    if factor.groups == 1:
+        return concat(parts_of(x, is_left), axis).raw
+    grouped = x.unflatten(axis, factor.groups, x.shape[axis] // factor.groups)
+    return concat(parts_of(grouped, is_left), axis + 1).flatten(axis, axis + 2).raw
+
+
+def _is_summed(node: Node, left: _Factor) -> bool:
+    """With a single term, as in an outer product or a depthwise convolution, it is exact."""
+    return not known_equal(value_of(node.args[left.place]).shape[left.axis], left.groups)
+
+
+def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
+    node = interpreter.current_node()
+    is_wide = [tensor.dtype for tensor in tensors_of(node)] == [torch.float32]
+    factors = _factors(node) if is_wide and tensors_of(node.args) else None
+    if not factors or not must_avoid_tf32(interpreter.current().compilation_settings):
+        return inner(owner, target, args, kwargs)
+    are_plain = all(args[factor.place].dtype in (trt.float32, torch.float32) for factor in factors)
+    if are_plain and _is_summed(node, factors[0]):
+        journal.note(__name__)
+        args = list(args)
+        for factor in factors:
+            args[factor.place] = _tripled(args[factor.place], factor, factor is factors[0])
+    return inner(owner, target, tuple(args), kwargs)
+
+
+def not_needed() -> str | None:
+    return None if upstream.is_rtx() else "this TensorRT heeds the option"
+
+
+def install(edits: Edits) -> None:
+    interpreter.observe(edits)
+    edits.intercept(upstream.hook("interpreter").call_function, _call)
+
+
+def _is_near(case: Case, compile: Compile) -> str | None:
+    """`verify` allows for TF32."""
+    exact = case.model(*(x.double() for x in case.samples[0]))
+    error = (compile(case)(*case.samples[0]) - exact).abs().max()
+    return None if error < 1e-3 else f"it is off by {error:.2g}"
+
+
+def cases() -> list[Case]:
+    return [
+        Case(
+            "a linear layer with TF32 disabled",
+            F.linear,
+            [(torch.randn(128, 256), torch.randn(128, 256))],
+            options={"disable_tf32": True},
+            needs_gpu=True,
+            inspect=_is_near,
+        )
+    ]
