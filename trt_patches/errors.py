@@ -14,11 +14,11 @@ _NOT_THE_CALLER = ("trt_patches", "torch_tensorrt", "torch", "wrapt", "contextli
 
 
 class PatchWarning(UserWarning):
-    """A patch could not be applied, an option was translated or ignored, or a write is lost."""
+    """A patch is not applied, an option was translated or ignored, or nodes left an engine."""
 
 
 class PatchError(RuntimeError):
-    """What would have been a warning, under TRT_PATCHES_STRICT=1."""
+    """A write would be lost, or under TRT_PATCHES_STRICT=1 what would have been a warning."""
 
 
 class ConversionError(RuntimeError):

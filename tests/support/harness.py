@@ -26,6 +26,7 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 _edits = Edits(rank=1)
 if not GPU:
+    _edits.set(upstream, "is_rtx_on_hopper", lambda: True)  # so that `cache_reads` is tested
     offline.answer_device_queries(_edits)
 torch_tensorrt = importlib.import_module("torch_tensorrt")  # it provides the name `tensorrt`
 evaluator = importlib.import_module("support.evaluator")

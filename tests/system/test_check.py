@@ -19,8 +19,9 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = all_cases()
 # These act alike on every compile, only when a module runs or on one GPU, or by what they keep
 # stock from doing.
-UNRECORDED = """build_errors compile_record cuda_graphs float32_attention full_compilation
-input_checks launches runtime_cache shape_inputs size_ranges threads whole_attention""".split()
+UNRECORDED = """build_errors compile_record cuda_graphs devices float32_attention float32_products
+full_compilation input_checks launches runtime_cache self_check shape_inputs size_ranges threads
+whole_attention""".split()
 
 
 def sampled(patch, value, name):

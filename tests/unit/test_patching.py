@@ -320,3 +320,34 @@ def test_the_log(caplog):
             "an engine cannot hold torch.float64",
         ),
     ]
+
+
+def test_a_branch_of_nvidias_may_lack_what_its_number_suggests(monkeypatch):
+    monkeypatch.setitem(names._PLACES, "lift_buffers", "dynamo.lowering.gone:lift")
+    monkeypatch.setattr(torch_tensorrt, "__version__", "2.14.0a0+nv26.07")
+    assert not upstream.has("lift_buffers")
+    monkeypatch.setattr(torch_tensorrt, "__version__", "2.14.0")
+    with pytest.raises(LookupError):
+        upstream.has("lift_buffers")
+
+
+@pytest.mark.parametrize("frontend", ["top", "torch.compile"])
+@pytest.mark.usefixtures("_moved_hook")
+def test_no_write_is_lost_where_its_patch_cannot_go_in(monkeypatch, frontend):
+    def writes(x):
+        return x.add_(1) * 2
+
+    with pytest.warns(trt_patches.PatchWarning, match="write_back is not applied"):
+        trt_patches.apply()
+    x = torch.zeros(4, device=DEVICE)
+    check(lambda x: x * 2, [(x,)], frontend=frontend)
+    if frontend == "top":
+        with pytest.raises(trt_patches.PatchError, match="the write would be lost"):
+            compile_model(writes, (x,), frontend=frontend)
+    else:
+        with pytest.warns(trt_patches.PatchWarning, match="runs in PyTorch"):
+            compile_model(writes, (x,), frontend=frontend)(x)
+        assert (x == 1).all()
+    monkeypatch.undo()
+    trt_patches.apply()
+    check(writes, [(x,)], frontend=frontend)

@@ -13,9 +13,10 @@ from torch.fx import GraphModule, Node
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import OpOverload
 
-from .marks import REPLAYS_A_WRITE
+from .marks import MOVES_A_RESULT, REPLAYS_A_WRITE
 from .nodes import is_dynamic, value_of
 
+_OURS = {REPLAYS_A_WRITE, MOVES_A_RESULT}
 _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
 
 
@@ -45,7 +46,7 @@ def operator_name(node: Node) -> str:
 
 
 def _computes(node: Node) -> bool:
-    if node.op not in ("call_function", "call_method") or node.meta.get(REPLAYS_A_WRITE):
+    if node.op not in ("call_function", "call_method") or node.meta.keys() & _OURS:
         return False
     on_sizes = isinstance(value_of(node), (torch.SymInt, torch.SymBool, torch.SymFloat, int))
     name = operator_name(node)

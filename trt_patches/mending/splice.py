@@ -25,7 +25,7 @@ class Split(torch.nn.Module):
 
 
 def splice(compiled: GraphModule) -> None:
-    calls = (node for node in compiled.graph.nodes if node.op == "call_module")
+    calls = compiled.graph.find_nodes(op="call_module") if isinstance(compiled, GraphModule) else ()
     splits = [n for n in calls if isinstance(compiled.get_submodule(n.target), Split)]
     for call in splits:
         parts = getattr(compiled, call.target).parts

@@ -13,6 +13,7 @@ from .edits import Edits
 applied: dict[str, Edits] = {}
 failed: dict[str, str] = {}  # name: why
 not_needed: dict[str, str] = {}
+_standing_by: dict[str, Edits] = {}  # of patches that failed
 _reported: set[str] = set()
 
 
@@ -26,9 +27,11 @@ def reconcile(wanted: Sequence[str], caveats: Sequence[str]) -> None:
     problems = [*caveats, *(f"{n} is not applied: {failed[n]}" for n in wanted if n in failed)]
     if problems and strict():
         _remove(added)
+        _stand_down(list(_standing_by))
         raise PatchError(f"trt_patches: {'; '.join(problems)}")
     removed = [name for name in applied if name not in wanted]
     _remove(removed)
+    _stand_down([name for name in _standing_by if name not in wanted])
     if added or removed:
         # torch.compile must not hand back a graph that was built under other patches.
         importlib.import_module("trt_patches.upstream.pytorch").forget_compiled_graphs()
@@ -40,6 +43,7 @@ def reconcile(wanted: Sequence[str], caveats: Sequence[str]) -> None:
 def _install(name: str) -> bool:
     edits = Edits(order.rank(name), name)
     failed.pop(name, None)
+    _standing_by.pop(name, Edits()).close()
     not_needed.pop(name, None)
     try:
         module = catalog.load(name)
@@ -53,9 +57,25 @@ def _install(name: str) -> bool:
             raise
         LOG.debug("%s could not be applied", name, exc_info=True)
         failed[name] = f"{type(error).__name__}: {error}"
+        _stand_by(name)
         return False
     applied[name] = edits
     return True
+
+
+def _stand_by(name: str) -> None:
+    """A patch whose fault the self-check cannot see refuses the models that need it."""
+    edits = _standing_by[name] = Edits(order.rank(name), name)
+    try:
+        getattr(catalog.load(name), "stand_by", lambda edits: None)(edits)
+    except Exception:
+        LOG.debug("%s cannot stand by either", name, exc_info=True)
+        edits.close()
+
+
+def _stand_down(names: Sequence[str]) -> None:
+    for name in names:
+        _standing_by.pop(name).close()
 
 
 def _remove(names: Sequence[str]) -> None:

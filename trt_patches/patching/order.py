@@ -9,6 +9,7 @@ from __future__ import annotations
 
 # Each name, and why it comes before those below it.
 OUTERMOST_FIRST = {
+    "threads": "nothing of a compile may start before its turn",
     "compile_record": "it sees all that the others do",
     "torchscript": "it picks the frontend, and only the dynamo one has options to translate",
     "options": "the others read options by their modern names",
@@ -29,11 +30,14 @@ OUTERMOST_FIRST = {
     "uint8": "a write replayed in PyTorch needs the real type",
     "grid_tables": "it needs the final types, and the index_put that it adds is no write",
     "gated_bias": "its negations stand next to the activation, before any cast",
+    "pooling": "it needs the final types, and no pass above may take its average away",
     "own_residual": "it reads the graph as the passes below leave it, and stock drops no negation",
     "rejoins": "the passes above need not look through what it drops",
     "embedding_bag": "it marks nodes, which the passes above would make anew",
+    "devices": "it moves the results of the engines that those below end with",
     "partition_edges": "it edits the partitioned graph as stock made it",
     "self_check": "it checks the engines that the safety net leaves, and those above see it mend",
+    "launches": "the check sees its parts spliced in, and it splits before any build",
     "safety_net": "the others see its parts spliced in, and it sees what they make of a node",
     "result_types": "it mends a result after all changes to the operands",
     "static_sizes": "it reads operands as the graph has them",

@@ -6,6 +6,7 @@ A patch is a module, or a package, below `trt_patches.patches`. Its name is the 
 - `install(edits)`, which makes its changes.
 - `cases()`, the models that fail without it.
 - Perhaps `not_needed()`, which says why this TensorRT has no use for it, or returns None.
+- Perhaps `stand_by(edits)`, for where `install` has failed: it refuses the models that need it.
 """
 
 from __future__ import annotations

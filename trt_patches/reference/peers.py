@@ -121,7 +121,7 @@ class Peers:
     def _run(self, kind: type[_Peer], seed: int = 0, sign: int = 1) -> list[Any]:
         run = kind(self._module, self._device)
         run.decisions, run.wide, run.sign = self._decisions, self._wide, sign
-        run.random = torch.Generator(self._device).manual_seed(seed)
+        run.random = torch.Generator(run.device).manual_seed(seed)
         return run.results(self._inputs, self._also)
 
 

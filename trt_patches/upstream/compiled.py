@@ -85,6 +85,12 @@ def device_of(settings: Any) -> torch.device:
     return device
 
 
+def gpu_of(engine: Any) -> int:
+    """Of an engine module, or of an engine in the Python runtime."""
+    found = getattr(engine, "target_device_id", None)
+    return int(engine.settings.device.gpu_id if found is None else found)
+
+
 def weakly_typed_in(settings: Any) -> list[torch.dtype]:
     """The types in which TensorRT may compute whatever the graph says, through 2.12."""
     is_weak = not getattr(settings, "use_explicit_typing", True) and not is_rtx()

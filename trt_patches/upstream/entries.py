@@ -83,6 +83,13 @@ def all_options() -> set[str]:
     return _fields() | _parameters("dynamo.compile")
 
 
+def plain_options() -> dict[str, type]:
+    """Those of the settings that are an int or a bool, perhaps an optional one."""
+    kinds = {kind: (kind, kind | None, kind.__name__) for kind in (int, bool)}
+    fields = dataclasses.fields(hook("settings"))
+    return {f.name: kind for f in fields for kind, spelt in kinds.items() if f.type in spelt}
+
+
 def has_weak_typing() -> bool:
     """Through 2.12."""
     return "use_explicit_typing" in _fields()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -82,6 +83,12 @@ def output_dtypes(interpreter: Any) -> list[torch.dtype] | None:
 def aliased_tensors(interpreter: Any) -> list[trt.ITensor]:
     """Results of in-place cache updates, which share the memory of an input."""
     return [entry.output_tensor for entry in getattr(interpreter.ctx, "aliased_outputs", ())]
+
+
+def arose_in_setting_up(error: BaseException) -> bool:
+    """Of the builder, from the options. No node is to blame for that."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code.co_name == hook("builder_config").__name__ for frame, _ in frames)
 
 
 @contextmanager

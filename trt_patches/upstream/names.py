@@ -7,7 +7,7 @@ import importlib
 import inspect
 from typing import Any
 
-from .versions import at_least
+from .versions import is_sure_to_have
 
 _CONVERSION = "dynamo.conversion"
 _PASSES = "dynamo.lowering.passes"
@@ -58,6 +58,7 @@ _PLACES = {
     "rewrite_slice_scatter": (
         f"{_PASSES}.decompose_dynamic_slice_scatter:decompose_dynamic_slice_scatter"
     ),
+    "split_heads": f"{_PASSES}.split_sequence_first_attention_heads:_split_heads",
     "fuse_padding": f"{_PASSES}.fuse_pad_into_convolution:fuse_pad_into_convolution",
     "lift_buffers": "dynamo.lowering._buffer_lifting:lift_mutated_buffers",
     "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",
@@ -96,7 +97,10 @@ _PLACES = {
         "dynamo.runtime._TRTEngine:TRTEngine.setup_input_tensors "
         "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule.setup_input_tensors"
     ),
-    "python_engine": "dynamo.runtime._PythonTorchTensorRTModule:PythonTorchTensorRTModule",
+    "call_engine": "dynamo.runtime._TorchTensorRTModule:TorchTensorRTModule.forward",
+    "choose_cache": (
+        "dynamo.runtime._TorchTensorRTModule:TorchTensorRTModule._resolve_runtime_cache"
+    ),
     "loads_engines_later": "dynamo.runtime._offloaded_engines:defer_engine_setup_to_load",
     "runtime_cache": "runtime._runtime_cache:RuntimeCache",
     "cache_key": "dynamo._engine_cache:BaseEngineCache.get_hash",
@@ -106,6 +110,7 @@ _PLACES = {
     "cuda_graph_state": "runtime._cudagraphs:",
     "leave_cuda_graphs": "runtime._cudagraphs:_CudagraphsContextManager.__exit__",
     # PyTorch
+    "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",
     "functional_tensor": "torch._subclasses.functional_tensor:FunctionalTensor.__new__",
     "elementwise_layout": "torch._prims_common:compute_elementwise_output_logical_to_physical_perm",
@@ -121,6 +126,7 @@ _PLACES = {
 
 # The first release that has it, where that is not the first that we support.
 _SINCE = {
+    "force_causal": "2.11",
     "strip_clones": "2.12",
     "item_source": "2.12",
     "plugin_is_loaded": "2.12",
@@ -130,6 +136,8 @@ _SINCE = {
     "fuse_padding": "2.14",
     "lift_buffers": "2.14",
     "will_alias": "2.14",
+    "choose_cache": "2.13",
+    "split_heads": "2.15",
     "makes_uint8": "2.15",
     "prove_causal": "2.15",
     "inline_attention": "2.15",
@@ -153,8 +161,13 @@ def hook(name: str) -> Any:
 
 
 def has(name: str) -> bool:
-    """Whether this release came with it. If it did and it is gone, this raises as `hook` does."""
-    return at_least(_SINCE.get(name, "0")) and hook(name) is not None
+    """Whether the source has it. If a release came with it and it is gone, this raises."""
+    try:
+        return hook(name) is not None
+    except LookupError:
+        if is_sure_to_have(_SINCE.get(name, "0")):
+            raise
+        return False
 
 
 def signature(name: str) -> inspect.Signature:

@@ -115,6 +115,11 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
     return bool(torch._C._is_alias_of(a, b))  # type: ignore[attr-defined]
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """In inference mode PyTorch keeps no count, so it may have been."""
+    return tensor.is_inference() or tensor._version > 0
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -142,9 +147,9 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
-def current_stream_handle() -> int:
+def current_stream_handle(gpu: int) -> int:
     """Without the several microseconds that `torch.cuda.current_stream` takes."""
-    return int(torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice()))
+    return int(torch._C._cuda_getCurrentRawStream(gpu))
 
 
 # torch.compile

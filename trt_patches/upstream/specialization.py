@@ -11,7 +11,6 @@ import importlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from .names import hook
 from .pytorch import replace_call
 from .versions import is_rtx
 
@@ -50,7 +49,7 @@ def _specializing_twin(module: Any) -> Any:
     """The same engine in the Python runtime, whose execution context can be replaced."""
     inputs = getattr(module, "input_names", None) or module.input_binding_names
     outputs = getattr(module, "output_names", None) or module.output_binding_names
-    twin = hook("python_engine")(
+    twin = importlib.import_module("torch_tensorrt.dynamo.runtime").PythonTorchTensorRTModule(
         module.serialized_engine,
         inputs,
         outputs,

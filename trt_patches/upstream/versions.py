@@ -54,6 +54,11 @@ def builds_for_this_gpu() -> bool:
 
 def always_takes_tf32() -> bool:
     """TensorRT-RTX's kernels for Hopper do not heed the builder's flag."""
+    return is_rtx_on_hopper()
+
+
+def is_rtx_on_hopper() -> bool:
+    """The one stack on which this library's rewrites for speed have been timed."""
     return is_rtx() and importlib.import_module("torch").cuda.get_device_capability()[0] == 9
 
 
@@ -65,19 +70,33 @@ def at_least(version: str) -> bool:
         return True
 
 
+def is_sure_to_have(version: str) -> bool:
+    """Whether all that came with that release is in this build.
+
+    NVIDIA's containers have branches of their own. One named 2.14.0a0 can be older than 2.13.
+    """
+    try:
+        found = Version(str(importlib.import_module("torch_tensorrt").__version__))
+    except InvalidVersion:
+        return True
+    behind = 2 if found.is_prerelease else 0
+    return (found.major, found.minor - behind) >= Version(version).release[:2]
+
+
 def refits_static_scans() -> bool:
     """Torch-TensorRT reports this fault of TensorRT-RTX alone."""
     return not is_rtx() or tensorrt_at_least("11.4")
 
 
+def runs_in_cpp(settings: Any) -> bool:
+    """From 2.13 the C++ runtime is used wherever it is installed."""
+    has_cpp = importlib.import_module("torch_tensorrt").ENABLED_FEATURES.torch_tensorrt_runtime
+    return has_cpp and (at_least("2.13") or not getattr(settings, "use_python_runtime", False))
+
+
 def binds_uint8(settings: Any) -> bool:
     """Before 2.15 the C++ runtime does not know the type."""
-    has_cpp = importlib.import_module("torch_tensorrt").ENABLED_FEATURES.torch_tensorrt_runtime
-    return (
-        at_least("2.15")
-        or not has_cpp
-        or (not at_least("2.13") and bool(getattr(settings, "use_python_runtime", False)))
-    )
+    return at_least("2.15") or not runs_in_cpp(settings)
 
 
 def guessed_maximum(least: float) -> int:

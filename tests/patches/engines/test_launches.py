@@ -23,7 +23,7 @@ def with_an_empty_output(x):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(CPP, reason="the C++ runtime only gets a warning")
+@pytest.mark.skipif(CPP, reason="the C++ runtime gets no such output")
 def test_an_empty_output_beside_another():
     sample = (rand(6, 4).to(DEVICE),)
     compiled = check(with_an_empty_output, [sample])
@@ -33,7 +33,7 @@ def test_an_empty_output_beside_another():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(CPP, reason="the C++ runtime only gets a warning")
+@pytest.mark.skipif(CPP, reason="the C++ runtime gets no such output")
 def test_a_refused_launch_raises(monkeypatch):
     if not is_applied("launches"):
         pytest.skip("this release raises by itself")
@@ -43,16 +43,17 @@ def test_a_refused_launch_raises(monkeypatch):
         compiled(rand(6, 4).to(DEVICE))
 
 
-def test_the_cpp_runtime_gets_a_warning(monkeypatch):
+def test_the_cpp_runtime_gets_no_empty_output(monkeypatch):
     if not is_applied("launches"):
         pytest.skip("this release binds empty outputs")
-    monkeypatch.setattr(launches, "uses_cpp_runtime", lambda engine: True)
-    for length in (torch.export.Dim("n", max=64), torch.export.Dim.DYNAMIC):  # no warning
-        compile_model(lambda x: (x * 2, x.sum(0)), (rand(6, 4),), [{0: length}])
-    with pytest.warns(trt_patches.PatchWarning, match=r"aten.slice.* is empty"):
-        compile_model(with_an_empty_output, (rand(6, 4),))
+    monkeypatch.setattr(upstream, "runs_in_cpp", lambda settings: True)
+    check(lambda x: (x[2:2] * 2, x + 1), [(rand(6, 4),)], pytorch=["slice", "mul"])
+    with pytest.raises(trt_patches.ConversionError, match="can be empty"):
+        compile_model(with_an_empty_output, (rand(6, 4),), require_full_compilation=True)
 
 
-def test_no_warning_where_nothing_can_be_empty(monkeypatch):
-    monkeypatch.setattr(launches, "uses_cpp_runtime", lambda engine: True)
+def test_nothing_moves_where_nothing_can_be_empty(monkeypatch):
+    monkeypatch.setattr(upstream, "runs_in_cpp", lambda settings: True)
+    for length in (torch.export.Dim("n", max=64), torch.export.Dim.DYNAMIC):
+        check(lambda x: (x * 2, x.sum(0)), [(rand(6, 4),)], [{0: length}])
     check(lambda x: (x[x.shape[0] // 2 :], x + 1), [(rand(n, 4),) for n in (9, 6)], [{0: loose(6)}])

@@ -241,3 +241,15 @@ def test_the_parts_are_laid_out_as_stock_lays_them_out(plant):
     assert [node.name[:11] for node in calls] == ["_run_on_acc", "_run_on_gpu", "_run_on_acc"]
     assert all(node.name == node.target for node in calls)
     assert [len(node.meta["val"]) for node in calls[::2]] == [1, 1]
+
+
+def test_a_bug_of_ours_is_not_blamed_on_tensorrt(monkeypatch):
+    monkeypatch.setattr("trt_patches.patches.operators.sort._keys", None)
+    with pytest.warns(PatchWarning, match=r"(?s)failure in trt_patches.*a bug in trt_patches"):
+        compile_model(lambda x: x.sort().values * 2, (rand(4, 4),))
+
+
+def test_an_option_that_the_builder_refuses_is_not_blamed_on_a_node():
+    trt_patches.apply(skip="options")
+    with pytest.raises(TypeError, match="set_memory_pool_limit"):
+        compile_model(torch.relu, (rand(4, 4),), workspace_size=4e9)

@@ -2,7 +2,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support.harness import compile_model, dim
+from support.harness import (
+    DEVICE,
+    OPTIONS,
+    as_module,
+    compile_model,
+    dim,
+    export,
+    rand,
+    torch_tensorrt,
+)
 
 
 @pytest.mark.gpu
@@ -24,3 +33,13 @@ def test_four_threads_at_changing_sizes(own_streams):
 
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(work, range(4)))
+
+
+def test_threads_take_turns_at_compiling():
+    x = rand(4, 4).to(DEVICE)
+    programs = [export(as_module(lambda x, n=n: x.cumsum(0) * n), (x,)) for n in range(2, 5)]
+    models = [*programs, *(torch.nn.Linear(4, 4).to(DEVICE) for _ in range(3))]
+    with ThreadPoolExecutor(3) as pool:
+        done = list(pool.map(lambda m: torch_tensorrt.compile(m, inputs=[x], **OPTIONS), models))
+    for model, compiled in zip([*(p.module() for p in programs), *models[3:]], done, strict=True):
+        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0.01)

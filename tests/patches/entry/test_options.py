@@ -9,9 +9,11 @@ import pytest
 import torch
 from support.harness import (
     DEVICE,
+    FRONTENDS,
     GPU,
     OPTIONS,
     check,
+    compile_model,
     export,
     rand,
     seen,
@@ -245,7 +247,7 @@ def test_a_reference_taken_before_patching_is_covered():
         from torch_tensorrt import compile as early
     with pytest.warns(PatchWarning):
         early(Model(), inputs=[X], enabled_precisions={torch.half}, **OPTIONS)
-    assert seen.of_kind("MATRIX_MULTIPLY")[0].output == torch.float16
+    assert half_type(seen.settings[0]) == torch.float16
 
 
 def test_input_signature_keeps_its_nesting():
@@ -286,3 +288,27 @@ def test_int8_beside_fp16_under_torch_compile():
     with pytest.warns(PatchWarning, match="int8 .* ModelOpt"):
         settings = settings_of("torch.compile", enabled_precisions={torch.int8, torch.half})
     assert half_type(settings) == torch.float16
+
+
+@pytest.mark.parametrize("frontend", FRONTENDS)
+@pytest.mark.parametrize(
+    ("option", "said"),
+    [
+        ({"workspace_size": 4e9}, "workspace_size must be an int.*4000000000"),
+        ({"workspace_size": -1}, "workspace_size must be from 0"),
+        ({"optimization_level": 9}, "optimization_level must be from 0 to 5"),
+        ({"max_aux_streams": "2"}, "max_aux_streams must be an int"),
+        ({"disable_tf32": "false"}, "disable_tf32 must be True or False"),
+    ],
+)
+def test_a_bad_value_is_refused_by_its_name(frontend, option, said):
+    options = option | {"pass_through_build_failures": False}
+    with pytest.raises(Exception, match=said):
+        compile_model(torch.relu, (X,), frontend=frontend, **options)(X)
+    assert not seen.layers
+
+
+def test_an_example_may_be_a_strided_view():
+    x = rand(4, 8).to(DEVICE)[:, ::2]
+    compiled = torch_tensorrt.compile(torch.nn.Tanh(), inputs=[x], **OPTIONS)
+    torch.testing.assert_close(compiled(x), x.tanh())

@@ -127,3 +127,26 @@ def test_a_range_that_the_traced_model_does_not_hold_over_is_refused_or_right(mo
         agrees(model, [ranged((2,), (6,), (9,))], [(3,)], [(8,)])
     except upstream.hook("export_error") as error:
         assert "Constraints violated" in str(error)  # noqa: PT017
+
+
+class Reranks(nn.Module):
+    def forward(self, ids, mask=None, types=None):
+        return ids + (0 if mask is None else mask * 10) + types * 100
+
+
+def test_positional_arguments_have_the_order_of_forward():
+    ids, mask, types = (rand(4).to(DEVICE) for _ in range(3))
+    given = {"ids": ids, "types": types, "mask": mask}
+    compiled = torch_tensorrt.compile(Reranks(), arg_inputs=(), kwarg_inputs=given, **OPTIONS)
+    want = Reranks()(ids, mask, types)
+    torch.testing.assert_close((compiled(ids, mask, types), compiled(**given)), (want, want))
+
+
+def test_an_argument_after_one_that_was_left_out_needs_its_keyword():
+    ids, types = (rand(4).to(DEVICE) for _ in range(2))
+    compiled = torch_tensorrt.compile(
+        Reranks(), inputs=[ids], kwarg_inputs={"types": types}, **OPTIONS
+    )
+    torch.testing.assert_close(compiled(ids, types=types), ids + types * 100)
+    with pytest.raises(TypeError, match="'types' and those after it by keyword"):
+        compiled(ids, types)

@@ -11,9 +11,12 @@ from support.harness import (
     on_device,
     rand,
     seen,
+    upstream,
 )
 from torch import nn
 from transformers.integrations.sdpa_attention import repeat_kv
+
+import trt_patches
 
 pytestmark = pytest.mark.skipif(not is_applied("cache_reads"), reason="not needed here")
 LENGTH = 512
@@ -242,3 +245,12 @@ def test_scratch_memory_holds_no_copy(batch, attend):
     runtime = trt.Runtime(trt.Logger())
     engine = runtime.deserialize_cuda_engine(compiled._run_on_acc_0.serialized_engine)
     assert engine.device_memory_size_v2 < given[0].nbytes / 2
+
+
+def test_it_keeps_to_the_stack_where_it_was_timed(monkeypatch):
+    trt_patches.apply(skip="cache_reads")
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr(upstream, "is_rtx_on_hopper", lambda: False)
+        trt_patches.apply()
+        assert not is_applied("cache_reads")
+    trt_patches.apply()

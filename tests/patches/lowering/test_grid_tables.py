@@ -29,3 +29,10 @@ def test_stock_is_slow_on_tables_expanded_over_a_grid():
     stock, patched = running.rows([dataclasses.replace(rotary, contenders=("stock", "patched"))], 2)
     assert patched["correct"]
     assert not stock["correct"] or stock["kernel_us"] > 1.3 * patched["kernel_us"]
+
+
+def test_a_scalar_that_is_expanded_beside_a_batch():
+    def model(x, step):
+        return torch.cat([x, step.expand(x.shape[0], 1)], -1)
+
+    check(model, [(rand(n, 4), rand()) for n in (16, 3)], [{0: dim()}, None])

@@ -64,7 +64,7 @@ def test_a_buffer_is_read_at_each_call():
 
 
 @pytest.mark.skipif(not upstream.at_least("2.12"), reason="2.11 folds nothing")
-def test_a_weight_is_still_folded():
+def test_a_change_to_a_weight_is_seen():
     class Scaled(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -73,7 +73,12 @@ def test_a_weight_is_still_folded():
         def forward(self, x):
             return scale(x, self.weight)
 
-    check(Scaled(), [(rand(6),)], frontend="torch.compile")
+    torch._dynamo.reset()
+    model, x = Scaled().to(DEVICE), torch.ones(3, device=DEVICE)
+    compiled = torch.compile(model, backend="torch_tensorrt", options=OPTIONS)
+    assert compiled(x)[0] == 3
+    model.weight.fill_(5)
+    assert compiled(x)[0] == 5
 
 
 @pytest.mark.skipif(not upstream.at_least("2.12"), reason="2.11 folds nothing")

@@ -28,6 +28,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 
 
 def autocast(dtype=F16, **options):
+    """With float32 sums, every product's layer would be in float32, whatever its factors are."""
+    options |= {"use_fp32_acc": False}
     return {"enable_autocast": True, "autocast_low_precision_type": dtype, **options}
 
 

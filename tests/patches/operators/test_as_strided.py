@@ -1,4 +1,8 @@
-from support.harness import check, dim, rand
+import pytest
+import torch
+from support.harness import DEVICE, OPTIONS, as_module, check, dim, rand, torch_tensorrt
+
+import trt_patches
 
 
 def test_a_permuted_tensor_of_dynamic_size():
@@ -15,3 +19,20 @@ def test_a_view_that_does_not_fill_its_memory():
         return part.as_strided((2, 3), (6, 1)) + 1, part.as_strided((2, 2), (1, 6), 2) + 1
 
     check(model, [(rand(4, 6),)], ours="as_strided")
+
+
+def test_an_input_that_does_not_fill_its_memory():
+    model, x = as_module(lambda x: x.as_strided((2, 3), (8, 1)) * 2), rand(4, 8).to(DEVICE)[:, 1::2]
+    compiled = torch_tensorrt.dynamo.compile(torch.export.export(model, (x,)), [x], **OPTIONS)
+    torch.testing.assert_close(compiled(x), model(x))
+
+
+def from_the_last_rows(x):
+    return x[x.shape[0] - 2 :, 1:].as_strided((2, 2), (1, 2)) + 1
+
+
+def test_a_slice_with_a_dynamic_start():
+    samples, sizes = [(rand(n, 4),) for n in (6, 9)], [{0: dim(low=4)}]
+    check(lambda x: from_the_last_rows(x * 2), samples, sizes, pytorch=["slice", "as_strided"])
+    with pytest.raises(trt_patches.PatchError, match="dynamic place in a permuted tensor"):
+        check(lambda x: from_the_last_rows(x.T.contiguous().T * 2), samples, sizes)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, compile_model, dim, on_device, rand
+from support.harness import RELEASE, check, compile_model, dim, on_device, rand
 
 from trt_patches import upstream
 
@@ -55,4 +55,5 @@ def test_a_constant_key_of_halves():
         def forward(self, x):
             return F.scaled_dot_product_attention(x * 2, self.keys, x)
 
-    check(Memory(), [(rand(1, 2, 16, 32).half(),)], atol=0.01, use_fp32_acc=False)
+    left = ["scaled_dot_product_attention"] if RELEASE == "2.15" else []  # stock declines it there
+    check(Memory(), [(rand(1, 2, 16, 32).half(),)], pytorch=left, atol=0.01, use_fp32_acc=False)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.harness import GPU, check, compile_model, is_applied, loose, rand
+from support.harness import GPU, check, compile_model, is_applied, loose, rand, seen, upstream
 from support.plans import misreads_a_transpose
 from torch import nn
 
@@ -35,3 +35,22 @@ def test_projections_of_one_tensor(layout):
 def test_tensorrt_misreads_them_otherwise():
     trt_patches.apply(skip="einsum_layout")
     assert misreads_a_transpose(compile_model(Projections("ibnd"), SAMPLES[0], SIZES))
+
+
+@pytest.mark.skipif(not upstream.at_least("2.15"), reason="the workaround is newer")
+def test_upstreams_heads_of_one_batch_stay_apart(monkeypatch):
+    class Attends(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention = nn.MultiheadAttention(64, 4).half()
+
+        def forward(self, x):
+            return self.attention(x + 1, x + 1, x)[0]
+
+    monkeypatch.setitem(
+        upstream.hook("split_heads").__globals__, "_has_the_attention_bug", lambda: 1
+    )
+    check(Attends(), [(rand(n, 1, 64).half(),) for n in (12, 5)], [{0: loose()}], atol=0.01)
+    stocks = [x for x in seen.of_kind("SHUFFLE") if "permute_default" in x.name]
+    assert len(stocks) == 3
+    assert not any("trt_patches" in layer.name for layer in stocks)

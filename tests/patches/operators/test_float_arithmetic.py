@@ -60,3 +60,17 @@ def test_small_values_keep_their_digits(dtype):
     [x] = on_device([torch.cat([sizes, -sizes, EDGES]).to(dtype)])
     limits = {"rtol": max(1e-5, torch.finfo(dtype).eps), "atol": 0, "equal_nan": True}
     torch.testing.assert_close(compile_model(model, (x,))(x), model(x), **limits)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_remainders_are_exact_for_any_quotient(dtype):
+    def anything():
+        return (torch.randn(4000).sign() * 2 ** (torch.rand(4000) * 227 - 100)).to(dtype)
+
+    def model(a, b):
+        return a.fmod(b), a.abs().remainder(b.abs()), a.abs().remainder(3), a.fmod(0.375)
+
+    sample = anything(), anything()
+    got = compile_model(model, sample)(*on_device(sample))
+    for ours, exact in zip(got, model(*(x.double() for x in sample)), strict=True):
+        torch.testing.assert_close(ours.cpu(), exact.to(dtype), rtol=0, atol=0)

@@ -2,7 +2,8 @@ import math
 
 import pytest
 import torch
-from support.harness import check, rand, seen
+import torch.nn.functional as F
+from support.harness import as_module, check, compile_model, on_device, rand, seen
 from support.samples import FLOATS
 
 
@@ -31,3 +32,28 @@ def test_an_activation_stays_in_its_convolutions_kernel(activation):
     block = torch.nn.Sequential(torch.nn.Conv2d(8, 8, 1), torch.nn.BatchNorm2d(8), activation)
     check(block.half(), [(rand(2, 8, 4, 4).half(),)])
     assert not seen.of_kind("SELECT")
+
+
+AFTER_A_CONVOLUTION = {
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
+    "hardsigmoid": F.hardsigmoid,
+    "clamp": lambda y: y.clamp(max=0.5),
+    "max pooling": lambda y: F.max_pool2d(y, 3, 2, 1),
+    "max pooling after a ReLU": lambda y: F.max_pool2d(y.relu(), 2),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
+def test_a_nan_stays_after_a_convolution(name, dtype):
+    def model(x, weight):
+        return F.conv2d(AFTER_A_CONVOLUTION[name](F.conv2d(x, weight)), weight)
+
+    x, weight = rand(2, 16, 8, 8, dtype=dtype), rand(16, 16, 1, 1, dtype=dtype) / 4
+    x[0, 3, 2, 2] = math.nan
+    given = on_device((x, weight))
+    got, want = compile_model(model, given)(*given), as_module(model)(*given)
+    assert 0 < want.isnan().sum() < want.numel() / 4
+    torch.testing.assert_close(got, want, rtol=0.02, atol=0.02, equal_nan=True)
+    assert not seen.of_kind("SELECT") or "pooling" in name, "it would split the kernel"

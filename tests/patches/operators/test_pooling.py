@@ -50,7 +50,7 @@ def test_very_long_windows(pool):
 def test_what_the_layer_does_stays_with_it():
     stem = nn.Sequential(nn.Conv2d(3, 4, 1), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(2))
     check(stem.half(), [(rand(1, 3, 8, 8).half(),)])
-    assert len(seen.of_kind("POOLING")) == 2
+    assert len(seen.of_kind("POOLING")) == 3, "one of them finds the NaN"
 
 
 def test_ceil_mode_that_changes_nothing_is_the_layers_too():

@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.harness import GPU, check, dim, rand
+from support.harness import GPU, check, compile_model, dim, on_device, rand
 from support.samples import FLOATS
 
 
@@ -70,3 +70,15 @@ def test_quantiles_of_nans(quantile, axis):
     """The ranks can be float64."""
     x = torch.tensor([[3, math.nan, 1, 8, 2], [math.nan, 5, math.nan, 4, 9]])
     check(lambda x: quantile(x, 0.5, axis), [(x,)], ours="sort", truncate_double=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_the_largest_numbers_keep_their_order(dtype):
+    largest = torch.tensor(torch.finfo(dtype).max, dtype=dtype)
+    before = largest.nextafter(torch.zeros_like(largest))
+    ends = torch.tensor([largest, before, math.inf, largest, before, math.nan], dtype=dtype)
+    x = torch.cat([ends, -ends[:3], torch.arange(28).to(dtype)])
+    for model in (lambda x: x.sort().values, lambda x: x.topk(5).values):
+        [given] = on_device([x])
+        got = compile_model(model, (x,))(given)
+        torch.testing.assert_close(got, model(given), rtol=0, atol=0, equal_nan=True)

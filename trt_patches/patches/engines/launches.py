@@ -1,15 +1,16 @@
 """An engine that TensorRT refuses to launch, which the stock runtimes do not notice.
 
 One cause is an empty output: PyTorch gives it the address 0, which TensorRT takes for unbound.
-Only the Python runtime can be mended from here.
+Only the Python runtime can be mended from here, so the C++ one gets no such output.
 """
 
 from __future__ import annotations
 
 import functools
+import operator
 import sys
-import warnings
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import tensorrt as trt
@@ -17,21 +18,30 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.errors import PatchWarning, package_of, warn
+from trt_patches.conversion.fallback import keep_in_pytorch
+from trt_patches.errors import ConversionError, package_of
 from trt_patches.fx.nodes import describe, extremes, tensors_of
+from trt_patches.mending.partition import Partition
+from trt_patches.mending.splice import Split, splice
 from trt_patches.patching.case import Case, Compile, rows
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.compiled import allocates_outputs, uses_cpp_runtime
 
 PATCH = Patch(
     fault="When TensorRT refuses to launch an engine, as it does if an output is empty, the "
     "outputs are garbage and nothing is raised.",
     fix="In the Python runtime, binds empty outputs and raises on a refusal. For the C++ "
-    "runtime, warns of an output that can be empty.",
+    "runtime, leaves a result that can be empty to PyTorch.",
     last="2.14",
     reports=("https://github.com/pytorch/TensorRT/pull/4662",),
 )
+
+
+Inner = Callable[..., Any]
+_EMPTY = "trt_patches_empty"  # in a node's meta
+_REASON = "its result can be empty, and this C++ runtime would then skip the whole engine"
+_splicing: ContextVar[bool] = ContextVar("splicing", default=False)
 
 
 @functools.cache
@@ -39,17 +49,24 @@ def _somewhere(device: int) -> torch.Tensor:
     return torch.empty(1, device=torch.device("cuda", device))
 
 
-def _convert(inner: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    engine = inner(module, *args, **kwargs)
+def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **rest: Any) -> Any:
+    """The nodes before an empty result become results in turn, until none is empty."""
     outputs = module.graph.output_node().all_input_nodes
-    empty = [node for node in outputs if _may_be_empty(node)]
-    if 0 < len(empty) < len(outputs) and uses_cpp_runtime(engine) and not allocates_outputs(engine):
-        warn(
-            f"when the result of {describe(empty[0])} is empty, this release's C++ runtime skips "
-            "the engine and returns garbage for its other outputs. Name the operator in "
-            "torch_executed_ops, or use Torch-TensorRT 2.15"
-        )
-    return engine
+    empty = [node for node in outputs if _may_be_empty(node) and node.op == "call_function"]
+    if not (0 < len(empty) < len(outputs) and upstream.runs_in_cpp(settings) and _splicing.get()):
+        return inner(module, inputs, settings=settings, **rest)
+    if settings.require_full_compilation:
+        raise ConversionError(f"{describe(empty[0])} cannot be in an engine: {_REASON}")
+    for node in empty:
+        (node.all_input_nodes[0] if node.target is operator.getitem else node).meta[_EMPTY] = True
+    return Split(Partition(module, inputs, settings, rest.get("engine_cache")).split())
+
+
+def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    with bound_to(_splicing, True):
+        compiled = inner(*args, **kwargs)
+    splice(compiled)
+    return compiled
 
 
 def _may_be_empty(node: Node) -> bool:
@@ -74,15 +91,13 @@ def install(edits: Edits) -> None:
     edits.set(trt.IExecutionContext, "set_tensor_address", bind)
     edits.set(trt.IExecutionContext, "execute_async_v3", launch)
     edits.intercept(upstream.hook("convert_module"), _convert)
+    edits.intercept(upstream.hook("compile_module"), _compile)
+    keep_in_pytorch(edits, lambda node, _: _REASON if _EMPTY in node.meta else None)
 
 
-def _runs_or_warns(case: Case, compile: Compile) -> str | None:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        compiled = compile(case)
+def _runs(case: Case, compile: Compile) -> str | None:
     [x] = case.samples[0]
-    warned = any(warning.category is PatchWarning for warning in caught)
-    return None if warned or torch.equal(compiled(x)[1], x + 1) else "the engine was not launched"
+    return None if torch.equal(compile(case)(x)[1], x + 1) else "the engine was not launched"
 
 
 def cases() -> list[Case]:
@@ -92,6 +107,6 @@ def cases() -> list[Case]:
             lambda x: (x[2:2], x + 1),
             rows()[:1],
             needs_gpu=True,
-            inspect=_runs_or_warns,
+            inspect=_runs,
         )
     ]

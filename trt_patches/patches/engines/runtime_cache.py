@@ -28,6 +28,10 @@ def _save(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
 
 
+def not_needed() -> str | None:
+    return None if upstream.has("runtime_cache") else "this build saves no kernels by itself"
+
+
 def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("runtime_cache").save_to_stream, _save)
 

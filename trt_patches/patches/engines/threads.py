@@ -1,4 +1,4 @@
-"""One call at a time for each engine of the Python runtime, on the CPU and on the GPU."""
+"""One compile at a time, and one call at a time for each engine, on the CPU and on the GPU."""
 
 from __future__ import annotations
 
@@ -15,16 +15,21 @@ from trt_patches import upstream
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream import entries
+from trt_patches.upstream.compiled import gpu_of, uses_cpp_runtime
 from trt_patches.upstream.pytorch import current_stream_handle
 
 PATCH = Patch(
-    fault="In the Python runtime, threads that call one compiled module get each other's answers.",
-    fix="Takes turns at each engine, and makes a new stream wait for the one before it.",
+    fault="In the Python runtime, threads that call one compiled module get each other's answers, "
+    "and in the C++ runtime from 2.13 streams can. Threads that compile at once raise.",
+    fix="Takes turns at each engine and at compiling, and makes a new stream wait for the one "
+    "before it.",
 )
 
 
 @dataclass
 class _Turn:
+    gpu: int
     lock: threading.RLock = field(default_factory=threading.RLock)
     stream: Any = None  # on which the engine's memory was last in use
 
@@ -33,19 +38,38 @@ _turns: WeakKeyDictionary[Any, _Turn] = WeakKeyDictionary()  # an engine may be 
 
 
 def _run(inner: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    turn = _turns.get(engine) or _turns.setdefault(engine, _Turn())
+    turn = _turns.get(engine) or _turns.setdefault(engine, _Turn(gpu_of(engine)))
     with turn.lock:
-        is_new = turn.stream is None or current_stream_handle() != turn.stream.cuda_stream
+        is_new = turn.stream is None or current_stream_handle(turn.gpu) != turn.stream.cuda_stream
         if is_new and not torch.cuda.is_current_stream_capturing():
-            stream = torch.cuda.current_stream()
+            stream = torch.cuda.current_stream(turn.gpu)
             if turn.stream is not None:
                 stream.wait_stream(turn.stream)
             turn.stream = stream
         return inner(engine, *args, **kwargs)
 
 
+def _call(inner: Callable[..., Any], module: Any, *args: Any) -> Any:
+    """The C++ runtime has a lock, but from 2.13 nothing in it orders two streams."""
+    is_real = uses_cpp_runtime(module) and not torch.compiler.is_compiling()
+    return _run(inner, module, *args) if is_real else inner(module, *args)
+
+
+def _compile(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Tracing and the converter registry have state for the whole process.
+
+    torch.compile holds Dynamo's lock when it gets here, so a second lock could deadlock with it.
+    """
+    with upstream.hook("compile_lock"):
+        return inner(*args, **kwargs)
+
+
 def install(edits: Edits) -> None:
+    upstream.hook("compile_lock")
     edits.intercept(upstream.hook("run_engine"), _run)
+    edits.intercept(upstream.hook("call_engine"), _call)
+    for point in ("compile", "convert_method", "cross_compile", *entries.DYNAMO):
+        edits.intercept(upstream.hook(point), _compile)
 
 
 def _from_threads(case: Case, compile: Compile) -> str | None:

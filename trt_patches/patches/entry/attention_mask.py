@@ -55,6 +55,10 @@ def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any
     return inner(gm, settings)
 
 
+def not_needed() -> str | None:
+    return None if upstream.has("force_causal") else "this build keeps every mask"
+
+
 def install(edits: Edits) -> None:
     for point in entries.DYNAMO:
         edits.intercept(upstream.hook(point), _function)

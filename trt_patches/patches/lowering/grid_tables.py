@@ -43,8 +43,9 @@ def _table(part: Node) -> Node | None:
     if table is None or not 0 < _typical_size(table) * _LEAST_STRETCH <= _typical_size(part):
         return None
     small, large = value_of(table).shape, value_of(part).shape
-    fixed_width = isinstance(small[-1], int) and known_equal(small[-1], large[-1])
-    return table if len(small) == len(large) and fixed_width else None
+    if len(small) != len(large):
+        return None
+    return table if isinstance(small[-1], int) and known_equal(small[-1], large[-1]) else None
 
 
 def _rewrite(cat: Node) -> None:

@@ -17,7 +17,7 @@ from trt_patches.upstream.pytorch import guard_on_value
 
 PATCH = Patch(
     fault="Under torch.compile, a Python float that varies, or a captured `.item()` of an "
-    "input or a buffer, keeps one value for good.",
+    "input, a buffer or a parameter, keeps one value for good.",
     fix="Compiles again for another float, and reads `.item()` at each call.",
     first="2.12",
 )
@@ -31,9 +31,13 @@ def _constant(inner: Callable[..., Any], origin: Node, *args: Any, **kwargs: Any
         journal.note(__name__)
         guard_on_value(argument.source)
         return value
-    is_constant = origin.op == "get_attr" or isinstance(value, torch.nn.Parameter)
+    is_constant = origin.op == "get_attr"
     journal.note(__name__, value is not None and not is_constant)
     return value if is_constant else None
+
+
+def not_needed() -> str | None:
+    return None if upstream.has("item_source") else "this build folds no `.item()`"
 
 
 def install(edits: Edits) -> None:

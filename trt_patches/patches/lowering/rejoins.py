@@ -31,7 +31,7 @@ PATCH = Patch(
 )
 
 aten = torch.ops.aten
-_READS = {
+_READS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }

@@ -9,8 +9,10 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
+from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, value_of
+from trt_patches.errors import PatchError
+from trt_patches.fx.nodes import arguments, describe, is_dynamic, known_equal, tensors_of, value_of
 from trt_patches.network import Size, Tensor, iota, position_type, scalar, take
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
@@ -20,8 +22,12 @@ from trt_patches.upstream.pytorch import hint_of
 PATCH = Patch(
     fault="It reads a permuted or sliced tensor as if it were contiguous, which is silently wrong. "
     "With dynamic shapes it runs in PyTorch, on a contiguous copy, which is wrong as well.",
-    fix="Goes to the whole tensor, puts its axes in the order of memory, and gathers.",
+    fix="Goes to the whole tensor, puts its axes in the order of memory, and gathers. "
+    "A view for which that cannot be done stays in PyTorch.",
 )
+
+
+_A_VIEW = "trt_patches_view"  # in a node's meta: it must stay one
 
 
 def as_strided(
@@ -67,14 +73,40 @@ def _on_whole_tensors(inner: Callable[..., Any], gm: GraphModule, *args: Any, **
             whole = whole.args[0]
         offset = given["storage_offset"]
         offset = value_of(view).storage_offset() if offset is None else offset
-        if whole is not view and not _fills_its_memory(value_of(view)) and not is_dynamic(offset):
+        if _fills_its_memory(value_of(view)):
+            continue
+        if is_dynamic(offset):
+            _keep_views(view, whole)
+        elif whole is not view:
             offset = offset if isinstance(offset, Node) else int(offset)
             node.args, node.kwargs = (whole, given["size"], given["stride"], offset), {}
     return inner(gm, *args, **kwargs)
 
 
+def _keep_views(view: Node, whole: Node) -> None:
+    """Only PyTorch's own views know where they start. An engine would give `whole` by rows."""
+    if whole.op != "placeholder" and _memory_order(value_of(whole)) != [
+        *range(value_of(whole).dim())
+    ]:
+        raise PatchError(
+            f"trt_patches: as_strided reads {describe(view)}, which starts at a dynamic place in a "
+            "permuted tensor. Call it on the whole tensor"
+        )
+    while view is not whole:
+        view.meta[_A_VIEW] = True
+        view = view.all_input_nodes[0]
+
+
+def _needs_real_memory(node: Node, settings: Any) -> str | None:
+    is_ours = node.target is torch.ops.aten.as_strided.default and tensors_of(node.args[0])
+    if _A_VIEW in node.meta or (is_ours and not _fills_its_memory(value_of(node.args[0]))):
+        return "as_strided reads the memory around a view, which an engine does not have"
+    return None
+
+
 def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.as_strided.default, as_strided, takes=_is_dense)
+    keep_in_pytorch(edits, _needs_real_memory)
     edits.intercept(upstream.hook("post_lowering"), _on_whole_tensors)
 
 

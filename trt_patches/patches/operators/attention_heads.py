@@ -53,5 +53,6 @@ def cases() -> list[Case]:
             _infer_heads,
             [(torch.randn(sizes), torch.randn(*sizes, 128).half()) for sizes in ((2, 7), (5, 3))],
             batch_and_length() * 2,
+            {"use_fp32_acc": False},  # or there is no attention layer
         )
     ]

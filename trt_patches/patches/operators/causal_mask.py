@@ -63,6 +63,7 @@ def cases() -> list[Case]:
             "causal attention to more keys than queries",
             lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True),
             [(torch.randn(2, 4, 3, 32).half(), torch.randn(2, 4, 8, 32).half())],
+            options={"use_fp32_acc": False},  # or there is no attention layer
             may_fall_back=not upstream.at_least("2.12"),
         )
     ]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ PATCH = Patch(
     fix="Permutes without the axes of size 1 that `einsum` leaves for its sums.",
 )
 
+_KEPT = "trt_patches_kept"  # in a permutation's meta
 _VIEWS = packets("view reshape _reshape_copy unsqueeze squeeze permute")
 
 
@@ -42,9 +44,16 @@ def _views_a_product(node: Node) -> bool:
 
 
 def _has_a_filler(node: Node) -> bool:
-    if not _views_a_product(node) or (x := value_of(node)) is None:
+    if _KEPT in node.meta or not _views_a_product(node) or (x := value_of(node)) is None:
         return False
     return is_dynamic(tuple(x.shape)) and any(known_equal(size, 1) for size in x.shape)
+
+
+def _split_heads(inner: Callable[..., Node], *args: Any) -> Node:
+    """From 2.15, stock keeps a batch of 1 apart on purpose, or TensorRT 11.3 and 11.4 are wrong."""
+    merged = inner(*args)
+    merged.all_input_nodes[0].meta[_KEPT] = True
+    return merged
 
 
 def not_needed() -> str | None:
@@ -53,6 +62,8 @@ def not_needed() -> str | None:
 
 def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.permute.default, permute, takes=_has_a_filler)
+    if upstream.has("split_heads"):
+        edits.intercept(upstream.hook("split_heads"), _split_heads)
 
 
 class _Attention(nn.Module):

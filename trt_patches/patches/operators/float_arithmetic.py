@@ -30,6 +30,8 @@ PATCH = Patch(
 
 Operand = Tensor | float | Dim
 _LARGEST_QUOTIENT = 2.0**43
+_LARGEST_HEAD = 2.0**128 - 2.0**116  # of 12 bits
+_BITS_OF_A_ROUND = 40
 _SMALL = 0.03  # below, four terms of a series are more exact than adding 1
 
 
@@ -86,9 +88,12 @@ def _is_negative(x: Tensor) -> Tensor:
 
 
 def _in_two(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Parts of 12 bits, whose products are exact."""
-    shifted = x * 2**12
-    high = where(x < 2.0**115, (shifted + x) - shifted, x)  # a larger one overflows
+    """Parts of 12 bits, whose products are exact. They are cut at a scale that cannot overflow."""
+    is_large = x.unary("ABS") > 2.0**100
+    scaled = where(is_large, x * 2.0**-16, x)
+    shifted = scaled * 2**12
+    high = (shifted + scaled) - shifted
+    high = where(is_large, high.at_most(_LARGEST_HEAD * 2.0**-16) * 2.0**16, high)
     return high, x - high
 
 
@@ -103,7 +108,7 @@ def _steps_in(
 
 
 def _divided(a: Tensor, b: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
-    """The quotient and the remainder, which is 0 for a quotient that two rounds cannot reach."""
+    """The quotient, and the remainder for a quotient that two steps can reach."""
     size, step = a.unary("ABS"), b.unary("ABS")
     parts = _in_two(step)
     most, rest = _steps_in(size, step, parts, "FLOOR")  # one more could overflow
@@ -121,7 +126,21 @@ def _divided(a: Tensor, b: Tensor, floor: bool) -> tuple[Tensor, Tensor]:
 
 def _part(number: int, floor: bool, call: Call, a: Operand, b: Operand) -> Tensor:
     first, second = _wide(call, a, b)
+    if number == 1 and call.dtype != torch.float16:  # whose quotients are all within reach
+        first = _within_reach(first, second, b)
     return _divided(first, second, floor)[number]
+
+
+def _within_reach(a: Tensor, b: Tensor, given: Operand) -> Tensor:
+    """With the same remainder, after taking away ever smaller multiples of the divisor."""
+    is_known = isinstance(given, (int, float)) and 0 < abs(given) < math.inf
+    least = math.log2(abs(given)) if is_known else 0 if isinstance(given, Dim) else -126  # type: ignore[arg-type]
+    multiples = [b]
+    for _ in range(math.ceil((128 - least) / _BITS_OF_A_ROUND) - 1):
+        multiples.append(multiples[-1] * 2.0**_BITS_OF_A_ROUND)
+    for multiple in reversed(multiples[1:]):
+        a = _divided(a, multiple, False)[1]
+    return a
 
 
 def divide(call: Call, a: Operand, b: Operand, rounding_mode: str) -> Tensor:

@@ -4,21 +4,30 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import Node
+from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.reducing import keeping_nans
 from trt_patches.conversion.register import Call, register
+from trt_patches.fx.emit import emit
 from trt_patches.fx.families import CONVOLUTIONS, overloads
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import (
+    arguments,
+    is_dynamic,
+    makes_floats,
+    packet_of,
+    tensors_of,
+    value_of,
+)
 from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
+from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -40,6 +49,7 @@ PATCH = Patch(
 )
 
 Ints = int | Sequence[int]
+_NANS_PUT_BACK = "trt_patches_nans"  # in a node's meta
 _LONGEST = 256  # a window of 2048 crashes TensorRT-RTX's kernel
 
 
@@ -164,9 +174,38 @@ def _suits_the_layer(rank: int, node: Node) -> bool:
 
 
 def _may_lose_nans(node: Node) -> bool:
-    """The layer does. Beside convolutions it stays even so, since they rely on its speed."""
-    convolves = any(packet_of(other) in CONVOLUTIONS for other in node.graph.nodes)
-    return convolves or not any(x.is_floating_point() for x in tensors_of(node.args[0]))
+    """The layer does, so it gets only integers and those nodes whose NaN is put back."""
+    return _NANS_PUT_BACK in node.meta or not any(
+        x.is_floating_point() for x in tensors_of(node.args[0])
+    )
+
+
+def _put_nans_back(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Convolutions rely on the layer's speed and layout. An average over the window keeps a NaN."""
+    gm = inner(gm, *args, **kwargs)
+    convolves = any(packet_of(node) in CONVOLUTIONS for node in gm.graph.nodes)
+    for rank in (2, 3) if convolves else ():
+        largest, mean = overloads(f"max_pool{rank}d avg_pool{rank}d")
+        for node in gm.graph.find_nodes(op="call_function", target=largest):
+            x, kernel, stride, padding, dilation, ceil_mode = arguments(node).values()
+            is_plain = set(tree_leaves(dilation)) == {1} and len(node.all_input_nodes) == 1
+            if is_plain and makes_floats(x) and _suits_the_layer(rank, node):
+                journal.note(__name__)
+                _add_nans(node, mean, x, kernel, stride or kernel, padding, ceil_mode)
+                gm.recompile()
+    return gm
+
+
+def _add_nans(node: Node, mean: Any, x: Node, *window: Any) -> None:
+    """Without a ReLU before it, the average of both infinities would be a NaN too."""
+    aten, users = torch.ops.aten, list(node.users)
+    with node.graph.inserting_before(node.next):
+        positive = x if x.target is aten.relu.default else emit(x, aten.relu.default, x)
+        negative = emit(node, aten.neg.default, emit(node, mean, positive, *window))
+        result = emit(node, aten.add.Tensor, node, emit(node, aten.relu.default, negative))
+    node.meta[_NANS_PUT_BACK] = True
+    for user in users:
+        user.replace_input_with(node, result)
 
 
 def _max_suits_the_layer(rank: int, node: Node) -> bool:
@@ -217,6 +256,7 @@ def _declines(rank: int, node: Node, settings: Any) -> str | None:
 
 
 def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("post_lowering"), _put_nans_back)
     for rank in (2, 3):
         largest, mean, adaptive, adaptive_max = overloads(
             f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"

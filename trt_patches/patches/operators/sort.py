@@ -24,17 +24,18 @@ PATCH = Patch(
 )
 
 _MOST = 3840  # results of the top-k layer
-_FEW = 20  # so many are found as fast in float32 as in a half; more take twice as long
 
 
 def _keys(x: Tensor) -> Tensor:
-    """Numbers in PyTorch's order. Infinity steps down to make room for NaN.
+    """Numbers in PyTorch's order, in float32. Infinity steps down to make room for NaN.
 
-    The type's two largest finite numbers become equal, which a widened half never is.
+    A widened half leaves room for that. In float32, each positive number steps down to the one
+    before it, as far as the least normal number, which then has two.
     """
-    limits = torch.finfo(x.dtype)
-    finite = x.at_most(limits.max * (1 - limits.eps / 2))
-    return where(~x.unary("ISNAN"), where(x < math.inf, finite, limits.max), math.inf)
+    limits, wide = torch.finfo(torch.float32), x.cast(torch.float32)
+    if x.dtype == torch.float32:
+        wide = where(wide > limits.tiny, wide * (1 - limits.eps / 2), wide)
+    return where(~wide.unary("ISNAN"), wide.at_most(limits.max), math.inf)
 
 
 def topk(
@@ -43,7 +44,7 @@ def topk(
     table = x.with_rank(max(x.rank, 2))
     axis = dim % x.rank + table.rank - x.rank
     if x.dtype.is_floating_point:
-        _, places = _keys(table.cast(torch.float32) if k <= _FEW else table).top(axis, k, largest)
+        _, places = _keys(table).top(axis, k, largest)
         values = take_along(table, axis, places)
     else:
         values, places = table.top(axis, k, largest)

@@ -18,6 +18,7 @@ from torch import Tensor
 from trt_patches.errors import is_out_of_memory, one_line, warn
 from trt_patches.patching.hooks import PreHook
 from trt_patches.upstream import cudagraphs
+from trt_patches.upstream.compiled import gpu_of
 from trt_patches.upstream.pytorch import (
     buffer_table,
     hooks_of,
@@ -73,13 +74,15 @@ class Replayer(PreHook):
         tables = map(buffer_table, module.modules())
         self._state = [(table, name) for table in tables for name in table]
         self._engines = list(module.children())
-        self._lock, self._stream = threading.RLock(), torch.cuda.current_stream()
+        gpus = [gpu_of(engine) for engine in self._engines if hasattr(engine, "settings")]
+        self._gpu = gpus[0] if gpus else torch.cuda.current_device()
+        self._lock, self._stream = threading.RLock(), torch.cuda.current_stream(self._gpu)
         self._forget(None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
             return self._plain(*args, **kwargs)
-        with self._lock:
+        with self._lock, torch.cuda.device(self._gpu):
             stream = torch.cuda.current_stream()
             if stream != self._stream:
                 stream.wait_stream(self._stream)

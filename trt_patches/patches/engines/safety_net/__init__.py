@@ -64,8 +64,11 @@ def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
 def _report(causes: Mapping[Node, str]) -> str:
     lines = [f"\n  {describe(node)}: {cause}" for node, cause in causes.items()]
     more = f"\n  and {len(lines) - _MOST_SHOWN} more" if len(lines) > _MOST_SHOWN else ""
+    where = (
+        "trt_patches" if any(c.startswith(detection.OURS) for c in causes.values()) else "TensorRT"
+    )
     return (
-        f"after a failure in TensorRT, these nodes run in PyTorch:{''.join(lines[:_MOST_SHOWN])}"
+        f"after a failure in {where}, these nodes run in PyTorch:{''.join(lines[:_MOST_SHOWN])}"
         f"{more}\nTo say so for their operators, pass {detection.setting(causes)}"
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -13,22 +14,27 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.operands import engine_dtype, is_type_recorded
-from trt_patches.errors import ConversionError, PatchError, is_out_of_memory, one_line
+from trt_patches.errors import ConversionError, PatchError, is_out_of_memory, one_line, package_of
 from trt_patches.fx.nodes import describe, is_dynamic, tensors_of
 from trt_patches.network.dtypes import FROM_TRT, TO_TRT
 from trt_patches.patching.context import bound_to
 from trt_patches.upstream import interpreter
 
 Inner = Callable[..., Any]
+OURS = "a bug in trt_patches: "
 _HARMLESS = "ILayer::setName"  # a layer keeps its first name
 
 _found: ContextVar[dict[Node, BaseException]] = ContextVar("found")
 _raised: ContextVar[list[Exception]] = ContextVar("raised")
 
 
+class _Mismatch(RuntimeError):
+    """A converter, of whoever, gave another shape or type than PyTorch."""
+
+
 class FailedNodes(ConversionError):
     def __init__(self, causes: Mapping[Node, BaseException]) -> None:
-        self.causes = {node: one_line(cause) for node, cause in causes.items()}
+        self.causes = {node: OURS * _is_ours(e) + one_line(e) for node, e in causes.items()}
         node, cause = next(iter(causes.items()))
         ours = isinstance(cause, ConversionError)
         super().__init__(
@@ -41,6 +47,17 @@ class FailedNodes(ConversionError):
     def __reduce__(self) -> Any:
         """Nodes cannot be pickled."""
         return ConversionError, self.args
+
+
+def _is_ours(error: BaseException) -> bool:
+    """Whether this library's own code raised it, with no word from TensorRT."""
+    if "TensorRT says" in str(error):
+        return False
+    if error.__cause__:
+        return _is_ours(error.__cause__)
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    is_judgement = isinstance(error, _Mismatch) or not frames
+    return not is_judgement and package_of(frames[-1]) == "trt_patches"
 
 
 def setting(nodes: Iterable[Node]) -> str:
@@ -60,7 +77,10 @@ def build(inner: Inner, owner: Any, *args: Any, **kwargs: Any) -> Any:
     try:
         return inner(owner, *args, **kwargs)
     except Exception as error:
-        if is_fatal(error):
+        is_no_build = not isinstance(error, ConversionError) and (
+            _is_ours(error) or interpreter.arose_in_setting_up(error)
+        )
+        if is_fatal(error) or is_no_build:
             raise
         failure = error
         if not isinstance(error, ConversionError):
@@ -108,7 +128,7 @@ def run_node(inner: Inner, owner: Any, node: Node) -> Any:
             result = inner(owner, node)
             mismatch = _mismatch(owner, result, _trusted_record(node))
         if mismatch or any(_HARMLESS not in line for line in errors):
-            raise RuntimeError(mismatch)
+            raise _Mismatch(mismatch)
         return result
     except Exception as error:
         if is_fatal(error):

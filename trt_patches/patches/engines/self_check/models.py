@@ -26,10 +26,11 @@ def _is_mended(case: Case, compile: Compile) -> str | None:
                 return None
             raise
     [x] = case.samples[0]
+    if not x.is_cuda:  # nothing is checked
+        return None
     if not torch.allclose(compiled(x), case.model(x), atol=1e-4):
         return "the wrong engine was returned"
-    is_told = any(warning.category is PatchWarning for warning in caught)
-    return None if is_told or not x.is_cuda else "nothing was said"
+    return None if any(w.category is PatchWarning for w in caught) else "nothing was said"
 
 
 def cases() -> list[Case]:

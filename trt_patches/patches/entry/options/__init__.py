@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trt_patches import upstream
@@ -22,10 +23,13 @@ from trt_patches.upstream.pytorch import tree_map
 
 from .models import cases as cases
 from .table import NO_REFIT, TABLE, Request
+from .values import check_values
 
 PATCH = Patch(
-    fault="Old options crash or are silently ignored, as are misspelt ones.",
-    fix="Translates them, with a warning that gives the modern spelling.",
+    fault="Old options crash or are silently ignored, as are misspelt ones. A value of the wrong "
+    "type fails in the middle of a build, and through 2.14 so does an example that is a view.",
+    fix="Translates them, with a warning that gives the modern spelling. Refuses a bad "
+    "value at once, by its name, and takes any example.",
     symptoms=("Use flag `immutable_weights` only",),
 )
 
@@ -58,6 +62,7 @@ def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("enable_autocast") and options.get("autocast_low_precision_type") is None:
         del options["enable_autocast"]
         complain("enable_autocast is ignored without autocast_low_precision_type", ValueError)
+    check_values(options)
     journal.note(__name__, translations)
     for old, translation in translations.items():
         warn(f"{old} is an old option or spelling: {translation.advice}")
@@ -140,9 +145,18 @@ def _nested_dims(inner: Inner, item: Any, *args: Any, **kwargs: Any) -> Any:
     return tree_map(lambda spec: inner(spec, *args, **kwargs), item)
 
 
+def _any_strides(
+    inner: Inner, kind: Any, t: Tensor, disable_memory_format_check: bool = False
+) -> Any:
+    """The runtimes make every input contiguous."""
+    is_plain = t.is_contiguous() or t.is_contiguous(memory_format=torch.channels_last)
+    return inner(kind, t, disable_memory_format_check or not is_plain)
+
+
 def install(edits: Edits) -> None:
     entries.supply_missing_import(edits)
     edits.intercept(upstream.hook("example_inputs"), _nested_examples)
+    edits.intercept(upstream.hook("input").from_tensor.__func__, _any_strides)
     edits.intercept(upstream.hook("input_dims"), _nested_dims)
     for point in entries.FUNCTIONS:
         edits.intercept(upstream.hook(point), functools.partial(_function, point))

@@ -17,7 +17,7 @@ from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import by_name, inputs_of
+from trt_patches.upstream.calls import by_name, inputs_of, is_torchscript
 from trt_patches.upstream.pytorch import (
     key_get,
     keystr,
@@ -33,9 +33,11 @@ from .ties import Ranges
 PATCH = Patch(
     fault="`torch_tensorrt.compile` fails on `forward(*args, **kwargs)`, on a Python bool or int "
     "that steers the model, and on ranges over which an operator would pick several kernels or "
-    "layouts. It takes the same axis of all unnamed inputs for one size.",
+    "layouts. It takes the same axis of all unnamed inputs for one size, and its result takes "
+    "positional arguments in the order of `kwarg_inputs`.",
     fix="Matches ranges to tensors rather than names, fixes such a value, drops the guards that "
-    "only pick a kernel or a layout, and ties sizes only where the model does.",
+    "only pick a kernel or a layout, ties sizes only where the model does, and keeps the order "
+    "of `forward`.",
     symptoms=(
         "Detected mismatch between the structure of `inputs` and `dynamic_shapes`",
         "Could not guard on data-dependent expression Eq(u0, 1)",
@@ -80,17 +82,55 @@ class _FixedValues(PreHook):
                 raise ValueError(f"input{keystr(path)} was compiled as {value!r}, but is {found!r}")
 
 
+class _OnlyByKeyword(PreHook):
+    """A forward pre-hook, for where `forward` has a parameter before it that was left out."""
+
+    def __init__(self, place: int, name: str) -> None:
+        self._place, self._name = place, name
+
+    def __call__(self, module: Any, args: Any) -> None:
+        if len(args) > self._place and not torch.compiler.is_exporting():
+            raise TypeError(
+                f"positional argument {self._place + 1} of the model's forward was not compiled. "
+                f"Pass {self._name!r} and those after it by keyword"
+            )
+
+
 def _is_value(leaf: Any) -> bool:
     return isinstance(leaf, (bool, int, float))
 
 
 def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    given = _Given(by_name("compile", args, kwargs))
+    call = by_name("compile", args, kwargs)
+    order = _in_forwards_order(call)
+    given = _Given(call)
     with bound_to(_given, given):
-        compiled = inner(*args, **kwargs)
+        compiled = inner(**call)
     if given.are_fixed:
         compiled.register_forward_pre_hook(_FixedValues(given), with_kwargs=True)
+    if order and isinstance(compiled, torch.fx.GraphModule):
+        compiled.register_forward_pre_hook(order, prepend=True)
     return compiled
+
+
+def _in_forwards_order(call: dict[str, Any]) -> _OnlyByKeyword | None:
+    """The compiled module takes the keywords by position too, in the order that they have here."""
+    args, named = inputs_of(call)
+    if (
+        not named
+        or not isinstance(call["module"], torch.nn.Module)
+        or is_torchscript(call["module"])
+    ):
+        return None
+    names = list(inspect.signature(call["module"].forward).parameters)
+    ordered = [name for name in names if name in named]
+    ordered += [name for name in named if name not in names]
+    journal.note(__name__, ordered != list(named))
+    call["kwarg_inputs"] = {name: named[name] for name in ordered}
+    for place, name in enumerate(ordered, len(args)):
+        if name in names and names[place : place + 1] != [name]:
+            return _OnlyByKeyword(place, name)
+    return None
 
 
 def _note_positions(inner: Inner, module: Any, inputs: Any, *args: Any) -> Any:

@@ -12,14 +12,15 @@ from torch.export.graph_signature import InputKind, InputSpec
 from torch.fx import GraphModule
 
 from trt_patches import upstream
-from trt_patches.errors import complain, warn
+from trt_patches.errors import PatchError, warn
 from trt_patches.fx.marks import WRITES
 from trt_patches.patching import journal
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import aliasing
+from trt_patches.upstream import aliasing, entries
 from trt_patches.upstream.partitioning import always_partition
+from trt_patches.upstream.pytorch import was_written
 
 from .backend import AliasedInputs, TracedWrites, expose_items
 from .models import cases as cases
@@ -47,7 +48,7 @@ def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     journal.note(__name__, copies)
     mutations = None
     if _bare_engine.get():
-        _report_lost(copies)
+        _refuse_lost(copies)
     elif copies:
         mutations = Mutations(gm, copies)
     with bound_to(_traced, None):  # branches are lowered by nested calls
@@ -58,7 +59,7 @@ def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     return gm
 
 
-def _report_lost(copies: dict[Any, Any]) -> None:
+def _refuse_lost(copies: dict[Any, Any]) -> None:
     lost = []
     for target, copy in copies.items():
         read_afterwards = len(copy.args[1].users) > 1
@@ -68,9 +69,10 @@ def _report_lost(copies: dict[Any, Any]) -> None:
             copy.replace_all_uses_with(copy.args[1])
             lost.append(f"{'input' if target.op == 'placeholder' else 'buffer'} {target.target!r}")
     if lost:
-        complain(
-            f"a bare engine cannot write to {', '.join(lost)}, so the write is lost. Use "
-            "torch_tensorrt.dynamo.compile, or pass the tensor in, return it and store it yourself"
+        raise PatchError(
+            f"trt_patches: a bare engine cannot write to {', '.join(lost)}, so the write would be "
+            "lost. Use torch_tensorrt.dynamo.compile, or pass the tensor in, return it and store "
+            "it yourself"
         )
 
 
@@ -159,3 +161,28 @@ def install(edits: Edits) -> None:
         edits.intercept(upstream.hook("strip_clones"), lambda inner, gm: expose_items(gm))
     if upstream.has("lift_buffers"):
         edits.intercept(upstream.hook("lift_buffers"), _lift_buffers)
+
+
+def _refuse_program(inner: Inner, exported_program: Any, *args: Any, **kwargs: Any) -> Any:
+    signature = exported_program.run_decompositions({}).graph_signature
+    if written := [s.target for s in signature.output_specs if s.kind.name.endswith("MUTATION")]:
+        raise PatchError(
+            f"trt_patches: the model writes to {', '.join(written)}, and write_back could not be "
+            "applied, so the write would be lost. See trt_patches.status()."
+        )
+    return inner(exported_program, *args, **kwargs)
+
+
+def _leave_to_pytorch(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Dynamo has run the graph on its example inputs, and each write has counted."""
+    inputs = (node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder"))
+    if not any(isinstance(x, torch.Tensor) and was_written(x) for x in inputs):
+        return inner(gm, *args, **kwargs)
+    warn("write_back could not be applied, so a graph that writes to its inputs runs in PyTorch")
+    return gm
+
+
+def stand_by(edits: Edits) -> None:
+    for point in entries.DYNAMO:
+        edits.intercept(upstream.hook(point), _refuse_program)
+    edits.intercept(upstream.hook("backend"), _leave_to_pytorch)

@@ -25,6 +25,7 @@ from trt_patches.upstream.calls import lowering_settings
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.registry import decompose_first
 
+from . import kernel_cache
 from .groups import tell_apart
 from .transposed import decomposed
 
@@ -136,6 +137,9 @@ def install(edits: Edits) -> None:
         interpreter.observe(edits)
         edits.intercept(upstream.hook("interpreter").call_function, _in_float32)
         edits.intercept(upstream.hook("post_lowering"), _lower)
+    if upstream.is_rtx() and upstream.has("choose_cache"):
+        edits.intercept(upstream.hook("convert_module"), kernel_cache.convert)
+        edits.intercept(upstream.hook("choose_cache"), kernel_cache.choose_cache)
     decompose_first(edits, {aten.convolution.default: decomposed})
     keep_in_pytorch(edits, _beyond_the_layer)
 

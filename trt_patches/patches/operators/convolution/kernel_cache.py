@@ -1,0 +1,39 @@
+"""A kernel cache of its own for each dynamic engine with grouped convolutions.
+
+TensorRT-RTX finds their specialized kernels again by the number of groups alone. `groups.py` keeps
+those of one engine apart, but another engine's can have the same number.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from torch.fx import GraphModule
+
+from trt_patches import upstream
+from trt_patches.fx.families import CONVOLUTIONS
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+
+Inner = Callable[..., Any]
+_own: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by engine module
+
+
+def convert(inner: Inner, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    is_grouped = any(
+        arguments(node)["groups"] != 1 and is_dynamic(value_of(node.args[0]).shape)
+        for node in module.graph.nodes
+        if packet_of(node) in CONVOLUTIONS or "conv_asym_pad" in str(node.target)
+    )
+    engine = inner(module, *args, **kwargs)
+    if is_grouped and hasattr(engine, "runtime_settings"):
+        _own[engine] = upstream.hook("runtime_cache")()
+        engine.runtime_settings = engine.runtime_settings
+    return engine
+
+
+def choose_cache(inner: Inner, engine: Any, settings: Any) -> Any:
+    if engine in _own and settings.runtime_cache is not None:
+        settings = settings.merge(runtime_cache=_own[engine])
+    return inner(engine, settings)
