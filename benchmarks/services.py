@@ -18,7 +18,7 @@ Call = tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]
 class Service:
     model: torch.nn.Module
     compile: Callable[[], Any]
-    calls: list[Call]  # one for each size that is served
+    calls: list[Call]  # the usual size first, then the ends of its range
 
 
 def _spec(dtype: torch.dtype, *shapes: Shape) -> Any:
@@ -49,7 +49,7 @@ def _images(name: str, **options: Any) -> Service:
 
     model = timm.create_model(name, **options).half().eval()
     spec = _spec(torch.float16, *((batch, 3, 224, 224) for batch in (1, 8, 32)))
-    return _with_specs(model, [spec], [_features(batch, 3, 224, 224) for batch in (32, 1)])
+    return _with_specs(model, [spec], [_features(batch, 3, 224, 224) for batch in (8, 1, 32)])
 
 
 def _bert() -> Service:
@@ -57,7 +57,7 @@ def _bert() -> Service:
 
     model = AutoModel.from_config(BertConfig()).half().eval()
     spec = _spec(torch.int64, (1, 8), (16, 128), (32, 256))
-    return _with_specs(model, [spec, spec], [_tokens(16, 128), _tokens(1, 32)])
+    return _with_specs(model, [spec, spec], [_tokens(16, 128), _tokens(1, 8), _tokens(32, 256)])
 
 
 def _roberta() -> Service:

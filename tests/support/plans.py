@@ -59,11 +59,6 @@ def binds_an_operand_twice(compiled):
     return any(len(set(args)) < len(args) for args in (_field(x, "input_args") for x in fused))
 
 
-def fused_convolutions(compiled):
-    """How many have a generated kernel, which adds up in float32."""
-    return sum("backbone=conv" in line for line in _lines(compiled, "runtime_fusion"))
-
-
 def confuses_groups(compiled):
     """Convolutions that share a number of groups, and whose weights differ in shape.
 

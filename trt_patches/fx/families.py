@@ -34,7 +34,16 @@ _EPILOGUE = {
     operator.getitem,
     *packets("_native_batch_norm_legit_no_training batch_norm view _reshape_copy _to_copy"),
 }
-_FUSED = ("attention", "rnn", "lstm", "gru", "transformer", "trilinear", "conv_transpose")
+_FUSED = (
+    "_convolution",
+    "attention",
+    "rnn",
+    "lstm",
+    "gru",
+    "transformer",
+    "trilinear",
+    "conv_transpose",
+)
 
 
 def multiplies_matrices(op: Any) -> bool:

@@ -20,6 +20,7 @@ from trt_patches.upstream.pytorch import by_schema, schema_of, tree_leaves
 
 aten = torch.ops.aten
 UNINITIALIZED = packets("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+_MOST_UNFOLDED = 2**26  # elements, for one image
 # cuDNN's attention would compile a kernel for each size.
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
@@ -98,6 +99,8 @@ class Replay(Interpreter):
             return args[0]
         if op is aten.view.default:  # an engine has no strides
             return args[0].reshape(args[1])
+        if op is aten.convolution.default and _unfolds_cheaply(*args[:2]):
+            return aten._convolution(*args, False, False, False, False)
         if packet is aten.topk:  # an engine always sorts, as PyTorch may
             return op(*args[:4], **{**kwargs, "sorted": True})
         if packet in ATTENTION and only_result(node):
@@ -121,6 +124,11 @@ def _as_recorded(value: Any, recorded: Any) -> Any:
     """With `truncate_double`, an engine takes float32 where its graph has float64."""
     are_tensors = isinstance(value, Tensor) and isinstance(recorded, Tensor)
     return value.double() if are_tensors and recorded.dtype == torch.float64 else value
+
+
+def _unfolds_cheaply(x: Tensor, weight: Tensor) -> bool:
+    """PyTorch's own kernels then do. cuDNN takes seconds and much memory to load its own."""
+    return x[:1].numel() * weight[0, 0].numel() <= _MOST_UNFOLDED or weight.shape[1] == 1
 
 
 def _shielded(op: Any, args: Any) -> Any:

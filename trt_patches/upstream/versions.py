@@ -105,7 +105,7 @@ def guessed_maximum(least: float) -> int:
 
 
 def fuses_float32_sums() -> bool:
-    """Whether casts are known to make a fused convolution or attention add up in float32.
+    """Whether casts are known to make fused attention add up in float32.
 
     TensorRT 11.3 and 11.4 fuse some attention wrongly that is spelled out as products.
     """

@@ -1,6 +1,8 @@
 """With no GPU, the evaluator stands in for the engines that are checked."""
 
 import re
+import warnings
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -25,7 +27,9 @@ from torch import nn
 
 import trt_patches
 from trt_patches import PatchWarning, VerificationError
+from trt_patches.check.judge import cases_of, judge
 from trt_patches.diagnose.placement import placement
+from trt_patches.patching.case import Case
 from trt_patches.patching.catalog import NAMES
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.registry import override_converter
@@ -378,3 +382,32 @@ def test_it_is_skipped_for_another_gpu():
     other = (8, 6) if torch.cuda.get_device_capability() == (8, 9) else (8, 9)
     compiled = compile_model(torch.cos, (X,), target_compute_capabilities=[other])
     assert record(compiled)["skipped"] == {"all": "the engines are built for another machine"}
+
+
+class Depthwise(nn.Module):
+    def __init__(self):
+        super().__init__()
+        windows = (nn.Conv2d(24, 24, n, padding=n // 2, groups=24) for n in (5, 7, 5, 7))
+        self.layers = nn.ModuleList(windows)
+
+    def forward(self, x):
+        return [layer((x + n / 4).tanh()) for n, layer in enumerate(self.layers)]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="needs RTX 1.6")
+@pytest.mark.parametrize(
+    "patch", ["gated_bias", "double_reads", "convolution", "own_residual", "rejoins"]
+)
+def test_a_miscompile_is_mended_with_its_own_patch_off(patch):
+    """That is how it goes on a stack whose faults no patch knows."""
+    batches = [(rand(n, 24, 12, 12),) for n in (3, 1, 2, 4)]
+    grouped = Case("groups", Depthwise(), batches, ({0: dim("b", 1, 4)},))
+    trt_patches.apply(skip=patch)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for case in [grouped] if patch == "convolution" else cases_of(patch):
+            options = case.options | {"pass_through_build_failures": False}
+            verdict = judge(replace(case, options=options, may_fall_back=True), engines_run=True)
+            assert verdict.verdict == "ok", verdict
+    assert any("an engine disagreed" in str(warning.message) for warning in caught)

@@ -62,6 +62,7 @@ def test_enabled_precisions_makes_products_half_and_keeps_the_types_outside(fron
         frontend=frontend,
         atol=3 * torch.finfo(dtype).eps,
         enabled_precisions={F32, dtype},
+        use_fp32_acc=False,
     )
     assert products() == [dtype] * 2
     assert [layer.output for layer in seen.of_kind("ACTIVATION")] == [dtype], (

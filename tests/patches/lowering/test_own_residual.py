@@ -27,22 +27,24 @@ KINDS = {
     "a depthwise residual": lambda: Block(lambda x, y: (x + y).relu(), groups=16),
     "a gate": lambda: Block(lambda x, y: x * y),
 }
-SAMPLES, BATCH = [(rand(n, 16, 8, 8).half(),) for n in (4, 2)], [{0: dim(high=8)}]
+SAMPLES, BATCH = [(rand(n, 16, 8, 8),) for n in (4, 2)], [{0: dim(high=8)}]
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_epilogue_has_a_copy(kind):
-    assert not binds_an_operand_twice(check(KINDS[kind]().half(), SAMPLES, BATCH, atol=0.01))
+    assert not binds_an_operand_twice(
+        check(KINDS[kind](), SAMPLES, BATCH, atol=0.01, disable_tf32=False)
+    )
 
 
 @pytest.mark.skipif(GPU, reason="there `check` shows the wrong values")
 def test_tensorrt_binds_it_twice_otherwise():
     trt_patches.apply(skip="own_residual")
-    assert binds_an_operand_twice(compile_model(KINDS["a residual"]().half(), SAMPLES[0], BATCH))
+    assert binds_an_operand_twice(compile_model(KINDS["a residual"](), SAMPLES[0], BATCH))
 
 
 def test_static_sizes_and_other_residuals_keep_their_one_kernel():
-    static = compile_model(KINDS["a residual"]().half(), SAMPLES[0])
-    other = compile_model(Block(lambda x, y: y + torch.ones_like(y)).half(), SAMPLES[0], BATCH)
+    static = compile_model(KINDS["a residual"](), SAMPLES[0])
+    other = compile_model(Block(lambda x, y: y + torch.ones_like(y)), SAMPLES[0], BATCH)
     for compiled in (static, other):
         assert "own_residual" not in compiled.meta["trt_patches"]["changed_by"]

@@ -69,6 +69,7 @@ ALIKE = {
     "widths": lambda: Branches(
         *(nn.Conv2d(n, 2 * n, 3, groups=2, bias=False) for n in (4, 8, 32))
     ).half(),
+    "halves that are widened": lambda: depthwise(3, 5).half(),
     "transposed": lambda: Branches(*(nn.ConvTranspose2d(32, 16, n, groups=4) for n in (3, 5))),
 }
 
@@ -85,7 +86,7 @@ def test_grouped_convolutions_do_not_share_a_kernel(name):
 
 @pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="needs RTX 1.6")
 def test_without_the_patch_they_do_and_verify_sees_it():
-    trt_patches.apply(skip="convolution")
+    trt_patches.apply(skip=["convolution", "self_check"])
     model, samples = as_module(depthwise(5, 7, 5, 7)), [*map(on_device, batches())]
     compiled = compile_model(model, samples[0], BATCH)
     if GPU:
@@ -99,7 +100,11 @@ def test_without_the_patch_they_do_and_verify_sees_it():
 
 @pytest.mark.parametrize(
     ("windows", "dtype", "dynamic"),
-    [((5, 5), torch.float32, BATCH), ((3, 5), torch.float16, BATCH), ((3, 5), torch.float32, None)],
+    [
+        ((5, 5), torch.float32, BATCH),
+        ((3, 5), torch.bfloat16, BATCH),
+        ((3, 5), torch.float32, None),
+    ],
     ids=["one shape", "half", "static"],
 )
 def test_no_idle_groups_where_kernels_are_not_confused(windows, dtype, dynamic):

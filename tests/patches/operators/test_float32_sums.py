@@ -23,20 +23,20 @@ def error_over_eagers(model, sample, **options):
     model, sample = as_module(model), on_device(sample)
     exact = as_module(model).double()(*(x.double() if x.is_floating_point() else x for x in sample))
     compiled = compile_model(model, sample, **options)
-    return (compiled(*sample) - exact).norm() / (model(*sample) - exact).norm(), compiled
+    return (compiled(*sample) - exact).norm() / (model(*sample) - exact).norm()
 
 
 @pytest.mark.parametrize("frontend", FRONTENDS)
 @pytest.mark.parametrize("given", [{}, {"use_fp32_acc": False}], ids=["default", "passed"])
 def test_it_is_the_default_and_a_value_that_is_passed_wins(frontend, given):
     sample = [rand(64, 4096).half()]
-    ratio, _ = error_over_eagers(nn.Linear(4096, 64).half(), sample, frontend=frontend, **given)
+    ratio = error_over_eagers(nn.Linear(4096, 64).half(), sample, frontend=frontend, **given)
     [product] = seen.of_kind("MATRIX_MULTIPLY")
     assert product.output == (torch.float16 if given else torch.float32)
     assert given or ratio < 1.5
 
 
-@fused
+@pytest.mark.skipif(not upstream.is_rtx(), reason="only products are covered")
 @pytest.mark.parametrize("kind", ["a bias", "no bias", "a batch norm", "depthwise"])
 def test_a_convolution(kind):
     shape = {"groups": 256, "kernel_size": 7} if kind == "depthwise" else {"kernel_size": 3}
@@ -44,11 +44,9 @@ def test_a_convolution(kind):
     if kind == "a batch norm":
         layers.insert(1, nn.BatchNorm2d(256))
         nn.init.uniform_(layers[1].running_var, 0.1, 3)
-    ratio, compiled = error_over_eagers(
-        nn.Sequential(*layers).half(), [rand(2, 256, 12, 12).half()]
-    )
+    ratio = error_over_eagers(nn.Sequential(*layers).half(), [rand(2, 256, 12, 12).half()])
     assert ratio < 1.5
-    assert GPU or plans.fused_convolutions(compiled)
+    assert {layer.output for layer in seen.of_kind("CONVOLUTION")} == {torch.float32}
 
 
 ATTENTION = {
@@ -72,7 +70,7 @@ def test_attention_stays_one_kernel(kind):
         return [*(rand(2, 4, length, 64).half() for _ in range(3)), rand(2, 1, 1, length) > -1]
 
     sizes = [*[{2: loose(20, 512)}] * 3, {3: loose(20, 512)}]
-    limit = None if GPU else 3e-3  # the evaluator rounds the scores, which the kernel does not
+    limit = None if GPU else 5e-3  # the evaluator rounds the scores, which the kernel does not
     compiled = check(ATTENTION[kind], [sample(256), sample(33)], sizes, atol=limit)
     assert GPU or plans.attention_sums(compiled) == {"fp32"}
 

@@ -53,7 +53,7 @@ def test_a_nan_stays_after_a_convolution(name, dtype):
     x, weight = rand(2, 16, 8, 8, dtype=dtype), rand(16, 16, 1, 1, dtype=dtype) / 4
     x[0, 3, 2, 2] = math.nan
     given = on_device((x, weight))
-    got, want = compile_model(model, given)(*given), as_module(model)(*given)
+    got, want = compile_model(model, given, disable_tf32=False)(*given), as_module(model)(*given)
     assert 0 < want.isnan().sum() < want.numel() / 4
     torch.testing.assert_close(got, want, rtol=0.02, atol=0.02, equal_nan=True)
     assert not seen.of_kind("SELECT") or "pooling" in name, "it would split the kernel"

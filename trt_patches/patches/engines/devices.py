@@ -16,7 +16,7 @@ from trt_patches import upstream
 from trt_patches.fx.marks import MOVES_A_RESULT
 from trt_patches.fx.nodes import tensors_of, value_of
 from trt_patches.patching import journal
-from trt_patches.patching.case import Case, Compile, rows
+from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -106,8 +106,9 @@ def cases() -> list[Case]:
     return [
         Case(
             "a result on the CPU",
-            lambda x: (x * 2, (x > 0).sum(1).to("cpu", torch.int32) + 1),
-            rows()[:1],
+            lambda x: (x * 2, torch.arange(x.shape[0]) * 2),
+            rows(),
+            length(64),
             needs_gpu=True,
             inspect=_stays_on_the_cpu,
         )

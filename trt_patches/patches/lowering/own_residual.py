@@ -67,16 +67,21 @@ def install(edits: Edits) -> None:
 class _Residual(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.first, self.own, self.last = (nn.Conv2d(16, 16, 3, padding=1) for _ in range(3))
-        self.norm = nn.BatchNorm2d(16)
-        nn.init.uniform_(self.norm.weight, 0.5, 2)
+        self.stem = nn.Conv2d(3, 16, 3, padding=1)
+        blocks = (nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)) for _ in "ab")
+        self.blocks = nn.ModuleList(blocks)
+        for name, buffer in self.named_buffers():
+            if "running" in name:
+                buffer.uniform_(0.2, 1)
 
-    def forward(self, x: Tensor) -> Any:
-        x = self.first(x).relu()
-        return self.last((x + self.norm(self.own(x))).relu())
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.stem(x).relu()
+        for block in self.blocks:
+            x = (x + block(x)).relu()
+        return x.amax((2, 3))
 
 
 def cases() -> list[Case]:
-    samples = [(torch.randn(batch, 16, 16, 16).half(),) for batch in (4, 2)]
+    samples = [(torch.randn(batch, 3, 16, 16),) for batch in (4, 2)]
     batch = ({0: torch.export.Dim("batch", min=2, max=8)},)
-    return [Case("x + norm(conv(x))", _Residual().half(), samples, batch, needs_gpu=True)]
+    return [Case("x + norm(conv(x))", _Residual(), samples, batch, needs_gpu=True)]

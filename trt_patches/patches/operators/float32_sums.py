@@ -12,10 +12,9 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
-from trt_patches.conversion.register import current_net
+from trt_patches.conversion.widening import in_float32
 from trt_patches.fx.families import multiplies_matrices
-from trt_patches.fx.nodes import known_equal, packet_of, tensors_of, value_of
-from trt_patches.network import constant, wrap
+from trt_patches.fx.nodes import known_equal, tensors_of, value_of
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -26,8 +25,8 @@ from trt_patches.upstream.calls import lowering_settings, with_default
 PATCH = Patch(
     fault="Float16 matrix products, convolutions and attention add up in float16, for two to "
     "eight times eager's error.",
-    fix="`use_fp32_acc` is on unless you pass it or the model is quantized. On TensorRT-RTX 1.6 it "
-    "also covers convolutions and attention.",
+    fix="`use_fp32_acc` is on unless you pass it or the model is quantized. On TensorRT-RTX it "
+    "also covers convolutions, and on 1.6 attention.",
 )
 
 Inner = Callable[..., Any]
@@ -61,30 +60,21 @@ def _is_half(node: Node) -> bool:
 def _call(inner: Inner, owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
     if _is_half(node) and interpreter.current().compilation_settings.use_fp32_acc:
-        # The attention layer already adds up in float32 for a single query.
-        if can_be_spelled_out(node) and not known_equal(value_of(node.args[0]).shape[2], 1):
+        if _convolves(node) and args[0].dtype == trt.float16:
+            # No float16 kernel adds up in float32, but TF32 holds every float16 exactly.
+            return in_float32(lambda wide: inner(owner, target, wide, kwargs), args)
+        if upstream.fuses_float32_sums() and _loses_digits(node):
             return spelled_out(args, kwargs, summed_in_float32)
-        if _needs_an_epilogue(node) and args[0].dtype == trt.float16:
-            return _with_epilogue(
-                inner(owner, target, (*args[:2], None, *args[3:]), kwargs), args[2]
-            )
     return inner(owner, target, args, kwargs)
 
 
-def _needs_an_epilogue(node: Node) -> bool:
-    """A batch norm makes one."""
-    is_plain = node.target is aten.convolution.default and not node.args[6]
-    if not (is_plain or "conv_asym_pad" in str(node.target)):
-        return False
-    return [*map(packet_of, node.users)] != [aten._native_batch_norm_legit_no_training]
+def _convolves(node: Node) -> bool:
+    return node.target is aten.convolution.default or "conv_asym_pad" in str(node.target)
 
 
-def _with_epilogue(raw: trt.ITensor, bias: Any) -> trt.ITensor:
-    """Only the kernels that TensorRT generates for a float32 epilogue add up in float32."""
-    y = wrap(current_net("sum"), raw)
-    bias = torch.zeros(raw.shape[1], device="cpu") if bias is None else bias
-    shift = wrap(y.net, bias) if isinstance(bias, trt.ITensor) else constant(y.net, bias.float())
-    return (y.cast(torch.float32) + shift.cast(torch.float32).along(1, y.rank)).cast(y.dtype).raw
+def _loses_digits(node: Node) -> bool:
+    """The attention layer adds up in float32 only for a single query."""
+    return can_be_spelled_out(node) and not known_equal(value_of(node.args[0]).shape[2], 1)
 
 
 def install(edits: Edits) -> None:
@@ -92,7 +82,7 @@ def install(edits: Edits) -> None:
         edits.intercept(upstream.hook(point), _function)
     edits.intercept(upstream.hook("backend_options"), _backend)
     edits.intercept(upstream.hook("post_lowering"), _lower)
-    if upstream.fuses_float32_sums():
+    if upstream.is_rtx():  # what standard TensorRT adds up in has not been measured
         interpreter.observe(edits)
         edits.intercept(upstream.hook("interpreter").call_function, _call)
 

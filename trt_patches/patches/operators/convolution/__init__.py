@@ -13,9 +13,8 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
-from trt_patches.conversion.register import current_net
+from trt_patches.conversion.widening import in_float32
 from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
-from trt_patches.network import wrap
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -83,15 +82,7 @@ def _in_float32(inner: Callable[..., Any], owner: Any, target: Any, args: Any, k
     if target is not aten.convolution.default or not _needs_float32(*args):
         return inner(owner, target, args, kwargs)
     journal.note(__name__)
-    net = current_net("float32")
-
-    def wide(operand: Any) -> Any:
-        if isinstance(operand, trt.ITensor):
-            return wrap(net, operand).cast(torch.float32).raw
-        return operand.float() if isinstance(operand, torch.Tensor) else operand
-
-    result = inner(owner, target, (*map(wide, args[:3]), *args[3:]), kwargs)
-    return wrap(net, result).cast(wrap(net, args[0]).dtype).raw
+    return in_float32(lambda wide: inner(owner, target, wide, kwargs), args)
 
 
 def _must_stay_apart(pad: Node, settings: Any) -> bool:
@@ -126,7 +117,8 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
         if len(tensors_of(node.args[:2])) == 2
         and not (_beyond_the_layer(node, settings) or is_named_for_pytorch(node, settings))
     ]
-    journal.note(__name__, tell_apart(converted))
+    halves_stay = getattr(settings, "use_fp32_acc", False) is False
+    journal.note(__name__, tell_apart(converted, halves_stay))
     return inner(gm, *args, **kwargs)
 
 
