@@ -8,7 +8,7 @@ from typing import Any
 import tensorrt as trt
 import torch
 
-from trt_patches.network import wrap
+from trt_patches.network import Tensor, constant, wrap
 
 from .register import current_net
 
@@ -22,5 +22,14 @@ def in_float32(convert: Callable[[tuple[Any, ...]], trt.ITensor], args: Any) -> 
             return wrap(net, operand).cast(torch.float32).raw
         return operand.float() if isinstance(operand, torch.Tensor) else operand
 
-    result = convert((*map(wide, args[:3]), *args[3:]))
-    return wrap(net, result).cast(wrap(net, args[0]).dtype).raw
+    x = _kept_apart(wrap(net, args[0]))
+    result = convert((*map(wide, (x.raw, *args[1:3])), *args[3:]))
+    return _kept_apart(wrap(net, result).cast(x.dtype)).raw
+
+
+def _kept_apart(x: Tensor) -> Tensor:
+    """A convolution's kernel is wrong if it ends in a cast to a half and another straight back."""
+    if not isinstance(channels := x.shape[1], int):
+        return x
+    zeros = torch.zeros(channels, dtype=x.dtype, device="cpu")
+    return x + constant(x.net, zeros).along(1, x.rank)

@@ -30,6 +30,7 @@ OUTERMOST_FIRST = {
     "uint8": "a write replayed in PyTorch needs the real type",
     "grid_tables": "it needs the final types, and the index_put that it adds is no write",
     "gated_bias": "its negations stand next to the activation, before any cast",
+    "batch_norm": "it needs the final types, and those below see the convolution that it leaves",
     "pooling": "it needs the final types, and no pass above may take its average away",
     "own_residual": "it reads the graph as the passes below leave it, and stock drops no negation",
     "rejoins": "the passes above need not look through what it drops",

@@ -39,7 +39,7 @@ _VALUES_AND_PLACES = packets(
 _WRITES = (aten.index_put.default, aten.scatter.src)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _PUSH = 24  # times the median error of a decision's operand: well beyond an honest engine's
-_PAIRS = 3  # of pushed runs
+_PAIRS = 6  # of pushed runs
 _SHAKES = 3
 
 
@@ -214,8 +214,7 @@ class _Pushed(_Wide):
         pushed = []
         for value, error in zip(floats, errors, strict=False):
             error = error.nan_to_num(0, 0) if error.shape == value.shape else value.new_zeros(())
-            inexact = error[error > 0]
-            push = (error > 0) * (_PUSH * inexact.median() if len(inexact) else 0) + 4 * error
+            push = _PUSH * _usual_error(value, error) + 4 * error
             if _picks_places(node):
                 push = (
                     push + (value.abs().nan_to_num(0, 0) + 1e-20) * torch.finfo(self.wide).eps * 8
@@ -236,6 +235,15 @@ class _Pushed(_Wide):
 
     def _untied(self, args: Any) -> list[Any]:
         return [args[0].double() + self.noise(args[0]) / 4, *args[1:]]
+
+
+def _usual_error(value: Tensor, error: Tensor) -> Tensor:
+    """For each element that has one. In some tensors it grows with the element."""
+    is_inexact, size = error > 0, value.abs().nan_to_num(0, 0)
+    if not is_inexact.any():
+        return torch.zeros_like(size)
+    relative = (error / size)[is_inexact].median().clamp(max=1 / _PUSH)
+    return is_inexact * (relative * size).maximum(error[is_inexact].median())
 
 
 def _spoiled(result: Tensor, where: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, dim, rand
+from support.harness import as_module, check, compile_model, dim, on_device, rand, seen
 from torch import nn
 
 
@@ -28,3 +28,20 @@ def test_a_dynamic_batch_and_length():
     norm.running_mean.normal_()
     samples = [(rand(b, 4, n),) for b, n in ((2, 7), (5, 3))]
     check(norm, samples, [{0: dim("b"), 2: dim()}], atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("plain", [False, True], ids=["affine", "no weights"])
+def test_halves_are_folded_into_a_convolution(dtype, plain):
+    model = nn.Sequential(nn.Conv2d(8, 16, 3, bias=not plain), nn.BatchNorm2d(16, affine=not plain))
+    for tensor in (*model[1].parameters(), model[1].running_mean, model[1].running_var):
+        tensor.uniform_(0.2, 2)
+    check(model.to(dtype), [(rand(2, 8, 8, 8, dtype=dtype),)])
+    assert [layer.kind for layer in seen.layers] == ["CONVOLUTION"]
+
+
+def test_other_halves_keep_an_exact_scale():
+    model = nn.BatchNorm1d(64)
+    model.running_var.uniform_(0.2, 2)
+    model, [x] = as_module(model.half()), on_device([rand(256, 64).half()])
+    assert (compile_model(model, (x,))(x) != model(x)).float().mean() < 0.01

@@ -69,7 +69,6 @@ ALIKE = {
     "widths": lambda: Branches(
         *(nn.Conv2d(n, 2 * n, 3, groups=2, bias=False) for n in (4, 8, 32))
     ).half(),
-    "halves that are widened": lambda: depthwise(3, 5).half(),
     "transposed": lambda: Branches(*(nn.ConvTranspose2d(32, 16, n, groups=4) for n in (3, 5))),
 }
 
@@ -102,7 +101,7 @@ def test_without_the_patch_they_do_and_verify_sees_it():
     ("windows", "dtype", "dynamic"),
     [
         ((5, 5), torch.float32, BATCH),
-        ((3, 5), torch.bfloat16, BATCH),
+        ((3, 5), torch.float16, BATCH),
         ((3, 5), torch.float32, None),
     ],
     ids=["one shape", "half", "static"],

@@ -37,14 +37,13 @@ def test_it_is_the_default_and_a_value_that_is_passed_wins(frontend, given):
 
 
 @pytest.mark.skipif(not upstream.is_rtx(), reason="only products are covered")
-@pytest.mark.parametrize("kind", ["a bias", "no bias", "a batch norm", "depthwise"])
+@pytest.mark.parametrize("kind", ["a bias", "no bias", "a batch norm"])
 def test_a_convolution(kind):
-    shape = {"groups": 256, "kernel_size": 7} if kind == "depthwise" else {"kernel_size": 3}
-    layers = [nn.Conv2d(256, 256, bias=kind != "no bias", **shape), nn.Conv2d(256, 8, 1)]
+    layers = [nn.Conv2d(64, 256, 3, bias=kind != "no bias"), nn.Conv2d(256, 8, 3)]
     if kind == "a batch norm":
         layers.insert(1, nn.BatchNorm2d(256))
         nn.init.uniform_(layers[1].running_var, 0.1, 3)
-    ratio = error_over_eagers(nn.Sequential(*layers).half(), [rand(2, 256, 12, 12).half()])
+    ratio = error_over_eagers(nn.Sequential(*layers).half(), [rand(2, 64, 12, 12).half()])
     assert ratio < 1.5
     assert {layer.output for layer in seen.of_kind("CONVOLUTION")} == {torch.float32}
 

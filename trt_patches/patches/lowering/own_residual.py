@@ -25,7 +25,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="With dynamic sizes, the first calls are wrong where a convolution's result is combined "
-    "with its own input, as in `x + batch_norm(conv(x))`.",
+    "with its own input, as in `x + conv(x) * scale`.",
     fix="Combines it with a copy.",
 )
 
@@ -68,20 +68,17 @@ class _Residual(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.stem = nn.Conv2d(3, 16, 3, padding=1)
-        blocks = (nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.BatchNorm2d(16)) for _ in "ab")
-        self.blocks = nn.ModuleList(blocks)
-        for name, buffer in self.named_buffers():
-            if "running" in name:
-                buffer.uniform_(0.2, 1)
+        self.blocks = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
+        self.scale, self.shift = (nn.Parameter(torch.rand(16, 1, 1) + 0.5) for _ in range(2))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.stem(x).relu()
         for block in self.blocks:
-            x = (x + block(x)).relu()
+            x = (x + (block(x) * self.scale + self.shift)).relu()
         return x.amax((2, 3))
 
 
 def cases() -> list[Case]:
-    samples = [(torch.randn(batch, 3, 16, 16),) for batch in (4, 2)]
+    samples = [(torch.randn(batch, 3, 16, 16).half(),) for batch in (4, 2)]
     batch = ({0: torch.export.Dim("batch", min=2, max=8)},)
-    return [Case("x + norm(conv(x))", _Residual(), samples, batch, needs_gpu=True)]
+    return [Case("x + conv(x) * scale", _Residual().half(), samples, batch, needs_gpu=True)]

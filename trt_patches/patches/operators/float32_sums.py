@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,7 +15,7 @@ from trt_patches import upstream
 from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
 from trt_patches.conversion.widening import in_float32
 from trt_patches.fx.families import multiplies_matrices
-from trt_patches.fx.nodes import known_equal, tensors_of, value_of
+from trt_patches.fx.nodes import arguments, known_equal, tensors_of, value_of
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -26,13 +27,15 @@ PATCH = Patch(
     fault="Float16 matrix products, convolutions and attention add up in float16, for two to "
     "eight times eager's error.",
     fix="`use_fp32_acc` is on unless you pass it or the model is quantized. On TensorRT-RTX it "
-    "also covers convolutions, and on 1.6 attention.",
+    "also covers convolutions of over 256 terms, and on 1.6 attention.",
 )
 
 Inner = Callable[..., Any]
 aten = torch.ops.aten
 # It counts as False until lowering is over, which would widen all of a decomposed attention.
 _UNSAID = {"use_fp32_acc": None}
+# In one sum of a convolution. Tensor cores add 16 at a time exactly, so fewer lose little.
+_MOST_HALF_TERMS = 256
 
 
 def _function(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,7 +63,7 @@ def _is_half(node: Node) -> bool:
 def _call(inner: Inner, owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     node = interpreter.current_node()
     if _is_half(node) and interpreter.current().compilation_settings.use_fp32_acc:
-        if _convolves(node) and args[0].dtype == trt.float16:
+        if _is_a_long_convolution(node) and args[0].dtype == trt.float16:
             # No float16 kernel adds up in float32, but TF32 holds every float16 exactly.
             return in_float32(lambda wide: inner(owner, target, wide, kwargs), args)
         if upstream.fuses_float32_sums() and _loses_digits(node):
@@ -68,8 +71,13 @@ def _call(inner: Inner, owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
     return inner(owner, target, args, kwargs)
 
 
-def _convolves(node: Node) -> bool:
-    return node.target is aten.convolution.default or "conv_asym_pad" in str(node.target)
+def _is_a_long_convolution(node: Node) -> bool:
+    is_one = node.target is aten.convolution.default or "conv_asym_pad" in str(node.target)
+    if not is_one:
+        return False
+    weight, given = value_of(node.args[1]), arguments(node)
+    channels = weight.shape[0] // given["groups"] if given.get("transposed") else weight.shape[1]
+    return bool(channels > 1 and channels * math.prod(weight.shape[2:]) > _MOST_HALF_TERMS)
 
 
 def _loses_digits(node: Node) -> bool:

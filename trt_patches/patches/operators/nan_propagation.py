@@ -37,15 +37,16 @@ def _picked(
     return result if is_number else where(second.unary("ISNAN"), second, result)
 
 
-def _nan_or_zero(x: Tensor) -> Tensor:
+def _nan_or_zero(positive: Tensor) -> Tensor:
     """A ReLU keeps a NaN, and fits in a convolution's kernel, which a select would split in two."""
-    return (x.relu() * -1).relu()
+    return (positive * -1).relu()
 
 
 def clamp(call: Call, x: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
     if _is_in_an_epilogue(call.node):
-        low, high = (-math.inf if min is None else min), (math.inf if max is None else max)
-        return x.at_least(low).at_most(high) + _nan_or_zero(x)
+        positive = x.relu()
+        above = positive if min == 0 else x if min is None else x.at_least(min)
+        return (above if max is None else above.at_most(max)) + _nan_or_zero(positive)
     x = x if min is None else _picked(Tensor.at_least, call, x, min)
     return x if max is None else _picked(Tensor.at_most, call, x, max)
 
@@ -53,7 +54,7 @@ def clamp(call: Call, x: Tensor, min: Bound = None, max: Bound = None) -> Tensor
 def hardsigmoid(call: Call, x: Tensor) -> Tensor:
     wide = x.cast(torch.float32)
     if _is_in_an_epilogue(call.node):
-        return (wide + 3).at_least(0).at_most(6) / 6 + _nan_or_zero(wide)
+        return (wide + 3).at_least(0).at_most(6) / 6 + _nan_or_zero(wide.relu())
     return where(~wide.unary("ISNAN"), (wide + 3).at_least(0).at_most(6) / 6, math.nan)
 
 

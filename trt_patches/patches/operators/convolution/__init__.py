@@ -117,8 +117,7 @@ def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any
         if len(tensors_of(node.args[:2])) == 2
         and not (_beyond_the_layer(node, settings) or is_named_for_pytorch(node, settings))
     ]
-    halves_stay = getattr(settings, "use_fp32_acc", False) is False
-    journal.note(__name__, tell_apart(converted, halves_stay))
+    journal.note(__name__, tell_apart(converted))
     return inner(gm, *args, **kwargs)
 
 

@@ -28,13 +28,12 @@ def _weight(node: Node) -> torch.Tensor:
     return weight
 
 
-def _has_another_kernel(node: Node, halves_stay: bool) -> bool:
+def _has_another_kernel(node: Node) -> bool:
     """As the depthwise convolutions of mobile networks have, in half precision."""
     given, weight = arguments(node), _weight(node)
     plain = not given["transposed"] and max(given["dilation"]) == 1 and max(given["stride"]) <= 2
     small = weight.shape in [(given["groups"], 1, n, n) for n in (3, 5)]
-    is_half = weight.dtype in (HALVES if halves_stay else [torch.bfloat16])
-    return plain and small and is_half and given["groups"] % _ALIGNMENT == 0
+    return plain and small and weight.dtype in HALVES and given["groups"] % _ALIGNMENT == 0
 
 
 def _regroup(node: Node, groups: int) -> None:
@@ -58,8 +57,8 @@ def _regroup(node: Node, groups: int) -> None:
     erase_unread(node)
 
 
-def tell_apart(convolutions: Sequence[Node], halves_stay: bool) -> bool:
-    """Returns whether it changed any. Unless `halves_stay`, float16 ones run in float32."""
+def tell_apart(convolutions: Sequence[Node]) -> bool:
+    """Returns whether it changed any."""
     shapes: dict[int, dict[torch.Size, list[Node]]] = defaultdict(lambda: defaultdict(list))
     for node in convolutions:
         groups = arguments(node)["groups"]
@@ -67,7 +66,7 @@ def tell_apart(convolutions: Sequence[Node], halves_stay: bool) -> bool:
             shapes[groups][_weight(node).shape].append(node)
     taken = set(shapes)
     for groups, alike in shapes.items():
-        if all(_has_another_kernel(n, halves_stay) for nodes in alike.values() for n in nodes):
+        if all(_has_another_kernel(node) for nodes in alike.values() for node in nodes):
             continue
         for nodes in sorted(alike.values(), key=len, reverse=True)[1:]:
             width = int(value_of(nodes[0].args[0]).shape[1]) // groups

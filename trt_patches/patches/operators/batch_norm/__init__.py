@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.conversion.norms import statistics
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import is_dynamic, value_of
@@ -15,11 +16,14 @@ from trt_patches.patching.case import Case, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
+from . import folding
+
 PATCH = Patch(
     fault="Batch norm fails with dynamic channels, or with two dynamic axes of fewer than four. "
     "One of halves has its scale and shift rounded, for three times eager's error. "
     "Through 2.14, one without running statistics does not normalize at all.",
-    fix="Plain arithmetic in float32.",
+    fix="Plain arithmetic in float32, which for halves goes into the weights of a convolution "
+    "before it.",
     symptoms=(
         "Channel dim can't be dynamic for batch norm",
         "reshape dimension with more than one -1 wildcard",
@@ -78,6 +82,7 @@ def _statistics_are_read(node: Node, settings: Any) -> str | None:
 
 
 def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("post_lowering"), folding.lower)
     target = torch.ops.aten._native_batch_norm_legit_no_training.default
     register(edits, target, batch_norm, _statistics_are_read, takes=_beyond_stock, any_volume=True)
     target = torch.ops.aten._native_batch_norm_legit.no_stats
