@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +18,9 @@ def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
     """At the graph's insertion point. The new node comes from the same line of code as `like`."""
     node = like.graph.call_function(op, args, kwargs)
     mode: Any = tensors_of(like)[0].fake_mode  # type: ignore[attr-defined]
-    with mode, enable_python_dispatcher():
+    # What PyTorch would assume of a size only lays the record out, and must not narrow a range.
+    unguarded = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
+    with mode, enable_python_dispatcher(), unguarded:
         node.meta = {**like.meta, "val": op(*value_of(args), **value_of(kwargs))}
     for stale in ("tensor_meta", "unbacked_bindings"):
         node.meta.pop(stale, None)

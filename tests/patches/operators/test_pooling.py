@@ -1,7 +1,16 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, rand, seen, upstream
+from support.harness import (
+    OPTIONS,
+    as_module,
+    check,
+    on_device,
+    rand,
+    seen,
+    torch_tensorrt,
+    upstream,
+)
 from torch import nn
 
 MODELS = {
@@ -71,3 +80,13 @@ def test_the_places_of_adaptive_maxima_come_from_pytorch():
         [(rand(2, 3, 8, 8),)],
         pytorch=["adaptive_max_pool2d"],
     )
+
+
+def test_finding_the_nans_narrows_no_range():
+    stem = nn.Sequential(nn.Conv2d(3, 4, 3, 2), nn.MaxPool2d(3, 2, 1), nn.Conv2d(4, 4, 3, 4))
+    stem.extend([nn.BatchNorm2d(4), nn.MaxPool2d(3, 2, 1)])
+    ends = {"min_shape": (1, 3, 32, 32), "opt_shape": (2, 3, 48, 48), "max_shape": (4, 3, 96, 96)}
+    model, spec = as_module(stem.half()), torch_tensorrt.Input(**ends, dtype=torch.float16)
+    compiled = torch_tensorrt.compile(model, inputs=[spec], **OPTIONS)
+    for x in on_device(rand(*shape).half() for shape in ends.values()):
+        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=0.01)

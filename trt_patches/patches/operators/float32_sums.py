@@ -27,7 +27,7 @@ PATCH = Patch(
     fault="Float16 matrix products, convolutions and attention add up in float16, for two to "
     "eight times eager's error.",
     fix="`use_fp32_acc` is on unless you pass it or the model is quantized. On TensorRT-RTX it "
-    "also covers convolutions of over 256 terms, and on 1.6 attention.",
+    "also covers convolutions of over 512 terms, and on 1.6 attention.",
 )
 
 Inner = Callable[..., Any]
@@ -35,7 +35,7 @@ aten = torch.ops.aten
 # It counts as False until lowering is over, which would widen all of a decomposed attention.
 _UNSAID = {"use_fp32_acc": None}
 # In one sum of a convolution. Tensor cores add 16 at a time exactly, so fewer lose little.
-_MOST_HALF_TERMS = 256
+_MOST_HALF_TERMS = 512
 
 
 def _function(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:

@@ -36,7 +36,8 @@ def _can_fold(norm: Node, settings: Any) -> bool:
     is_half = [tensor.dtype in HALVES for tensor in tensors_of(convolution)] == [True]
     weights = [*convolution.all_input_nodes[1:], *statistics]
     is_fixed = len(convolution.all_input_nodes) > 1 and all(map(_is_constant, weights))
-    return is_half and is_fixed and not arguments(convolution)["transposed"]
+    given = arguments(convolution)  # a grouped one with a bias gets a slower kernel
+    return is_half and is_fixed and not given["transposed"] and given["groups"] == 1
 
 
 def _fold(norm: Node) -> None:
