@@ -91,3 +91,22 @@ def test_a_fault_shows_beside_a_masks_fill(fault, dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_a_fault_shows_behind_routing(dtype):
     assert all(differences(routes, sample(0, dtype), lambda x, g, e: routes(x, g.roll(1, 0), e)))
+
+
+def test_one_nan_of_pytorchs_does_not_excuse_all():
+    x = torch.rand(8, 8) + 0.1
+    x[2, 3] = -1
+    assert all(differences(lambda x: [x.log()], [x], lambda x: [x.log() * torch.nan]))
+    assert not any(
+        differences(lambda x: [x.log()], [x], lambda x: [x.log() + x.log().sum(1, True) * 0])
+    )
+
+
+@pytest.mark.parametrize(("error", "is_wrong"), [(500, True), (0.01, False)])
+def test_a_fault_shows_where_the_peers_do_not_fit(monkeypatch, error, is_wrong):
+    def runs_out(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(Peers, "_run", runs_out)
+    found = differences(lambda x: [x * 2], [torch.randn(8, 8)], lambda x: [x * 2 + error])
+    assert any(found) == is_wrong

@@ -15,6 +15,7 @@ from torch.fx.node import map_arg
 from trt_patches import upstream
 from trt_patches.fx.nodes import operators, tensors_of, value_of
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.compiled import why_it_cannot_run
 from trt_patches.upstream.pytorch import limit_symbol, tree_leaves
 
 
@@ -68,9 +69,11 @@ class Partition:
         return Partition(module, specs, self.settings), inputs
 
     def build(self, convert: Callable[..., Any] | None = None) -> Any:
-        """The engine module of a trial, which stays out of the engine cache."""
+        """The engine module of a trial, which is loaded at once and stays out of the cache."""
         convert = convert or upstream.hook("convert_module")
-        return convert(self.copy().module, self.specs, settings=self.settings, name="trial")
+        settings = copy.copy(self.settings)
+        settings.lazy_engine_init &= why_it_cannot_run(settings) is not None
+        return convert(self.copy().module, self.specs, settings=settings, name="trial")
 
     def split(self) -> GraphModule:
         """Compiles it as a model of its own, so that nodes marked since then run in PyTorch."""

@@ -31,7 +31,7 @@ def example_in(given: Any) -> Tensor | None:
     held = getattr(given, "torch_tensor", None)
     if not isinstance(held, Tensor) or held.is_meta or held.is_complex():
         return None
-    return held if ((held < 0) | (held > 1)).any() else None
+    return held if ((held.float() - 0.5).abs() > 0.5).any() else None
 
 
 class Data:

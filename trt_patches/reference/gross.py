@@ -19,6 +19,7 @@ from .tolerance import bands, rms
 LIMIT = 10  # times PyTorch's own error. Honest engines stay below 4, and faults are far above.
 _TF32_EPSILON = 2**-10
 _LEAST_EPSILON = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded
+_FAR_OFF = 0.1
 _FEW = 64  # elements
 
 
@@ -64,9 +65,23 @@ def difference(
     want = want.to(got.device)
     if is_random or torch.equal(want, got):
         return None
-    if want.is_floating_point():
-        return _of_floats(want, got, peers, place, epsilon)
-    return _of_integers(want, got, peers, place)
+    try:
+        if want.is_floating_point():
+            return _of_floats(want, got, peers, place, epsilon)
+        return _of_integers(want, got, peers, place)
+    except (RuntimeError, IndexError, ValueError):  # a peer has failed, most likely for memory
+        return _without_peers(want.cpu(), got.cpu(), epsilon)
+
+
+def _without_peers(want: Tensor, got: Tensor, epsilon: float) -> str | None:
+    """Rounding and ties then have no measure, so only what is far off on the whole is wrong."""
+    if not want.is_floating_point():
+        wrong = (want != got).float()
+        return _described(want, got, wrong) if wrong.mean() > _FAR_OFF else None
+    finite = want.float().isfinite()
+    error = (got.float() - want.float()).abs().nan_to_num(math.inf, math.inf).where(finite, 0)
+    is_far = rms(error) > max(_FAR_OFF, 3 * LIMIT * epsilon) * rms(want.float().where(finite, 0))
+    return _described(want, got, error) if is_far else None
 
 
 def _shape(value: Any) -> torch.Size:
@@ -103,9 +118,8 @@ def _of_floats(want: Tensor, got: Tensor, peers: Peers, place: int, epsilon: flo
         return None
     coarse, exact = found
     overflows = ~(want.isfinite() & coarse.isfinite()) & exact.isfinite()
-    excused = (want.isnan() | coarse.isnan() | exact.isnan() | overflows).flatten()
-    if excused.any():  # engines spread what is not finite in their own way
-        excused |= ~got.isfinite().flatten()
+    excused = want.isnan() | coarse.isnan() | exact.isnan() | overflows
+    excused = (excused | (_same_item(excused) & ~got.isfinite())).flatten()
     exact = exact.to(torch.promote_types(exact.dtype, working)).clamp(-largest, largest).flatten()
     error = (ours - exact).abs().nan_to_num(math.inf, math.inf)
     rounding = max(torch.finfo(got.dtype).eps, _LEAST_EPSILON) / 3
@@ -128,6 +142,15 @@ def _of_floats(want: Tensor, got: Tensor, peers: Peers, place: int, epsilon: flo
         return None
     typical = own[~excused].max().item()
     return f"{_described(want, got, wrong)}, where PyTorch's own error is at most {typical:.2g}"
+
+
+def _same_item(marked: Tensor) -> Tensor:
+    """An engine spreads what is not finite in its own way, but not across the batch."""
+    return (
+        marked.any(tuple(range(1, marked.dim())), keepdim=True)
+        if marked.dim() > 1
+        else marked.any()
+    )
 
 
 def _is_close(want: Tensor, got: Tensor, epsilon: float) -> bool:

@@ -25,6 +25,14 @@ _MOST_UNFOLDED = 2**26  # elements, for one image
 _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def branches_of(module: GraphModule) -> set[tuple[Node, bool]]:
+    """Each `torch.cond`, with each outcome."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    nodes = (node for graph in graphs for node in graph.nodes)
+    conds = (node for node in nodes if node.target is torch.ops.higher_order.cond)
+    return {(node, outcome) for node in conds for outcome in (False, True)}
+
+
 class Replay(Interpreter):
     """It writes to none of its inputs and weights.
 
@@ -36,6 +44,7 @@ class Replay(Interpreter):
         super().__init__(module)
         self.submodules.clear()  # it would keep an engine alive that has been replaced
         self.device = device
+        self.branches_taken: set[tuple[Node, bool]] = set()
 
     def start(self, inputs: Sequence[Any]) -> None:
         self.env = {}
@@ -85,6 +94,7 @@ class Replay(Interpreter):
         if n.op != "call_function":
             return super().run_node(n)
         if n.target is torch.ops.higher_order.cond:
+            self.branches_taken.add((n, bool(args[0])))
             return self._nested(args[1 if args[0] else 2]).results(args[3])
         if self.device:
             args, kwargs = map_aggregate((args, kwargs), self._on_device)
@@ -112,6 +122,7 @@ class Replay(Interpreter):
     def _nested(self, module: GraphModule) -> Replay:
         nested = copy.copy(self)
         Replay.__init__(nested, module, self.device)
+        nested.branches_taken = self.branches_taken
         return nested
 
     def _on_device(self, value: Any) -> Any:

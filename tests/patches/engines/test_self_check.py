@@ -204,6 +204,45 @@ def test_sizes_keep_to_the_guards_of_torch_compile(edits):
     assert all(n % 4 == 0 and n <= 24 for n in lengths)
 
 
+def test_a_size_with_no_bound_keeps_to_the_engines_profile(edits):
+    compiled = compile_model(torch.cos, (rand(3000, 2),), [{0: torch.export.Dim("n")}])
+    assert (len(record(compiled)["checked"]), record(compiled)["skipped"]) == (4, {})
+
+
+@pytest.mark.skipif(not upstream.at_least("2.15"), reason="earlier releases do not take them")
+def test_a_complex_input_is_checked_too(edits):
+    def model(x, z):
+        return torch.view_as_real(z * z).sum(-1) + x.sigmoid()
+
+    plant(edits, aten.sigmoid.default)
+    assert moved(mended(model, (X, torch.complex(X, X + 1)))) == ["sigmoid"]
+
+
+@pytest.mark.skipif(not upstream.at_least("2.15"), reason="engines have branches from then on")
+def test_both_branches_are_tried_or_the_record_says_which_is_not(edits):
+    def branches(limit):
+        return lambda x: torch.cond(x.sum() > limit, torch.sin, torch.sigmoid, (x * 2,))
+
+    [skipped] = record(compile_model(branches(1e9), (X.abs(),)))["skipped"]
+    assert skipped == "cond where it is True"
+    plant(edits, aten.sigmoid.default)
+    compiled = mended(branches(0), (X.abs(),))
+    torch.testing.assert_close(compiled(-X.abs()), (-2 * X.abs()).sigmoid())
+
+
+def test_a_float8_spec(edits):
+    spec = torch_tensorrt.Input((4, 8), dtype=torch.float8_e4m3fn)
+    model = as_module(lambda x: x.float().cos() * 2)
+    options = OPTIONS | {"torch_executed_ops": {"torch.ops.aten._to_copy.default"}}
+    assert record(torch_tensorrt.compile(model, inputs=[spec], **options))["checked"]
+
+
+@pytest.mark.gpu
+def test_engines_that_are_loaded_late_are_mended_alike(edits):
+    plant(edits, aten.sigmoid.default)
+    assert moved(mended(Block(), (X,), lazy_engine_init=True)) == ["sigmoid"]
+
+
 def test_a_size_that_does_not_fit_is_skipped_and_recorded(edits):
     def runs_out(module, inputs, outputs):
         if len(inputs[0]) == 64:

@@ -1,6 +1,15 @@
 import pytest
 import torch
-from support.harness import DEVICE, OPTIONS, as_module, check, dim, rand, torch_tensorrt
+from support.harness import (
+    DEVICE,
+    OPTIONS,
+    as_module,
+    check,
+    dim,
+    rand,
+    self_checking,
+    torch_tensorrt,
+)
 
 import trt_patches
 
@@ -36,3 +45,18 @@ def test_a_slice_with_a_dynamic_start():
     check(lambda x: from_the_last_rows(x * 2), samples, sizes, pytorch=["slice", "as_strided"])
     with pytest.raises(trt_patches.PatchError, match="dynamic place in a permuted tensor"):
         check(lambda x: from_the_last_rows(x.T.contiguous().T * 2), samples, sizes)
+
+
+@pytest.mark.parametrize("pytorch", [[], ["sin"], ["as_strided"]], ids=str)
+def test_no_split_changes_the_memory_that_it_reads(pytorch):
+    def model(x):
+        y = (x * 3).T
+        return (y + y.sin().sum()).as_strided((3, 2), (2, 1)) + 1
+
+    with self_checking():
+        named = {f"torch.ops.aten.{name}.default" for name in pytorch}
+        check(model, [(rand(6, 4),)], pytorch=pytorch, torch_executed_ops=named)
+
+
+def test_of_parts_that_are_rejoined():
+    check(lambda x: torch.cat((x * 2).T.chunk(2)).as_strided((3, 2), (2, 1)) + 1, [(rand(6, 4),)])

@@ -45,3 +45,11 @@ def test_other_halves_keep_an_exact_scale():
     model.running_var.uniform_(0.2, 2)
     model, [x] = as_module(model.half()), on_device([rand(256, 64).half()])
     assert (compile_model(model, (x,))(x) != model(x)).float().mean() < 0.01
+
+
+def test_weights_that_would_underflow_are_not_folded():
+    model = nn.Sequential(nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8))
+    model[0].weight.copy_(model[0].weight.sign() / 100)
+    model[1].running_var.fill_(6e4)
+    model[1].weight.fill_(1e-3)
+    check(model.half(), [((rand(2, 8, 4, 4) * 1e4).half(),)])

@@ -2,7 +2,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
-from support.harness import GPU, as_module, check, compile_model, dim, loose, on_device, rand, seen
+from support.harness import (
+    GPU,
+    as_module,
+    check,
+    compile_model,
+    dim,
+    loose,
+    on_device,
+    rand,
+    seen,
+    torch_tensorrt,
+)
 from torch import nn
 
 import trt_patches
@@ -165,3 +176,20 @@ def test_transposed_with_nothing_to_spread_out(layer, shape, dynamic):
     is_plain = model[0].stride == (1,) * (len(shape) - 2) or shape[2:] == (1,)
     if upstream.is_rtx() and is_plain and model[0].padding != (2,):
         assert not seen.of_kind("DECONVOLUTION")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="needs RTX 1.6")
+def test_models_that_share_a_runtime_cache_keep_their_own_kernels():
+    models, samples = [as_module(depthwise(n)) for n in (5, 7)], [*map(on_device, batches())]
+    compiled = [compile_model(model, samples[0], BATCH) for model in models]
+    with torch_tensorrt.runtime.runtime_cache(compiled, ""):
+        for model, engines in zip(models, compiled, strict=True):
+            trt_patches.verify(model, engines, samples).raise_if_failed()
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="needs RTX 1.6")
+def test_wide_groups_in_float32_keep_the_general_kernels():
+    [engine] = dynamic_engines(check(nn.Conv2d(32, 32, 3, groups=4), batches(), BATCH, atol=0.02))
+    assert engine.runtime_settings.dynamic_shapes_kernel_specialization_strategy == "none"

@@ -12,6 +12,7 @@ from trt_patches import upstream
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import Call, register
 from trt_patches.errors import PatchError
+from trt_patches.fx.emit import emit, reshaped
 from trt_patches.fx.nodes import arguments, describe, is_dynamic, known_equal, tensors_of, value_of
 from trt_patches.network import Size, Tensor, iota, position_type, scalar, take
 from trt_patches.patching.case import Case, rows
@@ -37,7 +38,7 @@ def as_strided(
     stride: Sequence[Size],
     storage_offset: Size | None = None,
 ) -> Tensor:
-    memory = x.permute(_memory_order(value_of(call.node.args[0]))).flatten()
+    memory = x.flatten()
     dtype = position_type(memory.shape[0])
     places = scalar(call.net, storage_offset if storage_offset is not None else 0, dtype)
     for axis, (count, step) in enumerate(zip(size, stride, strict=True)):
@@ -74,13 +75,20 @@ def _on_whole_tensors(inner: Callable[..., Any], gm: GraphModule, *args: Any, **
         offset = given["storage_offset"]
         offset = value_of(view).storage_offset() if offset is None else offset
         if _fills_its_memory(value_of(view)):
-            continue
-        if is_dynamic(offset):
+            whole = view
+        elif is_dynamic(offset):
             _keep_views(view, whole)
-        elif whole is not view:
-            offset = offset if isinstance(offset, Node) else int(offset)
-            node.args, node.kwargs = (whole, given["size"], given["stride"], offset), {}
+            continue
+        with gm.graph.inserting_before(node):
+            memory = _memory_of(whole) if _fills_its_memory(value_of(whole)) else whole
+        offset = offset if isinstance(offset, Node) else int(offset)
+        node.args, node.kwargs = (memory, given["size"], given["stride"], offset), {}
     return inner(gm, *args, **kwargs)
+
+
+def _memory_of(x: Node) -> Node:
+    """As a vector, so that no later pass or split changes it by changing a layout."""
+    return reshaped(emit(x, torch.ops.aten.permute.default, x, _memory_order(value_of(x))), -1)
 
 
 def _keep_views(view: Node, whole: Node) -> None:

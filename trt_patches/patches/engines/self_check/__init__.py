@@ -55,21 +55,28 @@ def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     inputs, device = gm.graph.find_nodes(op="placeholder"), stock.device_of(settings)
     given, checker = examples.given.get(examples.Given()), Checker()
     spans = given.spans or traced_spans(value_of(inputs))
-    with _in_eager(device):
+    data = None
+    with checker.skipped.on_error("all"), _in_eager(device):
         data = Data(inputs, given.examples(inputs), device)
     with bound_to(_current, checker):
         compiled = inner(gm, *args, **kwargs)
         root = compiled if isinstance(compiled, GraphModule) else _around(compiled, len(inputs))
-        engines = checker.engine_calls(root)
+        engines, calls = checker.engine_calls(root), []
         try:
             with _in_eager(device):
-                calls = calls_for(root, engines, data, spans, checker.skipped) if engines else []
+                with checker.skipped.on_error("all"):
+                    if engines and data:
+                        calls = calls_for(root, engines, data, spans, checker.skipped)
                 checker.check(root, calls)
         except VerificationError as error:
             _refusals.get([]).append(error)
             raise
     checked = [str(call) for call in calls if call.label not in checker.skipped]
     record = report.record(checked, checker.skipped, checker.findings)
+    if engines and not checked:
+        LOG.warning(
+            "self_check could not try every engine: %s", "; ".join(checker.skipped.values())
+        )
     if checker.findings:
         journal.note(__name__)
         warn(report.warning(checker.findings))

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
@@ -13,10 +16,11 @@ from trt_patches.fx.nodes import expression_bounds, ranges_of
 from trt_patches.mending.partition import Partition
 from trt_patches.reference.data import Data
 from trt_patches.reference.indices import Guard
-from trt_patches.reference.replay import Replay
+from trt_patches.reference.replay import Replay, branches_of
 from trt_patches.reference.sizes import (
     Sizes,
     Spans,
+    evaluated,
     nearest_allowed,
     other_sizes,
     symbolic_sizes,
@@ -28,6 +32,8 @@ from trt_patches.upstream.pytorch import expression_of, in_dynamo_backend
 
 from .trial import Call, Skipped
 
+aten = torch.ops.aten
+Profiles = Sequence[tuple[Any, tuple[int, int, int]]]  # sizes, each with its least, usual and most
 _GUESSED = 4096  # under torch.compile, a bound beyond this is a guard of some kernel's
 
 
@@ -36,9 +42,7 @@ def traced_spans(recorded: Sequence[Any]) -> Spans:
     sizes = symbolic_sizes(recorded)
     symbols = {symbol: size for size in sizes for symbol in expression_of(size).free_symbols}
     spans = {symbol: expression_bounds(symbol, ranges_of(size)) for symbol, size in symbols.items()}
-    return {
-        s: (low, high if high <= _GUESSED else float("inf")) for s, (low, high) in spans.items()
-    }
+    return {s: (low, high if high <= _GUESSED else math.inf) for s, (low, high) in spans.items()}
 
 
 def calls_for(
@@ -46,41 +50,80 @@ def calls_for(
 ) -> list[Call]:
     calls: list[Call] = []
     usual = usual_sizes(data.recorded, data.examples)
-    for label, sizes in _sizes(data, usual, spans, engines.values()).items():
+    profiles = [entry for part in engines.values() for entry in profile_of(part.module, part.specs)]
+    for label, sizes in _sizes(data, usual, spans, profiles).items():
         # Only torch.compile keeps calls from a graph by its guards.
         allowed = nearest_allowed(data.recorded, sizes, usual)
         choices = [allowed] if allowed == sizes or in_dynamo_backend() else [sizes, allowed]
+        if _is_beyond_a_guess(sizes, spans, profiles):
+            out[label] = "a size with no upper bound ends before it"
+            continue
         attempts = (inputs for at in choices for inputs in data.attempts(at, label == "example"))
         with out.on_error(label):
-            made = (Call(label, inputs, data.are_own(inputs)) for inputs in attempts)
+            made = (Call(label, _as_taken(compiled, x), data.are_own(x)) for x in attempts)
             calls.append(_first_valid(compiled, engines, made, label == "example"))
+            if len(calls) == 1 and any(branches_of(part.module) for part in engines.values()):
+                calls.append(replace(calls[0], label="opposite", inputs=_opposite(calls[0].inputs)))
     return calls
 
 
-def _sizes(
-    data: Data, usual: Sizes, spans: Spans, partitions: Iterable[Partition]
-) -> dict[str, Sizes]:
-    """A profile may end before the declared range does. One that was guessed counts for nothing."""
-    profiles = [
-        {expression_of(size): (low, high)}
-        for partition in partitions
-        for size, (low, _, high) in profile_of(partition.module, partition.specs)
-        if spans.get(expression_of(size), (0, float("inf")))[1] < float("inf")
+def _sizes(data: Data, usual: Sizes, spans: Spans, profiles: Profiles) -> dict[str, Sizes]:
+    """A profile may end before the declared range does, or be a guess that is far too large."""
+    limits = [
+        {symbol: (low, high if _is_bounded(symbol, spans) else min(high, 2 * usual[symbol]))}
+        for size, (low, _, high) in profiles
+        if (symbol := expression_of(size)) in usual
     ]
     found = {"example": usual} if data.has_examples else {}
     if not data.has_examples or data.has_dull_examples:
         found["usual"] = usual
-    for label, sizes in other_sizes(data.recorded, usual, spans, *profiles).items():
+    for label, sizes in other_sizes(data.recorded, usual, spans, *limits).items():
         if sizes not in found.values():
             found[label] = sizes
     return found
 
 
+def _is_bounded(symbol: Any, spans: Spans) -> bool:
+    return spans.get(symbol, (0, math.inf))[1] < math.inf
+
+
+def _is_beyond_a_guess(sizes: Sizes, spans: Spans, profiles: Profiles) -> bool:
+    """As the product of two sizes with no upper bound can be."""
+    return any(
+        evaluated(size, sizes) > high
+        for size, (_, _, high) in profiles
+        if (symbols := expression_of(size).free_symbols) <= sizes.keys()
+        and not all(_is_bounded(symbol, spans) for symbol in symbols)
+    )
+
+
+def _as_taken(compiled: GraphModule, inputs: Sequence[Any]) -> list[Any]:
+    """Lowering has a complex input as pairs, and partitioning makes it complex again."""
+    nodes = compiled.graph.find_nodes(op="placeholder")
+    are_pairs = [any(u.target is aten.view_as_real.default for u in node.users) for node in nodes]
+    return [
+        torch.view_as_complex(x.contiguous()) if is_pairs and not x.is_complex() else x
+        for x, is_pairs in zip(inputs, are_pairs, strict=True)
+    ]
+
+
+def _opposite(inputs: Sequence[Any]) -> list[Any]:
+    """It may lead into the other branch of a `torch.cond`."""
+
+    def opposite(x: Tensor) -> Tensor:
+        return ~x if x.dtype == torch.bool else -x if x.is_floating_point() else x
+
+    return [opposite(x) if isinstance(x, Tensor) else x for x in inputs]
+
+
 def _first_valid(
     compiled: GraphModule, engines: Mapping[Node, Partition], attempts: Iterator[Call], own: bool
 ) -> Call:
-    """The first that PyTorch takes. Made-up data that ends in NaN shows nothing, so it is last."""
-    valid, errors = [], []
+    """The first that PyTorch takes. Made-up data that ends in NaN shows less, so it is last.
+
+    If it takes none, the first still serves the engines before the node that refuses it.
+    """
+    valid, refused = [], []
     for call in attempts:
         try:
             with Guard(call.trusted):
@@ -90,12 +133,10 @@ def _first_valid(
         except Exception as error:
             if is_out_of_memory(error):
                 raise
-            errors.append(error.with_traceback(None))
+            refused = refused or [call]
         if len(valid) > 2:
             break
-    if not valid:
-        raise errors[0]
-    return valid[0]
+    return [*valid, *refused][0]
 
 
 def _is_finite(compiled: GraphModule, engines: Mapping[Node, Partition], call: Call) -> bool:

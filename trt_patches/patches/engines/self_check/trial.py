@@ -17,7 +17,7 @@ from trt_patches.mending.partition import Partition
 from trt_patches.reference import gross
 from trt_patches.reference.indices import Guard
 from trt_patches.reference.peers import Peers
-from trt_patches.reference.replay import Replay
+from trt_patches.reference.replay import Replay, branches_of
 from trt_patches.upstream import aliasing, interpreter, specialization
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import tree_leaves
@@ -72,6 +72,10 @@ class Trial:
         for call in calls:
             with self.skipped.on_error(call.label), Guard(call.trusted):
                 self.expected[call] = replay.results(call.inputs, self._writes.values())
+        for node, outcome in branches_of(partition.module) - replay.branches_taken:
+            self.skipped[f"{node} where it is {outcome}"] = (
+                "none of the data leads into that branch"
+            )
 
     def outputs(self, call: Call) -> Any:
         """PyTorch's, in the form that the engine gives them."""

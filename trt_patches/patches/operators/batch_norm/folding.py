@@ -6,6 +6,7 @@ scale would shift a whole channel, and float32 arithmetic after the convolution 
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from trt_patches.network import HALVES
 from trt_patches.patching import journal
 from trt_patches.upstream.calls import lowering_settings
 from trt_patches.upstream.partitioning import is_named_for_pytorch
+from trt_patches.upstream.pytorch import real_tensors
 
 aten = torch.ops.aten
 
@@ -37,7 +39,28 @@ def _can_fold(norm: Node, settings: Any) -> bool:
     weights = [*convolution.all_input_nodes[1:], *statistics]
     is_fixed = len(convolution.all_input_nodes) > 1 and all(map(_is_constant, weights))
     given = arguments(convolution)  # a grouped one with a bias gets a slower kernel
-    return is_half and is_fixed and not given["transposed"] and given["groups"] == 1
+    is_plain = is_half and is_fixed and not given["transposed"] and given["groups"] == 1
+    # A refit must find the same layers for other weights.
+    return is_plain and getattr(settings, "immutable_weights", True) and _keeps_its_digits(norm)
+
+
+def _keeps_its_digits(norm: Node) -> bool:
+    """In float16, the scaled weights of a channel can underflow, and they or its shift overflow."""
+    convolution, gain, _, mean, variance, _, eps = arguments(norm).values()
+    limits = torch.finfo(value_of(convolution).dtype)
+    with real_tensors():
+        scale = (_value(variance) + eps).rsqrt() * (_value(gain).abs() if gain else 1)
+        largest = _value(convolution.args[1]).flatten(1).abs().amax(1) * scale
+        is_normal = (largest >= 4 * limits.smallest_normal) | (largest == 0)
+        is_finite = largest.maximum(_value(mean).abs() * scale) < limits.max / 4
+        return bool((is_normal & is_finite).all())
+
+
+def _value(constant: Node) -> torch.Tensor:
+    if constant.op != "get_attr":
+        return _value(constant.all_input_nodes[0])
+    held: torch.Tensor = operator.attrgetter(str(constant.target))(constant.graph.owning_module)
+    return held.detach().float().cpu()
 
 
 def _fold(norm: Node) -> None:
