@@ -58,6 +58,7 @@ def _start(name: str, is_checked: bool, folder: str) -> dict[str, Any]:
         "pid": os.getpid(),
         "compile_s": compile_s,
         "total_s": time.perf_counter() - start,
+        "pytorch_mb": torch.cuda.max_memory_reserved() / 2**20,
         "float32_mb": sum(weight.numel() for weight in service.model.parameters()) * 4 / 2**20,
         "record": getattr(compiled, "meta", {}).get("trt_patches", {}).get("self_check"),
     }

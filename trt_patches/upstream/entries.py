@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from trt_patches.patching.edits import Edits
 
 from .names import hook, signature
@@ -77,6 +79,20 @@ def supply_missing_import(edits: Edits) -> None:
     if "torch_tensorrt" not in scope:
         scope["torch_tensorrt"] = sys.modules["torch_tensorrt"]
         edits.callback(scope.pop, "torch_tensorrt")
+
+
+def keep_source_lines(edits: Edits) -> None:
+    """Before 2.15, the torch.compile backend traces its graph again and loses them."""
+    backends = hook("backends")
+    export = backends.aot_export_joint_simple
+
+    def with_lines(graph: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(graph, torch.fx.GraphModule):
+            return export(graph, *args, **kwargs)
+        with torch.fx.traceback.preserve_node_meta():
+            return export(torch.fx.Interpreter(graph).run, *args, **kwargs)
+
+    edits.set(backends, "aot_export_joint_simple", with_lines)
 
 
 def all_options() -> set[str]:

@@ -37,6 +37,7 @@ _PLACES = {
     "input_dims": "dynamo._tracer:get_dynamic_shapes",
     "backend_options": "dynamo.backend.backends:parse_dynamo_kwargs",
     "backend": "dynamo.backend.backends:_pretraced_backend",
+    "backends": "dynamo.backend.backends:",
     "sizes_from_tensors": f"{_PASSES}.remove_sym_nodes:replace_symint_with_sym_size",
     "strip_clones": f"{_PASSES}.fold_get_attr_item_calls:_remove_identity_ops",
     "item_source": f"{_PASSES}.fold_get_attr_item_calls:_get_actual_tensor",

@@ -9,6 +9,7 @@ import torch
 from torch._C import DisableTorchFunction as without_function_modes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
+from torch._subclasses.fake_tensor import is_fake
 from torch.fx import Graph
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
@@ -30,6 +31,7 @@ __all__ = [
     "OpOverloadPacket",
     "TorchDispatchMode",
     "enable_python_dispatcher",
+    "is_fake",
     "key_get",
     "keystr",
     "real_tensors",

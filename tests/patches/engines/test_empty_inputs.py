@@ -9,8 +9,10 @@ from support.harness import (
     check,
     compile_model,
     dim,
+    is_applied,
     rand,
     torch_tensorrt,
+    upstream,
 )
 
 
@@ -27,7 +29,9 @@ def test_a_cache_that_starts_empty(split):
     samples = [(rand(2, 1, 2, m, 4), rand(1, 2, n, 4)) for m, n in ((3, 2), (0, 1), (0, 5), (8, 1))]
     options = {"torch_executed_ops": {"torch.ops.aten.cat.default"}} if split else {}
     sizes = [{3: dim("past", 0, 8)}, {2: dim("new", 1, 5)}]
-    check(step, samples, sizes, pytorch=["cat"] * split, atol=5e-3, **options)
+    is_skipped = is_applied("launches") and upstream.runs_in_cpp(None)  # with an empty output
+    left = ["cat", *["select"] * is_skipped] * split
+    check(step, samples, sizes, pytorch=left, atol=5e-3, **options)
 
 
 @pytest.mark.skipif(RELEASE in ("2.11", "2.12"), reason="Input turns 0 into 1 there")

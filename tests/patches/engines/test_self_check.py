@@ -29,8 +29,10 @@ import trt_patches
 from trt_patches import PatchWarning, VerificationError
 from trt_patches.check.judge import cases_of, judge
 from trt_patches.diagnose.placement import placement
+from trt_patches.mending.policy import unchecked
 from trt_patches.patching.case import Case
 from trt_patches.patching.catalog import NAMES
+from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.registry import override_converter
 
@@ -147,12 +149,18 @@ def test_a_dead_engine_is_mended(edits):
 
 def test_an_engine_that_cannot_start_when_it_is_loaded_is_mended(edits):
     def convert(inner, module, *args, **kwargs):
-        return dies() if has(aten.cos.default)(module.graph) else inner(module, *args, **kwargs)
+        is_hit, engine = has(aten.cos.default)(module.graph), inner(module, *args, **kwargs)
+        for name in [name for name in dir(module) if name.startswith("_frozen_param")]:
+            delattr(module, name)  # as a real build has by now
+        return dies() if is_hit else engine
+
+    def model(x):
+        return (x.sin() + torch.arange(8, device=x.device)).cos() * 2
 
     edits.intercept(upstream.hook("convert_module"), convert)
     with pytest.warns(PatchWarning, match=r"cos = .*execution context"):
-        compiled = compile_model(lambda x: x.sin().cos() * 2, (X,))
-    torch.testing.assert_close(compiled(X), X.sin().cos() * 2)
+        compiled = compile_model(model, (X,))
+    torch.testing.assert_close(compiled(X), model(X))
 
 
 @pytest.mark.once
@@ -334,13 +342,14 @@ def test_writes_are_compared_and_everything_is_left_as_it_was(edits):
     plant(edits, aten.sigmoid.default)
     model, x = as_module(Stateful()), X.clone()
     program = torch.export.export(model, (x,))
-    generator = torch.cuda if GPU else torch
-    state = generator.get_rng_state()
+    with torch.random.fork_rng(), bound_to(unchecked, "to compare"):
+        torch_tensorrt.dynamo.compile(program, inputs=[x], **OPTIONS)  # stock draws examples
+        next_numbers = torch.rand(4), torch.rand(4, device=DEVICE)
     with pytest.warns(PatchWarning, match="sigmoid"):
         compiled = torch_tensorrt.dynamo.compile(program, inputs=[x], **OPTIONS)
     assert torch.equal(x, X)
     assert (model.total == 1).all()
-    assert torch.equal(generator.get_rng_state(), state)
+    torch.testing.assert_close((torch.rand(4), torch.rand(4, device=DEVICE)), next_numbers)
     compiled(x)
     torch.testing.assert_close((x, compiled.total), (X * 2, 1 + X[0].sigmoid()))
 

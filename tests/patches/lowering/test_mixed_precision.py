@@ -202,6 +202,12 @@ def test_the_users_exclusions(exclusion, expected):
     assert products() == expected
 
 
+def test_torch_compile_has_module_paths_to_exclude():
+    [x], options = on_device([rand(4, 16)]), autocast(autocast_excluded_nodes={r".*layers.*1"})
+    compile_model(MLP, (x,), frontend="torch.compile", **options)(x)
+    assert products() == [F16, F32]
+
+
 def test_calibration_keeps_large_values_in_float32():
     model = with_weights(lambda m, x: m.layers[1](m.layers[0](x).relu() * 1e6))
     loader = torch.utils.data.DataLoader(

@@ -33,7 +33,7 @@ def test_it_is_the_default_and_a_value_that_is_passed_wins(frontend, given):
     ratio = error_over_eagers(nn.Linear(4096, 64).half(), sample, frontend=frontend, **given)
     [product] = seen.of_kind("MATRIX_MULTIPLY")
     assert product.output == (torch.float16 if given else torch.float32)
-    assert given or ratio < 1.5
+    assert given or ratio < 1.5 or not upstream.tensorrt_at_least("11.2"), "1.4 ignores the casts"
 
 
 @pytest.mark.skipif(not upstream.is_rtx(), reason="only products are covered")

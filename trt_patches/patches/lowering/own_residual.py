@@ -71,7 +71,7 @@ class _Residual(nn.Module):
         self.blocks = nn.ModuleList(nn.Conv2d(16, 16, 3, padding=1) for _ in range(2))
         self.scale, self.shift = (nn.Parameter(torch.rand(16, 1, 1) + 0.5) for _ in range(2))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         x = self.stem(x).relu()
         for block in self.blocks:
             x = (x + (block(x) * self.scale + self.shift)).relu()

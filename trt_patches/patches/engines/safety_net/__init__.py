@@ -74,7 +74,8 @@ def _report(causes: Mapping[Node, str]) -> str:
 
 
 def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **rest: Any) -> Any:
-    state = _current.get()
+    state, partition = _current.get(), Partition(module, inputs, settings, rest.get("engine_cache"))
+    spare = state and partition.copy()  # a build that succeeds deletes the folded weights
     try:
         return inner(module, inputs, settings=settings, **rest)
     except Exception as error:
@@ -82,7 +83,7 @@ def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **re
         if state is None or not is_tensorrts or must_raise(settings) or detection.is_fatal(error):
             raise
         causes, said = getattr(error, "causes", None), str(error)
-    partition = Partition(module, inputs, settings, rest.get("engine_cache"))
+    partition = spare if spare and not causes else partition
     causes = causes or _blamed_for_a_build(state, partition, said, inner)
     for node, cause in causes.items():
         node.meta[_FAILED] = cause

@@ -23,7 +23,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.reference.data import Data
 from trt_patches.upstream import compiled as stock
-from trt_patches.upstream import interpreter
+from trt_patches.upstream import entries, interpreter
 from trt_patches.upstream.calls import by_name
 from trt_patches.upstream.partitioning import hold_folded_weights_on_cpu
 from trt_patches.upstream.pytorch import real_tensors, without_function_modes
@@ -153,6 +153,7 @@ def _was_wrong(node: Node, settings: Any) -> str | None:
 
 def install(edits: Edits) -> None:
     interpreter.observe(edits)
+    entries.keep_source_lines(edits)
     keep_in_pytorch(edits, _was_wrong)
     edits.intercept(upstream.hook("compile"), examples.compile_model)
     edits.intercept(upstream.hook("dynamo.compile"), examples.compile_program)

@@ -123,7 +123,7 @@ def _first_valid(
 
     If it takes none, the first still serves the engines before the node that refuses it.
     """
-    valid, refused = [], []
+    valid, refused = list[Call](), list[Call]()
     for call in attempts:
         try:
             with Guard(call.trusted):

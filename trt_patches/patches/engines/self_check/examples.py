@@ -16,7 +16,7 @@ from trt_patches.patching.context import bound_to
 from trt_patches.reference.data import example_in
 from trt_patches.reference.sizes import Spans, spans_of
 from trt_patches.upstream.calls import by_name, inputs_of
-from trt_patches.upstream.pytorch import tree_leaves, user_inputs
+from trt_patches.upstream.pytorch import is_fake, tree_leaves, user_inputs
 
 Inner = Callable[..., Any]
 
@@ -69,4 +69,5 @@ def compile_program(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def of_backend(samples: Sequence[Any]) -> Given:
-    return Given([[sample] for sample in samples if isinstance(sample, torch.Tensor)])
+    """For a graph with higher-order operators, the samples have no values."""
+    return Given([[x] * (not is_fake(x)) for x in samples if isinstance(x, torch.Tensor)])
