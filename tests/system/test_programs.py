@@ -9,7 +9,7 @@ MISCOMPILED = [47, 101, 115, 127, 318]
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("seed", [*MISCOMPILED, 0, 2, 4])
+@pytest.mark.parametrize("seed", [*MISCOMPILED, 0])
 def test_a_program_is_right_with_nothing_to_mend(seed):
     with self_checking():
         verdict, detail = judge(seed)

@@ -17,7 +17,6 @@ from support.harness import (
     compile_model,
     dim,
     on_device,
-    python,
     rand,
     self_checking,
     torch_tensorrt,
@@ -31,7 +30,6 @@ from trt_patches.check.judge import cases_of, judge
 from trt_patches.diagnose.placement import placement
 from trt_patches.mending.policy import unchecked
 from trt_patches.patching.case import Case
-from trt_patches.patching.catalog import NAMES
 from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.registry import override_converter
@@ -120,7 +118,7 @@ def test_a_wrong_converter_is_mended_at_just_its_nodes(edits, frontend, capsys, 
 
 
 @pytest.mark.once
-def test_the_script_shows_the_fault_and_only_then(edits, tmp_path):
+def test_the_script_shows_the_fault_and_only_then(edits):
     model = as_module(nn.Sequential(Block(), Block()))
     spoil_engines(edits, lambda m, i, out: dies(), has(aten.sigmoid.default, aten.add.Tensor))
     with pytest.warns(PatchWarning) as caught:
@@ -130,10 +128,11 @@ def test_the_script_shows_the_fault_and_only_then(edits, tmp_path):
     assert Path(told.split()[-1]).read_text() == script
     assert "trt_patches" not in script
     assert script.count("torch.ops.aten") == 2
-    with trt_patches.disabled(), pytest.raises(AssertionError, match="execution context"):
+    with trt_patches.disabled():
+        with pytest.raises(AssertionError, match="execution context"):
+            exec(script, {})
+        edits.close()
         exec(script, {})
-    (tmp_path / "fault.py").write_text(f"import support.harness\n{script}")
-    python(tmp_path / "fault.py", TRT_PATCHES_DISABLE=",".join(NAMES))
 
 
 def test_a_dead_engine_is_mended(edits):

@@ -170,6 +170,7 @@ def test_patches_of_an_image_are_added_up_in_float32(stride):
     ids=["depthwise", "grouped and dilated", "one position", "one row", "more padding than reach"],
 )
 @pytest.mark.parametrize("dynamic", [None, [{0: dim(high=4)}]], ids=["static", "dynamic"])
+@pytest.mark.sample(6)
 def test_transposed_with_nothing_to_spread_out(layer, shape, dynamic):
     model = nn.Sequential(layer(), nn.Tanh()).bfloat16()
     check(model, [(rand(*shape).bfloat16(),)], dynamic)

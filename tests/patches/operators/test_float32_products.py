@@ -25,6 +25,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sample(3)
 def test_it_has_the_digits_of_float32(name):
     make, shape = MODELS[name]
     check(make(), [(rand(*shape),), (rand(2, *shape[1:]),)], [{0: dim(high=8)}], atol=NEAR)

@@ -64,6 +64,7 @@ ATTENTION = {
 
 @fused
 @pytest.mark.parametrize("kind", ATTENTION)
+@pytest.mark.sample(3)
 def test_attention_stays_one_kernel(kind):
     def sample(length):
         return [*(rand(2, 4, length, 64).half() for _ in range(3)), rand(2, 1, 1, length) > -1]

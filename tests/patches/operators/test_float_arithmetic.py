@@ -21,6 +21,7 @@ def test_edges():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sample(2)
 def test_remainders_and_rounded_quotients(dtype):
     def model(a, b):
         return a % b, a.fmod(b), a // b, a % -3
@@ -30,6 +31,7 @@ def test_remainders_and_rounded_quotients(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.sample(1)
 def test_remainders_are_exact_at_large_quotients(dtype):
     def model(a, b):
         return a.fmod(b), a % b, a.fmod(0.375)

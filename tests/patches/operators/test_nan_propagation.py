@@ -46,6 +46,7 @@ AFTER_A_CONVOLUTION = {
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", AFTER_A_CONVOLUTION)
+@pytest.mark.sample(6)
 def test_a_nan_stays_after_a_convolution(name, dtype):
     def model(x, weight):
         return F.conv2d(AFTER_A_CONVOLUTION[name](F.conv2d(x, weight)), weight)

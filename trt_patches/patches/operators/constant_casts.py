@@ -49,4 +49,6 @@ def _biased(x: torch.Tensor) -> torch.Tensor:
 
 
 def cases() -> list[Case]:
-    return [Case("attention with a constant bias", _biased, [(torch.randn(2, 2, 16, 32).half(),)])]
+    samples = [(torch.randn(2, 2, 16, 32).half(),)]
+    layer = {"use_fp32_acc": False}  # or there is no attention layer
+    return [Case("attention with a constant bias", _biased, samples, options=layer)]
