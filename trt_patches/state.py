@@ -90,9 +90,17 @@ def _reason_to_skip(name: str) -> str | None:
         return _unwanted[name]
     if _suspensions:
         return "inside disabled()"
-    if _release is not None and _nearest_known(_release) not in record(name).releases:
+    if _release is not None and _has_the_faults_of(_release).isdisjoint(record(name).releases):
         return f"not needed on Torch-TensorRT {_release}"
     return None
+
+
+def _has_the_faults_of(release: str) -> set[str]:
+    """A build from before a release, as NVIDIA's containers have, can lack that release's fixes."""
+    from .upstream import is_prerelease
+
+    place = RELEASES.index(_nearest_known(release))
+    return {RELEASES[place], RELEASES[max(place - is_prerelease(), 0)]}
 
 
 def _nearest_known(release: str) -> str:

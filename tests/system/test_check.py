@@ -8,6 +8,7 @@ import torch
 from support.harness import GPU, RELEASE, is_applied, python
 
 import trt_patches
+from trt_patches import upstream
 from trt_patches.check.judge import all_cases, cases_of, judge
 from trt_patches.patching import journal
 from trt_patches.patching.catalog import NAMES, record
@@ -49,7 +50,10 @@ def test_patched(name):
     with journal.kept() as (acted, _):
         verdicts = {case.name: judge(case, engines_run=True) for case in cases_of(name)}
     assert {case: v for case, v in verdicts.items() if v.verdict != "ok"} == {}
-    assert name in acted or name in UNRECORDED or not is_applied(name)
+    is_needed = (
+        is_applied(name) and not upstream.is_prerelease()
+    )  # which gets more patches
+    assert name in acted or name in UNRECORDED or not is_needed
 
 
 def failures(name):

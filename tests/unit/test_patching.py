@@ -330,6 +330,7 @@ def test_a_branch_of_nvidias_may_lack_what_its_number_suggests(monkeypatch):
     monkeypatch.setitem(names._PLACES, "lift_buffers", "dynamo.lowering.gone:lift")
     monkeypatch.setattr(torch_tensorrt, "__version__", "2.14.0a0+nv26.07")
     assert not upstream.has("lift_buffers")
+    assert state._has_the_faults_of("2.14") == {"2.13", "2.14"}
     monkeypatch.setattr(torch_tensorrt, "__version__", "2.14.0")
     with pytest.raises(LookupError):
         upstream.has("lift_buffers")

@@ -166,7 +166,7 @@ def has(name: str) -> bool:
     try:
         return hook(name) is not None
     except LookupError:
-        if is_sure_to_have(_SINCE.get(name, "0")):
+        if is_sure_to_have(_SINCE.get(name, "0.0")):
             raise
         return False
 

@@ -70,17 +70,18 @@ def at_least(version: str) -> bool:
         return True
 
 
-def is_sure_to_have(version: str) -> bool:
-    """Whether all that came with that release is in this build.
-
-    NVIDIA's containers have branches of their own. One named 2.14.0a0 can be older than 2.13.
-    """
+def is_prerelease() -> bool:
+    """As are the branches in NVIDIA's containers, with versions such as 2.14.0a0."""
     try:
-        found = Version(str(importlib.import_module("torch_tensorrt").__version__))
+        return Version(str(importlib.import_module("torch_tensorrt").__version__)).is_prerelease
     except InvalidVersion:
-        return True
-    behind = 2 if found.is_prerelease else 0
-    return (found.major, found.minor - behind) >= Version(version).release[:2]
+        return False
+
+
+def is_sure_to_have(version: str) -> bool:
+    """Whether all that came with that release is in this build. 2.14.0a0 can predate 2.13."""
+    major, minor = Version(version).release[:2]
+    return at_least(f"{major}.{minor + 2 * is_prerelease()}")
 
 
 def refits_static_scans() -> bool:

@@ -364,7 +364,7 @@ def test_an_engine_that_writes_to_its_input_is_wrong(edits):
     assert torch.equal(x, X)
 
 
-@pytest.mark.skipif(not upstream.at_least("2.14"), reason="engines update a cache from then on")
+@pytest.mark.skipif(not upstream.has("will_alias"), reason="no engine updates a cache")
 @pytest.mark.parametrize("is_lost", [False, True])
 def test_a_cache_that_the_engine_updates_is_compared(edits, is_lost):
     def model(cache, new):

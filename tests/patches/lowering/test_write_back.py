@@ -203,7 +203,7 @@ def test_a_write_that_nothing_reads_never_passes_the_tensor_through_an_engine(mo
     assert all(write.args[0] is not cache for write in writes)
 
 
-@pytest.mark.skipif(not upstream.at_least("2.14"), reason="the aliased cache path came with 2.14")
+@pytest.mark.skipif(not upstream.has("will_alias"), reason="the aliased cache path came with 2.14")
 def test_upstreams_aliased_cache_update_is_kept():
     def model(cache, key):
         cache[:, :, 3:4] = key
