@@ -50,9 +50,7 @@ def test_patched(name):
     with journal.kept() as (acted, _):
         verdicts = {case.name: judge(case, engines_run=True) for case in cases_of(name)}
     assert {case: v for case, v in verdicts.items() if v.verdict != "ok"} == {}
-    is_needed = (
-        is_applied(name) and not upstream.is_prerelease()
-    )  # which gets more patches
+    is_needed = is_applied(name) and not upstream.is_prerelease()  # which gets more patches
     assert name in acted or name in UNRECORDED or not is_needed
 
 

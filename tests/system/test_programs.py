@@ -4,8 +4,8 @@ import pytest
 from support.harness import self_checking
 from system.programs.judge import judge
 
-# Each of these was once wrong, or died at its first call.
-MISCOMPILED = [47, 101, 115, 127, 318]
+# Each of these was once wrong, crashed the builder, or died at its first call.
+MISCOMPILED = [47, 101, 115, 127, 318, 5019]
 
 
 @pytest.mark.once

@@ -13,18 +13,19 @@ from trt_patches import upstream
 from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
 from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.families import ATTENTION, packets
-from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of
+from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of, value_of
 from trt_patches.network import HALVES
 from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.pytorch import tree_leaves
 from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
-    "wide as its keys. Through 2.14, two with one query can crash the builder, and a constant "
+    "wide as its keys. Two with one query can crash the builder, and through 2.14 a constant "
     "key in half precision gives wrong values.",
     fix="Gives it four axes, spells those two out as products, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
@@ -82,16 +83,25 @@ def _has_a_fixed_key(node: Node) -> bool:
 
 
 def _shares_its_query(node: Node) -> bool:
-    """With a node before it, which keeps its attention layer."""
-    query: Any = node.args[0]
-    others = (user for user in query.users if packet_of(user) in ATTENTION)
-    return any(other.args[0] is query and other < node for other in others)
+    """With another attention. One layer beside the spelled-out form fails the build too."""
+    others = (
+        other for other in node.graph.nodes if packet_of(other) in ATTENTION and other is not node
+    )
+    return any(_is_same_view(other.args[0], node.args[0]) for other in others)
+
+
+def _is_same_view(a: Any, b: Any) -> bool:
+    """TensorRT merges views that are alike before it builds."""
+    if a is b or packet_of(a) not in _VIEWS or a.target != b.target:
+        return a is b
+    options = (tree_leaves(value_of(view.args[1:])) for view in (a, b))
+    return known_equal(*options) and _is_same_view(a.args[0], b.args[0])
 
 
 def install(edits: Edits) -> None:
     decompose_first(edits, {torch.ops.aten.scaled_dot_product_attention.default: _with_four_axes})
     keep_in_pytorch(edits, _beyond_the_layer)
-    if not upstream.at_least("2.15"):  # which spells both out itself
+    if upstream.is_rtx() or not upstream.at_least("2.15"):  # which spells some out itself
         interpreter.observe(edits)
         edits.intercept(upstream.hook("interpreter").call_function, _call)
 
