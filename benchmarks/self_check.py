@@ -40,7 +40,7 @@ def _start(name: str, is_checked: bool, folder: str) -> dict[str, Any]:
     trt_patches.apply(skip=None if is_checked else "self_check")
     import torch_tensorrt  # noqa: F401
 
-    from trt_patches.fx.outline import dynamic_engines
+    from trt_patches.pipeline.outline import dynamic_engines
     from trt_patches.upstream.specialization import SPECIALIZED, kernels
 
     service = services.service(name)

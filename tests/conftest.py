@@ -7,6 +7,7 @@ import torch
 from support import harness
 from support.attention import as_on_a_gpu
 from support.hopper import as_on_hopper
+from support.sampling import SEED
 
 import trt_patches
 
@@ -23,7 +24,7 @@ def pytest_addoption(parser):
 def pytest_report_header():
     from trt_patches.environment import environment, summary
 
-    return summary(environment())
+    return [summary(environment()), f"SAMPLE_SEED={SEED} repeats this sample of cases"]
 
 
 def pytest_collection_modifyitems(config, items):

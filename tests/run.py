@@ -1,7 +1,8 @@
 """Runs the acceptance cases, the zoo, the operator sweep or generated programs, in parallel.
 
 With a GPU the engines run; without one they are built and evaluated. Exits with 1 if any is wrong
-or in error. One that is right is `mended` if `self_check` had to act, and `unchecked` if it had to
+or in error, if none is ok, or if a case leaves more to PyTorch than it states.
+One that is right is `mended` if `self_check` had to act, and `unchecked` if it had to
 skip a size.
 """
 
@@ -111,7 +112,8 @@ def main():
     function = functools.partial(work, args)
     run_all(function, jobs, record, args.j, 180, time.monotonic() + (args.seconds or 1e9))
     print(f"{counts.total()} of {len(jobs)} ran: {dict(counts)}")
-    return bool(counts["wrong"] or counts["error"] or counts["alarm"] or not jobs)
+    failures = ["wrong", "error", "alarm", *["fallback"] * (args.suite in ("cases", "zoo"))]
+    return any(counts[verdict] for verdict in failures) or not counts["ok"]
 
 
 if __name__ == "__main__":

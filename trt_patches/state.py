@@ -144,10 +144,14 @@ def _on_import(module: Any) -> None:
 
 def _reconcile() -> None:
     if _release is not None:
+        from .upstream.pytorch import forget_compiled_graphs
+
         wanted = [name for name in NAMES if not _reason_to_skip(name)]
         known = f"{RELEASES[0]} to {RELEASES[-1]}"
         untested = f"Torch-TensorRT {_release} is not a tested release ({known})"
-        installed.reconcile(wanted, [untested] if wanted and _release not in RELEASES else [])
+        caveats = [untested] if wanted and _release not in RELEASES else []
+        # torch.compile must not hand back a graph that was built under other patches.
+        installed.reconcile(wanted, caveats, on_change=forget_compiled_graphs)
 
 
 def _announce() -> None:

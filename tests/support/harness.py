@@ -168,7 +168,8 @@ def assert_close(got, want, exact, atol=None):
             rounding = torch.finfo(w.dtype).eps / 2 * e[finite].abs().max()
             own = max((w.double() - e)[finite].abs().max(), rounding)
             error = (g.double() - e)[finite].abs().max()
-            assert error <= (atol or 3 * own), f"the error is {error:.3g}; eager's is {own:.3g}"
+            limit = 3 * own if atol is None else atol
+            assert error <= limit, f"the error is {error:.3g}; eager's is {own:.3g}"
 
 
 def check(

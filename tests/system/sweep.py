@@ -12,7 +12,7 @@ import re
 
 import torch
 from support.attention import as_on_a_gpu
-from support.harness import DEVICE, OPTIONS, torch_tensorrt
+from support.harness import DEVICE, GPU, OPTIONS, torch_tensorrt
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, ReductionOpInfo, UnaryUfuncInfo
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
@@ -36,6 +36,8 @@ OPERATORS = {
     if not LEFT_OUT.search(name := f"{op.name}.{op.variant_test_name}".rstrip("."))
 }
 SAMPLES = 6
+# On a GPU, float32 allows for TF32.
+RELATIVE = {torch.bfloat16: 4e-2, torch.float16: 1e-2, torch.float32: 1e-2 if GPU else 2e-5}
 # Their results at extremes are open, for the reason beside each.
 NO_EXTREME_FLOATS = re.compile(
     r"^(sin|cos|tan|sinc|fmod|remainder|floor_divide|div\..*)$"  # how a large value is reduced
@@ -110,9 +112,9 @@ def _differs(want, got, coarsest):
         if (w.shape, w.dtype) != (g.shape, g.dtype):
             return f"{g.dtype}{list(g.shape)}, expected {w.dtype}{list(w.shape)}"
         same = w == g
-        if w.is_floating_point():  # wide enough for TF32
+        if w.is_floating_point():
             rms = w.nan_to_num(0, 0, 0).double().square().mean().sqrt().item()
-            relative = 4e-2 if torch.bfloat16 in (w.dtype, coarsest) else 1e-2
+            relative = max(RELATIVE.get(dtype, 0) for dtype in (w.dtype, coarsest))
             limit = min(relative * rms, 10) + 1e-5
             same = torch.isclose(g.double(), w.double(), relative, limit, equal_nan=True)
         if not same.all():

@@ -10,11 +10,11 @@ from support.harness import GPU, RELEASE, is_applied, python
 import trt_patches
 from trt_patches import upstream
 from trt_patches.check.judge import all_cases, cases_of, judge
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.catalog import NAMES, record
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import RELEASES
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
 CASES = all_cases()
@@ -47,7 +47,7 @@ def _graphs_as_on_a_gpu(gpu_attention, monkeypatch):
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
 @pytest.mark.parametrize("name", [sampled(name, name, name) for name in NAMES])
 def test_patched(name):
-    with journal.kept() as (acted, _):
+    with compilation.during(acted=(acted := set())):
         verdicts = {case.name: judge(case, engines_run=True) for case in cases_of(name)}
     assert {case: v for case, v in verdicts.items() if v.verdict != "ok"} == {}
     is_needed = is_applied(name) and not upstream.is_prerelease()  # which gets more patches

@@ -200,7 +200,7 @@ def hold(steps, inputs, dynamic):
         exported = export(as_module(model), on_device(inputs[:1]), dynamic)
         program = exported.module()
         if "assigned" in str(steps):  # PyTorch takes a written slice that is empty to stay so
-            size_ranges._compile(exported.run_decompositions)
+            size_ranges._compile(exported.run_decompositions, None)
     except Exception:
         assume(False)  # PyTorch's own limit
     spans = list(map(bounds, exported.graph.find_nodes(op="placeholder")[-1].meta["val"].shape))

@@ -14,12 +14,9 @@ from support.harness import ROOT, evaluator
 
 pytestmark = pytest.mark.once
 
-# Each is reached only behind a test for it, for weak typing or for RTX, or after stock used it.
+# Each is reached only behind a test for it or for RTX, or after stock used it.
 GUARDED = {
     "compute_precision",
-    "precision",
-    "precision_is_set",
-    "OBEY_PRECISION_CONSTRAINTS",
     "ComputeCapability",
     "dynamic_shapes_kernel_specialization_strategy",
     "DynamicShapesKernelSpecializationStrategy",

@@ -8,22 +8,26 @@ from collections import defaultdict
 import pytest
 from support.harness import ROOT
 
-from trt_patches.patching import catalog, edits, installed, order
+from trt_patches.patching import catalog, edits, installed
+from trt_patches.pipeline import route
+from trt_patches.pipeline.stage import Stage
 
 SOURCE = ROOT / "trt_patches"
 TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
+BASE = {"pipeline", "fx", "upstream", "patching"}
 # What each package may import, besides itself and the modules in the root.
 BELOW = {
-    "patches": {"mending", "reference", "conversion", "network", "fx", "upstream", "patching"},
-    "conversion": {"network", "fx", "upstream", "patching"},
+    "patches": {"mending", "reference", "conversion", "network", *BASE},
+    "conversion": {"network", *BASE},
+    "pipeline": BASE,
     "network": set(),
     "fx": {"upstream"},
     "upstream": {"patching"},
     "patching": set(),
     "mending": {"fx", "upstream"},
     "reference": {"fx", "upstream"},
-    "diagnose": {"mending", "reference", "fx", "upstream", "patching"},
-    "check": {"diagnose", "upstream", "patching"},
+    "diagnose": {"mending", "reference", *BASE},
+    "check": {"diagnose", *BASE},
 }
 
 
@@ -48,6 +52,8 @@ def test_imports_point_down_and_no_patch_imports_another():
         for there in imports(path):
             if here[0] in BELOW and there[0] in BELOW and there[0] != here[0]:
                 assert there[0] in BELOW[here[0]], (path, there)
+            if (here[0], there[0]) == ("fx", "upstream"):
+                assert there[1] == "pytorch", (path, there)
             if here[0] == there[0] == "patches":
                 assert here[:3] == there[:3], (path, there)
 
@@ -92,16 +98,36 @@ def test_released_names_stay():
     half_division index index_put item launches layer_norm mixed_precision options partition_edges
     repeat rms_norm scatter size_ranges slice sort torchscript where whole_attention write_back"""
     assert set(released.split()) <= set(catalog.NAMES)
-    assert set(order.OUTERMOST_FIRST) <= set(catalog.NAMES)
 
 
-def test_patches_that_meet_in_a_function_have_a_stated_order():
-    """At most one of them may be unlisted. Wrappers that several share do not depend on order."""
+def test_each_upstream_function_is_intercepted_once():
     assert installed.applied
     for function, interception in edits._intercepted.items():
-        wrappers = defaultdict(set)
-        for rank, wrapper in interception.entries:
-            module = getattr(wrapper, "func", wrapper).__module__.split(".")
-            if module[:2] == ["trt_patches", "patches"]:
-                wrappers[rank].add(module[3])
-        assert all(len(names) == 1 for names in wrappers.values()), (function, wrappers)
+        ours = {wrapper for rank, wrapper in interception.entries if rank == installed._RANK}
+        assert len(ours) <= 1, (function, ours)
+
+
+def test_every_step_has_its_place_in_the_route():
+    stages = {name: stage for name, stage in vars(route).items() if isinstance(stage, Stage)}
+    for name, stage in stages.items():
+        assert set(stage.order) <= set(catalog.NAMES), name
+        if name not in ("DECOMPOSE", "PLACE"):
+            assert {step.patch for step in stage.steps} <= set(stage.order), name
+    changers = defaultdict(set)
+    for patch, changes, _ in route.DECOMPOSE.steps:
+        for operator in changes:
+            changers[operator].add(patch)
+    shared = {patch for patches in changers.values() if len(patches) > 1 for patch in patches}
+    assert shared <= set(route.DECOMPOSE.order)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("text", "home"),
+    [("ContextVar(", "patching/compilation.py"), ('at_least("', "upstream/")],
+    ids=["the state of a compile", "version checks"],
+)
+def test_each_has_one_home(text, home):
+    found = [str(path.relative_to(SOURCE)) for path in TREES if text in path.read_text()]
+    assert found
+    assert all(path.startswith(home) for path in found), found

@@ -7,7 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.harness import compile_model, evaluator, torch_tensorrt
+from support.harness import evaluator, torch_tensorrt
 
 from trt_patches.network import (
     Dim,
@@ -22,9 +22,7 @@ from trt_patches.network import (
     minimum,
     product,
     same,
-    scalar,
     typical,
-    weak_typing,
 )
 from trt_patches.network.size import vector
 
@@ -90,16 +88,6 @@ def test_broadcasting_sizes_that_may_be_one():
     assert [scene.value(size, pair) for pair in ((1, 3), (3, 1), (2, 2), (1, 1))] == [3, 3, 2, 1]
 
 
-def test_float32_arithmetic_is_what_a_weakly_typed_builder_must_keep():
-    net = Scene().net
-    counts = iota(net, 4) + 1
-    moved = scalar(net, 2.0, torch.float32).broadcast_to((4,))
-    assert not weak_typing.needing_float32(net.layers)
-    (moved * counts.cast(torch.float32)).sum(0).cast(torch.float16)
-    kinds = [evaluator.kind_of(layer) for layer in weak_typing.needing_float32(net.layers)]
-    assert kinds == ["SHUFFLE", "SLICE", "CAST", "ELEMENTWISE", "REDUCE"]
-
-
 OPERATIONS = [
     (operator.add,) * 2,
     (operator.sub,) * 2,
@@ -129,19 +117,3 @@ def test_any_expression_has_pythons_value_inside_its_range(tree, first, second):
         expected = evaluate(tree, numbers, 1)
         assert lowest(size) <= expected <= highest(size)
         assert scene.value(size, numbers) == expected
-
-
-def test_a_weakly_typed_network_gets_its_pins_and_the_flag(monkeypatch):
-    """TensorRT-RTX has no weak typing, so this stops at the door of the two steps."""
-    reached = {}
-    monkeypatch.setattr(weak_typing, "is_weakly_typed", lambda network: True)
-    monkeypatch.setattr(weak_typing, "obey_pins", lambda *given: reached.update(flag=True))
-    kinds = []
-    monkeypatch.setattr(
-        weak_typing,
-        "pin_float32",
-        lambda layers: kinds.extend(map(evaluator.kind_of, weak_typing.needing_float32(layers))),
-    )
-    compile_model(lambda x: x.cumsum(0), (torch.ones(9).half(),))
-    assert kinds == ["CAST", "CUMULATIVE"]
-    assert reached

@@ -16,9 +16,9 @@ from trt_patches.errors import one_line
 from trt_patches.patching import catalog
 from trt_patches.patching.case import Case, Function
 from trt_patches.patching.edits import Edits
-from trt_patches.upstream import at_least, offline
+from trt_patches.pipeline import change_decompositions
+from trt_patches.upstream import does, offline
 from trt_patches.upstream.pytorch import reset_dynamo, tree_map_only
-from trt_patches.upstream.registry import change_decompositions
 
 from .verdict import Verdict
 
@@ -32,7 +32,11 @@ class _InPlaceOfEngine(torch.nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         results = self._run(*inputs)
-        return results if at_least("2.15") else tree_map_only(int, torch.tensor, results)
+        return (
+            results
+            if does("sizes as engine outputs")
+            else tree_map_only(int, torch.tensor, results)
+        )
 
 
 def prepare(edits: Edits) -> None:

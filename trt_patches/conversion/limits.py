@@ -22,7 +22,7 @@ def unholdable(node: Node, settings: Any) -> str | None:
     held = set(HELD) | {torch.complex64}
     if getattr(settings, "truncate_double", False):
         held.add(torch.float64)
-    if not upstream.tensorrt_at_least("11.2"):  # before, int8 is only for quantized values
+    if not upstream.does("int8 as plain integers"):
         held.remove(torch.int8)
     if not upstream.binds_uint8(settings):
         held.remove(torch.uint8)

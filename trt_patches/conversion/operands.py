@@ -21,10 +21,10 @@ from trt_patches.network import (
     constant,
     lowest,
     scalar,
-    weak_typing,
     wrap,
 )
 from trt_patches.network.dtypes import FROM_TRT
+from trt_patches.upstream.compiled import weakly_typed_in
 from trt_patches.upstream.interpreter import profile
 from trt_patches.upstream.pytorch import expression_of, value_range
 
@@ -120,5 +120,5 @@ def is_type_recorded(interpreter: Any, raw: trt.ITensor, recorded: torch.Tensor)
     if raw.dtype not in FROM_TRT or engine_dtype(recorded.dtype) not in HELD:
         return False
     autocast = getattr(interpreter.compilation_settings, "enable_autocast", False)
-    chosen = autocast or weak_typing.is_weakly_typed(interpreter.ctx.net)
+    chosen = autocast or weakly_typed_in(interpreter.compilation_settings)
     return not (chosen and recorded.is_floating_point() and FROM_TRT[raw.dtype].is_floating_point)

@@ -12,14 +12,15 @@ from torch.fx import Node
 from trt_patches import upstream
 from trt_patches.errors import ConversionError
 from trt_patches.fx.nodes import describe, tensors_of, value_of
-from trt_patches.network import BYTES, HELD, Dim, Net, Tensor, weak_typing
-from trt_patches.patching import journal
+from trt_patches.network import BYTES, HELD, Dim, Net, Tensor
+from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
+from trt_patches.pipeline import observe
+from trt_patches.pipeline.placement import Declines, declined
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.pytorch import schema_of, tree_leaves
 from trt_patches.upstream.registry import Picks, override_converter
 
-from .fallback import Declines, declined
 from .limits import too_large, unholdable
 from .operands import Operands, engine_dtype
 
@@ -82,7 +83,7 @@ def register(
         )
 
     def converter(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:
-        journal.note(edits.name)
+        compilation.note(edits.name)
         node = interpreter.current_node()
         cause = None
         with interpreter.logged_errors() as errors:
@@ -98,8 +99,7 @@ def register(
             ) from cause
         return result
 
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("builder_config"), _obey_pins)
+    observe(edits)
     override_converter(edits, target, converter, validator, leaves_to_stock)
 
 
@@ -117,13 +117,6 @@ def _is_recorded(node: Node) -> bool:
     return all(value_of(n) is not None for n in (node, *node.all_input_nodes))
 
 
-def _obey_pins(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> Any:
-    config = inner(owner, *args, **kwargs)
-    if weak_typing.is_weakly_typed(owner.ctx.net):
-        weak_typing.obey_pins(owner.ctx.net, config)
-    return config
-
-
 def _convert(function: Callable[..., Any], node: Node, args: Any, kwargs: Any, name: str) -> Any:
     net = _net(name)
     operands = Operands(net, interpreter.current())
@@ -134,8 +127,6 @@ def _convert(function: Callable[..., Any], node: Node, args: Any, kwargs: Any, n
         *map(operands.convert, node.args, args, names),
         **{key: operands.convert(node.kwargs[key], kwargs[key], key) for key in kwargs},
     )
-    if weak_typing.is_weakly_typed(net.raw):
-        weak_typing.pin_float32(net.layers)
     given = tree_leaves((args, kwargs))
 
     def finish(value: Any, recorded: Any) -> Any:

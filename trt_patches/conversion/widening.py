@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorrt as trt
 import torch
 
 from trt_patches.network import Tensor, constant, wrap
+from trt_patches.pipeline import Convert
 
 from .register import current_net
 
 
-def in_float32(convert: Callable[[tuple[Any, ...]], trt.ITensor], args: Any) -> trt.ITensor:
+def in_float32(convert: Convert, args: Any) -> trt.ITensor:
     """`args` start with the input, the weights and the bias. The result has the input's type."""
     net = current_net("float32")
 

@@ -11,10 +11,10 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from trt_patches.fx.nodes import describe, module_path, operators, source_of
-from trt_patches.fx.spelling import operator_names
 from trt_patches.mending.search import first_failing
 from trt_patches.patching.values import several
 from trt_patches.reference.tolerance import Tolerance
+from trt_patches.upstream.spelling import operator_names
 
 from .location import Location
 from .prefix import prefix, whole

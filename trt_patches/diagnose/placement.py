@@ -11,8 +11,8 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.fx.marks import RECORD
-from trt_patches.fx.outline import dynamic_engines, operator_name, outline
 from trt_patches.patching.edits import Edits
+from trt_patches.pipeline.outline import dynamic_engines, operator_name, outline
 from trt_patches.upstream import compiled as stock
 
 

@@ -13,8 +13,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import is_out_of_memory, one_line
-from trt_patches.mending.policy import unchecked
-from trt_patches.patching.context import bound_to
+from trt_patches.patching.compilation import during
 from trt_patches.patching.edits import Edits
 from trt_patches.reference.tolerance import Tolerance
 from trt_patches.upstream.pytorch import OpOverload, tree_map
@@ -89,7 +88,7 @@ class Trials:
 
         inputs = sample.copy()
         try:
-            with Edits() as edits, bound_to(unchecked, f"{self._caller} verifies the model"):
+            with Edits() as edits, during(unchecked=f"{self._caller} verifies the model"):
                 edits.intercept(upstream.hook("post_lowering"), watch)
                 compile_program = upstream.hook("dynamo.compile")
                 given = {"arg_inputs": inputs.args, "kwarg_inputs": inputs.kwargs}

@@ -1,1 +1,1 @@
-"""Helpers for FX graphs. They know ATen, not TensorRT."""
+"""Helpers for FX graphs. They know ATen, but not Torch-TensorRT."""

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import torch
 from torch.fx import Node
 
-from .families import ATTENTION, packets
+from .families import ATTENTION, RESHAPES, packets
 from .nodes import arguments, is_dynamic, known_equal, packet_of, value_of
 
 aten = torch.ops.aten
-_REPEAT = packets("view reshape _reshape_copy"), packets("expand"), packets("unsqueeze")
+_REPEAT = RESHAPES, packets("expand"), packets("unsqueeze")
 _SAME_IF_WHOLE = {aten.clone: 0, aten.slice: 0, aten.expand: 0, aten.slice_scatter: 1}
 
 
@@ -34,10 +34,6 @@ class Attention:
     @property
     def heads(self) -> int:
         return int(value_of(self.query).shape[1])
-
-    def replace(self, result: Node) -> None:
-        result.meta["val"] = value_of(self.result)  # the model relies on its strides
-        self.result.replace_all_uses_with(result)
 
 
 def origin(node: Node) -> Node:
@@ -98,3 +94,12 @@ def only_result(node: Node) -> Node | None:
         return node
     read = [user for user in node.users if user.users or user.target is not operator.getitem]
     return read[0] if len(read) == 1 and read[0].args[1:] == (0,) else None
+
+
+def regrouped(x: torch.Tensor, heads: int) -> torch.Tensor:
+    """Gives [batch, heads, rows, width] that many heads, and rows to make up for the change."""
+    batch, before, rows, width = x.shape
+    if heads == (before := int(before)):
+        return x
+    rows = rows * (before // heads) if heads < before else rows // (heads // before)
+    return x.reshape(batch, heads, rows, width)

@@ -18,32 +18,32 @@ def overloads(names: str) -> list[Any]:
     return [getattr(getattr(torch.ops.aten, op), which or "default") for op, _, which in parts]
 
 
-ATTENTION = frozenset(
-    {
-        torch.ops.aten.scaled_dot_product_attention,
-        torch.ops.aten._scaled_dot_product_flash_attention,
-        torch.ops.aten._scaled_dot_product_efficient_attention,
-        torch.ops.aten._scaled_dot_product_cudnn_attention,
-    }
+ATTENTION = packets(
+    "scaled_dot_product_attention _scaled_dot_product_flash_attention "
+    "_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention"
 )
 
+RESHAPES = packets("view reshape _reshape_copy")
+UNIT_AXES = packets("squeeze unsqueeze")  # these add or drop an axis of size 1
+PERMUTATIONS = packets("permute transpose t")
+REARRANGEMENTS = RESHAPES | UNIT_AXES | PERMUTATIONS  # each element appears once in the result
+WHOLE_VIEWS = REARRANGEMENTS | packets("expand clone alias")  # in an engine, a clone is no copy
+VIEWS = WHOLE_VIEWS | packets("slice select")
+SPLITS = packets("split split_with_sizes chunk")
+GATHERS = packets("index index_select gather embedding flip roll repeat")
 
+MATRIX_PRODUCTS = packets("mm bmm matmul linear")
+VECTOR_PRODUCTS = packets("mv dot")
+BIASED_PRODUCTS = packets("addmm baddbmm")
 CONVOLUTIONS = packets("convolution conv1d conv2d conv3d")
-PRODUCTS = ATTENTION | CONVOLUTIONS | packets("mm bmm addmm baddbmm linear matmul mv dot einsum")
+PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | BIASED_PRODUCTS | CONVOLUTIONS | ATTENTION
+PRODUCTS |= packets("einsum")
 _EPILOGUE = {
     operator.getitem,
-    *packets("_native_batch_norm_legit_no_training batch_norm view _reshape_copy _to_copy"),
+    *RESHAPES,
+    *packets("_native_batch_norm_legit_no_training batch_norm _to_copy"),
 }
-_FUSED = (
-    "_convolution",
-    "attention",
-    "rnn",
-    "lstm",
-    "gru",
-    "transformer",
-    "trilinear",
-    "conv_transpose",
-)
+_FUSED = "_convolution attention rnn lstm gru transformer trilinear conv_transpose".split()
 
 
 def multiplies_matrices(op: Any) -> bool:

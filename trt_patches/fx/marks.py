@@ -6,3 +6,5 @@ DECLINED = "trt_patches_declined"  # why the node runs in PyTorch
 RECORD = "trt_patches"  # of a compiled module: what the patches did, in plain values
 SPANS = "trt_patches_spans"  # of a compiled module: the least and greatest value of each symbol
 WRITES = "trt_patches_writes"  # of a compiled module: places of the inputs that it writes to
+LEFT = "trt_patches_left"  # why this very node must run in PyTorch
+CONVERTIBLE = "trt_patches_convertible"  # a converter took the node when it was last looked up

@@ -7,20 +7,14 @@ import math
 import operator
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from trt_patches.upstream.pytorch import (
-    bound,
-    expression_of,
-    hint_of,
-    schema_of,
-    shape_env_of,
-)
+from trt_patches.upstream.pytorch import bound, expression_of, hint_of, schema_of, shape_env_of
 
 _BEYOND_ANY_SIZE = 2**62
 
@@ -101,7 +95,7 @@ def expression_bounds(expression: Any, ranges: Mapping[Any, Any]) -> tuple[float
 
 def example_size(tensor: torch.Tensor) -> int:
     """Its number of elements for the example inputs, or 0 if that depends on the data."""
-    return math.prod(n if isinstance(n, int) else hint_of(n) or 0 for n in tensor.shape)
+    return math.prod(_example_shape(tensor))
 
 
 def is_dynamic(size: Any) -> bool:
@@ -149,10 +143,29 @@ def source_of(node: Node) -> tuple[str | None, str | None]:
     return None, None
 
 
-def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:
-    """Those that a message of TensorRT's names: layers are named after their nodes."""
-    words = set(re.findall(r"(?<=[\[/])\w+", message))
-    return [n for n in nodes if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]
+def first_result(node: Node) -> Node:
+    """The node itself, or the one that picks the first of its several results."""
+    if isinstance(value_of(node), torch.Tensor):
+        return node
+    [first] = [user for user in node.users if user.args[1:] == (0,)]
+    return first
+
+
+def is_alike(a: Any, b: Any) -> bool:
+    """Whether two nests of example values have the same shapes and types."""
+    left, right = tensors_of(a), tensors_of(b)
+    return len(left) == len(right) and all(
+        x.dtype == y.dtype and _have_one_shape(x, y) for x, y in zip(left, right, strict=True)
+    )
+
+
+def _have_one_shape(x: torch.Tensor, y: torch.Tensor) -> bool:
+    """One dynamic size has many spellings, so those are compared for the example."""
+    return known_equal(x.shape, y.shape) or _example_shape(x) == _example_shape(y)
+
+
+def _example_shape(tensor: torch.Tensor) -> list[int]:
+    return [n if isinstance(n, int) else hint_of(n) or 0 for n in tensor.shape]
 
 
 def is_size_arithmetic(node: Node) -> bool:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -36,3 +37,9 @@ def first_failing(operators: Sequence[Node], fails: Callable[[int], bool | None]
         else:
             good = count
     return Found(operators[bad - 1], operators[good : bad - 1])
+
+
+def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:
+    """Those that a message of TensorRT's names: layers are named after their nodes."""
+    words = set(re.findall(r"(?<=[\[/])\w+", message))
+    return [n for n in nodes if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]

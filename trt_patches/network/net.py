@@ -10,7 +10,7 @@ import torch
 
 ConstantMaker = Callable[[torch.Tensor, str], trt.ITensor]
 _KIND = trt.ILayer.type
-MARK = "[trt_patches]"  # in the name of each of our layers
+_MARK = "[trt_patches]"  # in the name of each of our layers
 
 
 class Net:
@@ -20,7 +20,6 @@ class Net:
         self, raw: trt.INetworkDefinition, name: str, make_constant: ConstantMaker
     ) -> None:
         self.raw, self.name = raw, name
-        self.layers: list[trt.ILayer] = []
         self.vectors: dict[Hashable, trt.ITensor] = {}  # shape tensors, made once each
         self._make_constant = make_constant
         self._numbers = itertools.count()
@@ -29,8 +28,7 @@ class Net:
         """Names a finished layer and returns its result."""
         if layer is None:
             raise RuntimeError("TensorRT refused a layer")
-        layer.name = f"[{kind_of(layer).name}]-{MARK}-[{self._fresh_name()}]"
-        self.layers.append(layer)
+        layer.name = f"[{kind_of(layer).name}]-{_MARK}-[{self._fresh_name()}]"
         return layer.get_output(0)
 
     def weights(self, value: torch.Tensor, name: str | None = None) -> trt.ITensor:

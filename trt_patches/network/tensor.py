@@ -12,16 +12,7 @@ import torch
 from .dtypes import BYTES, FROM_TRT, TO_TRT
 from .net import Net
 from .shapes import broadcast_shapes, broadcast_step, may_be_one, same_shape
-from .size import (
-    INFINITY,
-    Dim,
-    Size,
-    highest,
-    is_static,
-    product,
-    same,
-    vector,
-)
+from .size import INFINITY, Dim, Size, highest, is_static, product, same, vector
 
 MAX_RANK = 8
 Op: TypeAlias = trt.ElementWiseOperation

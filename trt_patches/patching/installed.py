@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from trt_patches.errors import LOG, PatchError, strict, warn
 
-from . import catalog, order
+from . import catalog
 from .edits import Edits
 
+_RANK = -1  # whoever else intercepts a function runs inside the patches, unless they ask not to
 applied: dict[str, Edits] = {}
 failed: dict[str, str] = {}  # name: why
 not_needed: dict[str, str] = {}
@@ -21,7 +21,7 @@ def active() -> list[str]:
     return [name for name in catalog.NAMES if name in applied]
 
 
-def reconcile(wanted: Sequence[str], caveats: Sequence[str]) -> None:
+def reconcile(wanted: Sequence[str], caveats: Sequence[str], on_change: Callable[[], None]) -> None:
     """Leaves just the wanted patches in. In strict mode, any problem leaves all as it was."""
     added = [name for name in wanted if name not in applied and _install(name)]
     problems = [*caveats, *(f"{n} is not applied: {failed[n]}" for n in wanted if n in failed)]
@@ -33,15 +33,14 @@ def reconcile(wanted: Sequence[str], caveats: Sequence[str]) -> None:
     _remove(removed)
     _stand_down([name for name in _standing_by if name not in wanted])
     if added or removed:
-        # torch.compile must not hand back a graph that was built under other patches.
-        importlib.import_module("trt_patches.upstream.pytorch").forget_compiled_graphs()
+        on_change()
     if news := [problem for problem in problems if problem not in _reported]:
         _reported.update(news)
         warn(f"{'; '.join(news)}. See trt_patches.status().")
 
 
 def _install(name: str) -> bool:
-    edits = Edits(order.rank(name), name)
+    edits = Edits(_RANK, name)
     failed.pop(name, None)
     _standing_by.pop(name, Edits()).close()
     not_needed.pop(name, None)
@@ -65,7 +64,7 @@ def _install(name: str) -> bool:
 
 def _stand_by(name: str) -> None:
     """A patch whose fault the self-check cannot see refuses the models that need it."""
-    edits = _standing_by[name] = Edits(order.rank(name), name)
+    edits = _standing_by[name] = Edits(_RANK, name)
     try:
         getattr(catalog.load(name), "stand_by", lambda edits: None)(edits)
     except Exception:

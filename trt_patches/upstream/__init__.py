@@ -3,6 +3,7 @@
 No other package knows them.
 """
 
+from .features import does
 from .names import has, hook, signature
 from .versions import (
     always_takes_tf32,
@@ -27,6 +28,7 @@ __all__ = [
     "at_least",
     "binds_uint8",
     "builds_for_this_gpu",
+    "does",
     "fuses_float32_sums",
     "guessed_maximum",
     "has",

@@ -19,11 +19,6 @@ def by_name(point: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[
     return {**dict(zip(signature.parameters, args, strict=False)), **kwargs}
 
 
-def lowering_settings(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """From the arguments of `post_lowering` that follow the graph. None if they were left out."""
-    return args[0] if args else kwargs.get("settings")
-
-
 def is_torchscript(module: Any) -> bool:
     return isinstance(module, (torch.jit.ScriptModule, torch.jit.ScriptFunction))
 
@@ -48,7 +43,10 @@ def inputs_of(call: Mapping[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]
     return args, dict(call.get("kwarg_inputs") or {})
 
 
-def with_default(options: Mapping[str, Any] | None, default: dict[str, Any]) -> dict[str, Any]:
-    """Of the torch.compile backend, which may have its options under the key "options"."""
-    given = dict(options or {})
-    return default | (dict(given["options"] or {}) if list(given) == ["options"] else given)
+def flat_options(call: Mapping[str, Any]) -> dict[str, Any]:
+    """The torch.compile backend gets one dict, which may have its options under "options"."""
+    [given] = call.values()
+    flat = dict(given or {})
+    nested = flat.pop("options", None) or {}
+    flat.pop("mode", None)  # torch.compile's own
+    return flat | dict(nested)

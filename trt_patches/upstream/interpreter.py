@@ -6,51 +6,39 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tensorrt as trt
 import torch
 from torch.fx import Node
 
-from trt_patches.patching.context import bound_to
-from trt_patches.patching.edits import Edits
+from trt_patches.patching import compilation
 
-from .names import has, hook
-from .pytorch import real_tensors
+from .names import hook
 
-_current: ContextVar[Any] = ContextVar("interpreter")
-_place: ContextVar[tuple[str, Node]] = ContextVar("place")  # branch and node
+if TYPE_CHECKING:  # the name exists only once Torch-TensorRT is imported
+    import tensorrt as trt
+
 _NO_DRIVER = "cudaError 35"  # logged in passing when building with no GPU
 _listeners: dict[int, tuple[list[str], int | None]] = {}
 
 
-def observe(edits: Edits) -> None:
-    """Makes `current()` and `logged_errors()` work."""
-    hook("constant")
-    edits.intercept(hook("interpreter").run_node, _remember, outermost=True)
-    if has("branch_interpreter"):
-        edits.intercept(hook("branch_interpreter").run_node, _remember_branch)
-    edits.intercept(hook("logger"), _listen)
-
-
 def current() -> Any:
     """The interpreter of the whole engine, also inside a branch."""
-    return _current.get()
+    return compilation.current().interpreter
 
 
 def is_converting() -> bool:
-    return _current.get(None) is not None
+    return current() is not None
 
 
 def current_node() -> Node:
-    return _place.get()[1]
+    node: Node = compilation.current().node
+    return node
 
 
 def current_name() -> str:
     """Of the node, and unique in the network: the branches of `torch.cond` repeat names."""
-    branch, node = _place.get()
-    return branch + node.name
+    return compilation.current().branch + current_node().name
 
 
 def constant_maker(interpreter: Any) -> Callable[[torch.Tensor, str], trt.ITensor]:
@@ -102,19 +90,9 @@ def logged_errors(any_thread: bool = False) -> Iterator[list[str]]:
         del _listeners[id(errors)]
 
 
-def _remember(inner: Callable[..., Any], interpreter: Any, node: Node) -> Any:
-    # torch.compile converts under a fake mode, but constants need real memory.
-    with bound_to(_current, interpreter), bound_to(_place, ("", node)), real_tensors():
-        return inner(interpreter, node)
-
-
-def _remember_branch(inner: Callable[..., Any], interpreter: Any, node: Node) -> Any:
-    with bound_to(_place, (f"{interpreter.name_prefix}/", node)):
-        return inner(interpreter, node)
-
-
-def _listen(inner: Callable[..., Any], logger: Any, severity: Any, message: str) -> Any:
-    if int(severity) <= int(trt.ILogger.Severity.ERROR) and _NO_DRIVER not in message:
+def listen(inner: Callable[..., Any], logger: Any, severity: Any, message: str) -> Any:
+    """Intercepts TensorRT's logger, for `logged_errors`."""
+    if int(severity) <= int(type(severity).ERROR) and _NO_DRIVER not in message:
         for errors, thread in list(_listeners.values()):
             if thread in (None, threading.get_ident()):
                 errors.append(message)

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch.fx import Node
 
-from trt_patches.patching import journal
 from trt_patches.patching.edits import Edits
 
 from .names import hook
@@ -77,65 +75,6 @@ def override_converter(
     overrides.members.append((entry, stock))
     overrides.show()
     edits.callback(undo)
-
-
-def hide_converters(edits: Edits, picks: Callable[[Node, Any], bool]) -> None:
-    """Hides every converter from the nodes that `picks(node, settings)` picks."""
-
-    def lookup(inner: Callable[..., Any], registry: Any, node: Node) -> Any:
-        is_call = isinstance(node, Node) and node.op == "call_function"
-        if is_call and picks(node, registry.compilation_settings):
-            raise KeyError(f"{node} runs in PyTorch")
-        return inner(registry, node)
-
-    edits.intercept(hook("converter_lookup"), lookup)
-
-
-def change_decompositions(edits: Edits, changes: Mapping[Any, Callable[[Any], Any]]) -> None:
-    """Each change maps the stock decomposition to the new one; None leaves the operator whole."""
-
-    def decompositions(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[Any, Any]:
-        table = dict(inner(*args, **kwargs))
-        for target, change in changes.items():
-            if (changed := _noting(edits.name, change, table.pop(target, None))) is not None:
-                table[target] = changed
-        return table
-
-    edits.intercept(hook("decompositions"), decompositions)
-
-
-def _noting(patch: str, change: Callable[[Any], Any], stock: Any) -> Any:
-    """The changed decomposition. It counts as the patch's work unless it hands over to stock."""
-    handed_over = False
-
-    def theirs(*args: Any, **kwargs: Any) -> Any:
-        nonlocal handed_over
-        result, handed_over = stock(*args, **kwargs), True
-        return result
-
-    def decompose(*args: Any, **kwargs: Any) -> Any:
-        nonlocal handed_over
-        outer, handed_over = handed_over, False  # ours may call the operator again
-        result = ours(*args, **kwargs)
-        journal.note(patch, result is not NotImplemented and not handed_over)
-        handed_over = outer
-        return result
-
-    ours = change(stock and theirs)
-    return ours and (stock if ours is theirs else decompose)
-
-
-def decompose_first(edits: Edits, functions: Mapping[Any, Callable[..., Any]]) -> None:
-    """Where one of these returns NotImplemented, the operator is treated as before."""
-
-    def before(function: Callable[..., Any], stock: Callable[..., Any] | None) -> Any:
-        def decompose(*args: Any, **kwargs: Any) -> Any:
-            result = function(*args, **kwargs)
-            return stock(*args, **kwargs) if result is NotImplemented and stock else result
-
-        return decompose
-
-    change_decompositions(edits, {op: functools.partial(before, f) for op, f in functions.items()})
 
 
 def has_stock_converter(target: Any) -> bool:

@@ -1,9 +1,6 @@
 import pytest
 import torch
-from support.harness import (
-    compile_model,
-    rand,
-)
+from support.harness import compile_model, rand
 
 import trt_patches
 

@@ -4,15 +4,7 @@ from contextlib import contextmanager
 
 import pytest
 import torch
-from support.harness import (
-    OPTIONS,
-    as_module,
-    compile_model,
-    dim,
-    on_device,
-    rand,
-    torch_tensorrt,
-)
+from support.harness import OPTIONS, as_module, compile_model, dim, on_device, rand, torch_tensorrt
 from torch import nn
 
 pytestmark = pytest.mark.gpu

@@ -1,8 +1,4 @@
-from support.harness import (
-    compile_model,
-    rand,
-    upstream,
-)
+from support.harness import compile_model, rand, upstream
 
 import trt_patches
 from trt_patches.patching.edits import Edits

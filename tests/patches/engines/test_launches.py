@@ -2,15 +2,7 @@
 
 import pytest
 import torch
-from support.harness import (
-    DEVICE,
-    check,
-    compile_model,
-    is_applied,
-    loose,
-    rand,
-    upstream,
-)
+from support.harness import DEVICE, check, compile_model, is_applied, loose, rand, upstream
 
 import trt_patches
 from trt_patches.patches.engines import launches

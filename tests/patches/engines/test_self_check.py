@@ -28,9 +28,8 @@ import trt_patches
 from trt_patches import PatchWarning, VerificationError
 from trt_patches.check.judge import cases_of, judge
 from trt_patches.diagnose.placement import placement
-from trt_patches.mending.policy import unchecked
 from trt_patches.patching.case import Case
-from trt_patches.patching.context import bound_to
+from trt_patches.patching.compilation import during
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.registry import override_converter
 
@@ -341,7 +340,7 @@ def test_writes_are_compared_and_everything_is_left_as_it_was(edits):
     plant(edits, aten.sigmoid.default)
     model, x = as_module(Stateful()), X.clone()
     program = torch.export.export(model, (x,))
-    with torch.random.fork_rng(), bound_to(unchecked, "to compare"):
+    with torch.random.fork_rng(), during(unchecked="to compare"):
         torch_tensorrt.dynamo.compile(program, inputs=[x], **OPTIONS)  # stock draws examples
         next_numbers = torch.rand(4), torch.rand(4, device=DEVICE)
     with pytest.warns(PatchWarning, match="sigmoid"):

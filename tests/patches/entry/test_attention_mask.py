@@ -1,14 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import (
-    RELEASE,
-    check,
-    compile_model,
-    rand,
-    seen,
-    upstream,
-)
+from support.harness import RELEASE, check, compile_model, rand, seen, upstream
 
 
 @pytest.mark.usefixtures("gpu_attention")

@@ -1,9 +1,5 @@
 import pytest
-from support.harness import (
-    FRONTENDS,
-    check,
-    rand,
-)
+from support.harness import FRONTENDS, check, rand
 
 
 @pytest.mark.parametrize("frontend", FRONTENDS)

@@ -1,8 +1,5 @@
 import torch
-from support.harness import (
-    check,
-    rand,
-)
+from support.harness import check, rand
 
 
 def test_data_dependent_rows_with_another_count():

@@ -3,12 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import (
-    check,
-    dim,
-    loose,
-    rand,
-)
+from support.harness import check, dim, loose, rand
 
 EDGES = torch.tensor([-1.0, 0, 0, 2])
 MODELS = {

@@ -1,9 +1,6 @@
 import pytest
 import torch
-from support.harness import (
-    check,
-    rand,
-)
+from support.harness import check, rand
 
 
 @pytest.mark.parametrize("step", [1, 3])

@@ -1,14 +1,6 @@
 import pytest
 import torch.nn.functional as F
-from support.harness import (
-    GPU,
-    RELEASE,
-    check,
-    compile_model,
-    dim,
-    rand,
-    seen,
-)
+from support.harness import GPU, RELEASE, check, compile_model, dim, rand, seen
 
 import trt_patches
 

@@ -18,7 +18,7 @@ from torch import nn
 
 import trt_patches
 from trt_patches import upstream
-from trt_patches.fx.outline import dynamic_engines
+from trt_patches.pipeline.outline import dynamic_engines
 
 
 def test_a_dynamic_kernel_runs_in_pytorch():

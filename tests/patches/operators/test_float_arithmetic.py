@@ -3,11 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import (
-    check,
-    compile_model,
-    on_device,
-)
+from support.harness import check, compile_model, on_device
 from support.samples import FLOATS
 
 EDGES = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1, 2.5, -2.5, 100, 0.3, 0.1])

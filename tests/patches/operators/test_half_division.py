@@ -1,13 +1,5 @@
 import torch
-from support.harness import (
-    DEVICE,
-    GPU,
-    check,
-    compile_model,
-    dim,
-    is_applied,
-    on_device,
-)
+from support.harness import DEVICE, GPU, check, compile_model, dim, is_applied, on_device
 
 import trt_patches
 

@@ -1,10 +1,5 @@
 import torch
-from support.harness import (
-    DEVICE,
-    check,
-    dim,
-    rand,
-)
+from support.harness import DEVICE, check, dim, rand
 
 
 def test_augmented_assignment_with_negative_indices():

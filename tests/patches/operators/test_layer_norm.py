@@ -1,13 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import (
-    GPU,
-    check,
-    dim,
-    rand,
-    seen,
-)
+from support.harness import GPU, check, dim, rand, seen
 from support.samples import FLOATS, affine
 
 

@@ -4,7 +4,7 @@ from support.harness import GPU, check, dim, rand
 from support.samples import FLOATS, affine
 
 from trt_patches.patching.edits import Edits
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

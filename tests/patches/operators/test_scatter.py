@@ -1,13 +1,6 @@
 import pytest
 import torch
-from support.harness import (
-    DEVICE,
-    check,
-    dim,
-    rand,
-    seen,
-    upstream,
-)
+from support.harness import DEVICE, check, dim, rand, seen, upstream
 from support.samples import ALL, masks
 
 

@@ -1,10 +1,6 @@
 import pytest
 import torch
-from support.harness import (
-    check,
-    dim,
-    rand,
-)
+from support.harness import check, dim, rand
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.bool], ids=str)

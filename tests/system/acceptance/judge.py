@@ -1,6 +1,7 @@
 """Compiles a case and compares it with eager PyTorch.
 
-The verdicts are ok, fallback (right, but partly run by PyTorch), wrong (silently) and error.
+The verdicts are ok, fallback (right, but PyTorch runs more than the case states), wrong (silently)
+and error.
 On request, a right model that `verify` fails is an alarm.
 """
 
@@ -16,10 +17,10 @@ from support.harness import DEVICE, OPTIONS, on_device, torch_tensorrt, upstream
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trt_patches
-from trt_patches.fx.outline import outline
 from trt_patches.patching.edits import Edits
+from trt_patches.pipeline.outline import outline
 
-from .kit import CASES, Wrong
+from .kit import CASES, IN_PYTORCH, Wrong
 
 FILES = ("mission", "ops", "reports", "models", "reports_operators", "service", "zoo", "zoo_more")
 TOLERANCE = {
@@ -122,11 +123,18 @@ def expect(got, want, atol=None):
         raise Wrong(found)
 
 
-def _judge(make, graphs, verifies, top):
+def _placement(name, graphs):
+    left = left_in_pytorch(graphs)
+    names = {re.sub(r"^\w+\.(\w+).*", r"\1", op) for op in left}
+    detail = f"engines: {outline(graphs).engines}; {', '.join(left)}"
+    return "fallback" if names - IN_PYTORCH[name] else "ok", detail
+
+
+def _judge(name, graphs, verifies, top):
     torch.manual_seed(0)
-    spec = make()
+    spec = CASES[name]()
     if spec is None:  # it made its own calls, and checked them with `expect`
-        return "ok", ""
+        return _placement(name, graphs)
     eager = as_module(spec.model, len(spec.samples[0])).to(DEVICE).eval()
     with torch.no_grad():
         compiled = compile_case(spec, copy.deepcopy(eager), on_device(spec.samples[0]), top)
@@ -148,9 +156,7 @@ def _judge(make, graphs, verifies, top):
     for sign in plans.SIGNS:
         if any(map(sign, graphs)):
             return "wrong", f"TensorRT's program {sign.__name__.replace('_', ' ')}"
-    left = left_in_pytorch(graphs)
-    detail = f"engines: {outline(graphs).engines}; {', '.join(left)}"
-    return "fallback" if left and not spec.may_fall_back else "ok", detail
+    return _placement(name, graphs)
 
 
 def names(*files):
@@ -178,6 +184,6 @@ def judge(name, verifies=False, exported=False):
     with Edits() as edits, nullcontext() if whole else as_on_a_gpu():
         edits.intercept(upstream.hook("compile_module"), record, outermost=True)
         try:
-            return _judge(CASES[name], graphs, verifies, name.startswith("zoo_") and not exported)
+            return _judge(name, graphs, verifies, name.startswith("zoo_") and not exported)
         except Wrong as error:
             return "wrong", str(error)

@@ -1,5 +1,6 @@
 """What a case is: a small model, the inputs to try and how to compile it."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 
 CASES = {}  # by name: makes the case, or makes its own calls and returns None
+IN_PYTORCH = defaultdict(set)  # by name
 
 
 @dataclass
@@ -19,7 +21,6 @@ class Case:
     # torch.jit.trace
     frontend: str = "export"
     atol: float | None = None  # default: by output dtype, relative to the largest value
-    may_fall_back: bool = False  # a right answer from PyTorch counts as a pass
 
 
 class Wrong(Exception):
@@ -30,6 +31,16 @@ def case(make):
     assert make.__name__ not in CASES, make.__name__
     CASES[make.__name__] = make
     return make
+
+
+def in_pytorch(operators, only_if=True):
+    """States which operators a case may leave to PyTorch. Any other makes it a fall-back."""
+
+    def state(make):
+        IN_PYTORCH[make.__name__] |= set(operators.split() if only_if else ())
+        return make
+
+    return state
 
 
 def dim(name, low, high):

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from support.harness import torch_tensorrt
 from torch import nn
 
-from .kit import Case, case, dim
+from .kit import Case, case, dim, in_pytorch
 
 
 class VideoRotary(nn.Module):
@@ -269,16 +269,18 @@ def index_put_traced_module():
 
 
 @case
+@in_pytorch("nonzero")
 def index_put_data_dependent_rows():
     def sample(count):
         scores = torch.zeros(574).index_fill(0, rows(count).long(), 1.0)
         return torch.rand(1, 574, 64), scores, torch.rand(1, count * 128)
 
     shapes = (None, None, {1: 128 * dim("n", 2, 574)})
-    return Case(WriteWhere(), [sample(460), sample(90)], shapes, atol=TF32, may_fall_back=True)
+    return Case(WriteWhere(), [sample(460), sample(90)], shapes, atol=TF32)
 
 
 @case
+@in_pytorch("index index_put")
 def index_put_old_torchscript_options():
     options = {
         "torch_executed_ops": ["aten::index", "aten::index_put_", "aten::where"],
@@ -287,9 +289,7 @@ def index_put_old_torchscript_options():
         "debug": True,
     }
     sample = (rows(460), torch.rand(1, 574 * 128))
-    return Case(
-        WriteFreshTensor(), [sample], options=options, frontend="top", atol=TF32, may_fall_back=True
-    )
+    return Case(WriteFreshTensor(), [sample], options=options, frontend="top", atol=TF32)
 
 
 class Cache(nn.Module):

@@ -12,9 +12,10 @@ Choices that keep the comparison honest:
 """
 
 import torch
+from support.harness import upstream
 from torch import nn
 
-from .kit import Case, case, dim
+from .kit import Case, case, dim, in_pytorch
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
 VOCAB, HIDDEN, CACHE_LEN = 1000, 128, 64
@@ -314,6 +315,7 @@ def _mixtral_block(dtype, experts):
 
 
 @case
+@in_pytorch("nonzero")
 def model_mixtral_moe_index_add():
     """Mixtral MoE block, fp16, with the classic per-expert loop: nonzero, gather, in-place
     index_add_.
@@ -333,16 +335,17 @@ def model_mixtral_moe_index_add():
         return out.view_as(x)
 
     block, samples, dynamic = _mixtral_block(F16, "eager")
-    return Case(Wrap1(block, call), samples, dynamic, may_fall_back=True)
+    return Case(Wrap1(block, call), samples, dynamic)
 
 
 @case
+@in_pytorch("_grouped_mm grouped_mm_fallback histc sort cumsum")
 def model_mixtral_moe_grouped():
     """Mixtral MoE block, bf16, as transformers 5 runs it by default: sort, histc, cumsum, grouped
     matmul.
     """
     block, samples, dynamic = _mixtral_block(BF16, "grouped_mm")
-    return Case(Wrap1(block, lambda m, x: m(x)), samples, dynamic, may_fall_back=True)
+    return Case(Wrap1(block, lambda m, x: m(x)), samples, dynamic)
 
 
 @case
@@ -400,6 +403,7 @@ def _caches(batch):
 
 
 @case
+@in_pytorch("_scaled_dot_product_efficient_attention", only_if=not upstream.at_least("2.12"))
 def model_llama_decode_static_cache():
     """Llama decode, fp16: transformers' StaticCache over input buffers (index_copy_), 1 to 8 new
     tokens.

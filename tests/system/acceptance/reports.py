@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from .kit import Case, case, dim
+from .kit import Case, case, dim, in_pytorch
 
 
 def rand(*shape: int, dtype: torch.dtype = torch.float32, seed: int = 0) -> torch.Tensor:
@@ -168,6 +168,7 @@ def rep_scatter_python_scalar():
 
 
 @case
+@in_pytorch("nonzero")
 def rep_scatter_add_data_dependent_count():
     """A weighted histogram of however many entries pass a threshold."""
 
@@ -175,9 +176,7 @@ def rep_scatter_add_data_dependent_count():
         kept = (weights > 0).nonzero()[:, 0]
         return weights.new_zeros(4).scatter_add(0, labels[kept], weights[kept]) * 2
 
-    return Case(
-        model, [(rand(14, seed=s), torch.arange(14) % 4) for s in (1, 2)], may_fall_back=True
-    )
+    return Case(model, [(rand(14, seed=s), torch.arange(14) % 4) for s in (1, 2)])
 
 
 @case
@@ -259,6 +258,7 @@ def rep_slice_stop_beyond_dynamic_length():
 
 
 @case
+@in_pytorch("nonzero")
 def rep_arange_data_dependent_start():
     """Positions that carry on from a count known only once the data is seen."""
 
@@ -266,7 +266,7 @@ def rep_arange_data_dependent_start():
         start = seen.nonzero().shape[0]
         return torch.arange(start, start + 5, device=seen.device) * 2
 
-    return Case(model, [(torch.arange(12) < n,) for n in (4, 9)], atol=0, may_fall_back=True)
+    return Case(model, [(torch.arange(12) < n,) for n in (4, 9)], atol=0)
 
 
 @case

@@ -2,9 +2,10 @@
 
 import torch
 import torch.nn.functional as F
+from support.harness import upstream
 from torch import nn
 
-from .kit import Case, case, dim
+from .kit import Case, case, dim, in_pytorch
 
 TF32 = 5e-3  # for float32 products of unit size
 
@@ -34,13 +35,14 @@ def rep_masks_multiplied():
 
 
 @case
+@in_pytorch("_to_copy", only_if=not upstream.at_least("2.15"))
 def rep_frame_returned_as_bytes():
     """A float image leaves the model as channels-last bytes."""
 
     def model(x):
         return (x.clamp(0, 1) * 255).to(torch.uint8).permute(0, 2, 3, 1)
 
-    return Case(model, [(rand(1, 3, 6, 8),)], may_fall_back=True)
+    return Case(model, [(rand(1, 3, 6, 8),)])
 
 
 @case
@@ -54,9 +56,7 @@ def rep_adaptive_pool_dynamic_image():
     """Adaptive pooling to a fixed grid from images of any size."""
     samples = [(rand(1, 4, h, w),) for h, w in ((12, 18), (9, 31), (24, 8))]
     sizes = ({2: dim("height", 8, 32), 3: dim("width", 8, 32)},)
-    return Case(
-        lambda x: F.adaptive_avg_pool2d(x.relu(), (3, 3)), samples, sizes, may_fall_back=True
-    )
+    return Case(lambda x: F.adaptive_avg_pool2d(x.relu(), (3, 3)), samples, sizes)
 
 
 @case
@@ -88,6 +88,7 @@ def rep_scale_factor_with_aligned_corners():
 
 
 @case
+@in_pytorch("_scaled_dot_product_flash_attention_for_cpu", only_if=not upstream.at_least("2.12"))
 def rep_builtin_self_attention():
     """The stock multi-head attention module without biases or returned weights."""
 
@@ -116,14 +117,14 @@ def rep_keys_widened_by_tensor_count():
     sample = tuple(
         rand(1, 2, 12, width, dtype=torch.half, seed=s) for s, width in enumerate((32, 16, 16))
     )
-    return Case(model, [sample], may_fall_back=True)
+    return Case(model, [sample])
 
 
 @case
 def rep_bidirectional_lstm():
     """A stacked two-way LSTM, which returns a nested tuple, through the top-level entry point."""
     lstm = nn.LSTM(6, 8, num_layers=2, batch_first=True, bidirectional=True)
-    return Case(lstm, [(rand(1, 3, 6),)], frontend="top", atol=TF32, may_fall_back=True)
+    return Case(lstm, [(rand(1, 3, 6),)], frontend="top", atol=TF32)
 
 
 @case
@@ -135,12 +136,11 @@ def rep_split_by_dynamic_lengths():
         return [part.softmax(0) for part in parts]
 
     samples = [(rand(m), rand(n, seed=1)) for m, n in ((9, 4), (2, 17), (30, 30))]
-    return Case(
-        model, samples, ({0: dim("first", 2, 32)}, {0: dim("second", 2, 32)}), may_fall_back=True
-    )
+    return Case(model, samples, ({0: dim("first", 2, 32)}, {0: dim("second", 2, 32)}))
 
 
 @case
+@in_pytorch("_local_scalar_dense mul")
 def rep_length_read_from_a_tensor():
     """A number read out of a tensor, of which nothing is known when compiling, feeds more
     arithmetic.
@@ -149,12 +149,11 @@ def rep_length_read_from_a_tensor():
     def model(x, lengths):
         return x.relu() * lengths.max().item() + 1
 
-    return Case(
-        model, [(rand(3, 5), torch.tensor(n)) for n in ([2, 5, 3], [40, 1, 7])], may_fall_back=True
-    )
+    return Case(model, [(rand(3, 5), torch.tensor(n)) for n in ([2, 5, 3], [40, 1, 7])])
 
 
 @case
+@in_pytorch("clone permute view _reshape_copy")
 def rep_nine_axes():
     """Patches are regrouped through a view with more axes than TensorRT can hold."""
 
@@ -162,10 +161,11 @@ def rep_nine_axes():
         blocks = (x + 1).view(2, 2, 2, 3, 2, 2, 2, 2, 2)
         return blocks.permute(0, 3, 6, 4, 7, 2, 1, 5, 8).reshape(48, 16) * 2
 
-    return Case(model, [(rand(4, 2, 12, 8),)], may_fall_back=True)
+    return Case(model, [(rand(4, 2, 12, 8),)])
 
 
 @case
+@in_pytorch("cond linear sin", only_if=not upstream.at_least("2.15"))
 def rep_branch_on_a_tensor():
     """A branch chosen by the data, with weights in one arm and work on both sides of it."""
 
@@ -177,7 +177,7 @@ def rep_branch_on_a_tensor():
         def forward(self, x):
             return torch.cond(x.mean() > 0, self.mix, torch.sin, (x.tanh(),)) + 1
 
-    return Case(Gate(), [(rand(3, 8) + shift,) for shift in (2, -2)], atol=TF32, may_fall_back=True)
+    return Case(Gate(), [(rand(3, 8) + shift,) for shift in (2, -2)], atol=TF32)
 
 
 @case
@@ -192,6 +192,7 @@ def rep_plain_flag_among_inputs():
 
 
 @case
+@in_pytorch("_fft_c2r _fft_r2c complex view_as_real")
 def rep_filter_in_frequency_space():
     """A feature map goes to frequency space, has its two parts scaled and comes back."""
 
@@ -200,7 +201,7 @@ def rep_filter_in_frequency_space():
         damped = torch.complex(spectrum.real * 0.5, spectrum.imag * 0.25)
         return x + torch.fft.irfft2(damped, s=x.shape[-2:], norm="ortho")
 
-    return Case(model, [(rand(1, 4, 8, 8),)], may_fall_back=True)
+    return Case(model, [(rand(1, 4, 8, 8),)])
 
 
 @case
@@ -212,6 +213,7 @@ def rep_small_remainder_int32():
 
 
 @case
+@in_pytorch("_to_copy", only_if=not upstream.at_least("2.15"))
 def rep_image_bytes_rearranged():
     """A uint8 image is cropped, reordered and padded before it is cast."""
 
@@ -222,6 +224,7 @@ def rep_image_bytes_rearranged():
 
 
 @case
+@in_pytorch("_fft_r2c abs complex view_as_real")
 def rep_power_spectrogram():
     """The front end of a speech model."""
 
@@ -229,4 +232,4 @@ def rep_power_spectrogram():
         power = torch.stft(wave, 64, 16, window=window, return_complex=True)[..., :-1].abs() ** 2
         return power.clamp(min=1e-2).log10()
 
-    return Case(model, [(rand(2, 1024), torch.hann_window(64))], atol=1e-2, may_fall_back=True)
+    return Case(model, [(rand(2, 1024), torch.hann_window(64))], atol=1e-2)

@@ -6,14 +6,14 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from support.harness import DEVICE
+from support.harness import DEVICE, upstream
 from torch import nn
 
 import trt_patches
 
 from . import scenes
 from .judge import expect
-from .kit import Case, Wrong, case
+from .kit import Case, Wrong, case, in_pytorch
 from .scenes import compiled, ints
 
 
@@ -62,9 +62,10 @@ def own_cache_buffer_not_contiguous():
 
 
 @case
+@in_pytorch("everything", only_if=not upstream.does("int8 as plain integers"))
 def own_scatter_int8():
     sample = torch.zeros(3, 5, dtype=torch.int8), torch.tensor([[1], [4], [0]])
-    return Case(lambda x, i: x.scatter(1, i, 3), [sample], may_fall_back=True)
+    return Case(lambda x, i: x.scatter(1, i, 3), [sample])
 
 
 @case
@@ -75,6 +76,7 @@ def own_repeat_of_eight_axes():
 
 
 @case
+@in_pytorch("cond cumsum native_layer_norm", only_if=not upstream.at_least("2.15"))
 def own_patched_operators_in_a_branch():
     def model(x):
         return (
@@ -84,7 +86,7 @@ def own_patched_operators_in_a_branch():
             + 1
         )
 
-    return Case(model, [(torch.randn(4, 8) + shift,) for shift in (2, -2)], may_fall_back=True)
+    return Case(model, [(torch.randn(4, 8) + shift,) for shift in (2, -2)])
 
 
 @case

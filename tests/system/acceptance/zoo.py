@@ -21,9 +21,10 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from .kit import CASES, Case, dim
+from .kit import CASES, IN_PYTORCH, Case, dim
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
+EXPERT_KERNELS = "_grouped_mm grouped_mm_fallback histc sort cumsum"
 VOCAB, HIDDEN, EXPERTS = 256, 64, 8
 BATCH, SEQ = (
     (3, 1, 4),
@@ -58,7 +59,7 @@ class Wrap(nn.Module):
         return self.call(self.inner, *(x for x in (a, b, c, d) if x is not None))
 
 
-def add(name, dtype, build, call, inputs, tweak=None, **options):
+def add(name, dtype, build, call, inputs, tweak=None, pytorch="", **options):
     """Register `call(build(), *sample)`. `tweak(model)` adjusts the redrawn weights."""
 
     def make():
@@ -80,7 +81,7 @@ def add(name, dtype, build, call, inputs, tweak=None, **options):
             torch.set_num_threads(threads)
 
     assert f"zoo_{name}" not in CASES, name
-    CASES[f"zoo_{name}"] = make
+    CASES[f"zoo_{name}"], IN_PYTORCH[f"zoo_{name}"] = make, set(pytorch.split())
 
 
 def redraw(model):
@@ -342,7 +343,15 @@ def moe(name, dtype, family, kernel, data=tokens(), **config):
         | config
     )
     build = hf(f"{family}ForCausalLM", **config)
-    add(name, dtype, build, next_tokens, data, widen_routing, may_fall_back=kernel == "grouped_mm")
+    add(
+        name,
+        dtype,
+        build,
+        next_tokens,
+        data,
+        widen_routing,
+        pytorch=EXPERT_KERNELS * (kernel == "grouped_mm"),
+    )
 
 
 LEFT, EAGER = tokens(left=True), {"attn_implementation": "eager"}
@@ -1014,6 +1023,7 @@ add(
     hf("Idefics3VisionTransformer", **SMALL, image_size=112, patch_size=16),
     STATES,
     images(48, 80),
+    pytorch="bucketize index",
 )  # thirds and fifths of the image fall clear of the sevenths that it buckets positions by
 add(
     "patchtst",

@@ -42,7 +42,7 @@ lm("nemotron", BF16, "Nemotron", **GQA)
 lm("biogpt", F32, "BioGpt")
 
 encoder("canine", F32, "CanineModel", tokens(seq=24), num_hash_buckets=128)
-encoder("fnet", F32, "FNetModel", prompts(), STATES)
+encoder("fnet", F32, "FNetModel", prompts(), STATES, pytorch="_fft_c2c _to_copy view_as_real")
 encoder("mobilebert", F32, "MobileBertModel", embedding_size=32, intra_bottleneck_size=32)
 # Export cannot trace it with a dynamic length.
 encoder(

@@ -15,7 +15,7 @@ from support import plans
 from support.harness import DEVICE, GPU, TARGET, torch_tensorrt
 from torch.utils._pytree import tree_leaves
 
-from trt_patches.fx.outline import dynamic_engines, operator_name, outline
+from trt_patches.pipeline.outline import dynamic_engines, operator_name, outline
 from trt_patches.upstream import specialization
 
 from .generator import Program

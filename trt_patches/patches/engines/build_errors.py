@@ -8,12 +8,13 @@ from typing import Any
 import tensorrt as trt
 import torch
 
-from trt_patches import upstream
 from trt_patches.errors import ConversionError, one_line
-from trt_patches.fx.nodes import describe, named_in
+from trt_patches.fx.nodes import describe
+from trt_patches.mending.search import named_in
 from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around, observe
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.registry import override_converter
 
@@ -48,8 +49,8 @@ def _run(inner: Callable[..., Any], owner: Any, *args: Any, **kwargs: Any) -> An
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").run, _run)
+    observe(edits)
+    around(edits, "build_engine", _run)
 
 
 def _refused(ctx: Any, target: Any, args: Any, kwargs: Any, name: str) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -12,14 +11,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from trt_patches import upstream
 from trt_patches.fx.marks import MOVES_A_RESULT
 from trt_patches.fx.nodes import tensors_of, value_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import tree_leaves
 
@@ -32,13 +30,16 @@ PATCH = Patch(
 )
 
 Inner = Callable[..., Any]
-_outputs: ContextVar[WeakKeyDictionary[Any, list[Any]] | None] = ContextVar("outputs", default=None)
+
+
+class _Outputs(WeakKeyDictionary[Any, list[Any]]):
+    """The example values of each engine's outputs."""
 
 
 def _convert(inner: Inner, module: GraphModule, *args: Any, **kwargs: Any) -> Any:
     recorded = tree_leaves(value_of(module.graph.output_node().args))
     engine = inner(module, *args, **kwargs)
-    if (outputs := _outputs.get()) is not None:
+    if (outputs := compilation.held(_Outputs)) is not None:
         outputs[engine] = recorded
     return engine
 
@@ -46,10 +47,9 @@ def _convert(inner: Inner, module: GraphModule, *args: Any, **kwargs: Any) -> An
 def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """A model that was exported wholly on the CPU is meant to run wholly on the GPU."""
     is_on_the_gpu = any(tensor.is_cuda for tensor in tensors_of(list(gm.graph.nodes)))
-    if _outputs.get() is not None or not is_on_the_gpu:
+    if compilation.held(_Outputs) is not None or not is_on_the_gpu:
         return inner(gm, *args, **kwargs)
-    outputs: WeakKeyDictionary[Any, list[Any]] = WeakKeyDictionary()
-    with bound_to(_outputs, outputs):
+    with compilation.holding(outputs := _Outputs()):
         compiled = inner(gm, *args, **kwargs)
     if isinstance(compiled, GraphModule):
         for call in compiled.graph.find_nodes(op="call_module"):
@@ -71,7 +71,7 @@ def _move_back(node: Node, value: Tensor) -> None:
     readers = [u for u in node.users if u.op != "call_module" or not stock.is_engine(str(u.target))]
     if not readers:
         return
-    journal.note(__name__)
+    compilation.note(__name__)
     with node.graph.inserting_after(node):
         to: dict[str, Any] = {"device": value.device}
         moved = node.graph.call_function(torch.ops.aten._to_copy.default, (node,), to)
@@ -92,9 +92,9 @@ def _bindable(x: Tensor, module: Any) -> Tensor:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("convert_module"), _convert)
-    edits.intercept(upstream.hook("compile_module"), _compile)
-    edits.intercept(upstream.hook("call_engine"), _forward)
+    around(edits, "convert_module", _convert)
+    around(edits, "compile_module", _compile)
+    around(edits, "call_engine", _forward)
 
 
 def _stays_on_the_cpu(case: Case, compile: Compile) -> str | None:

@@ -7,22 +7,19 @@ default of a `Dim`, and some layers refuse an empty tensor, 0 is let in only whe
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.export import Dim
 from torch.fx import GraphModule, Node
 
-from trt_patches import upstream
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import is_dynamic, packet_of, ranges_of, tensors_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import by_name
+from trt_patches.pipeline import around, enter
 from trt_patches.upstream.pytorch import expression_of, value_range
 
 PATCH = Patch(
@@ -33,22 +30,21 @@ PATCH = Patch(
 
 Inner = Callable[..., Any]
 _ON_THE_WAY = packets("select permute _to_copy")  # from an input to the concatenation
-_declared: ContextVar[set[Any]] = ContextVar("declared")  # the symbols whose range starts at 0
 
 
-def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    ranges = by_name("dynamo.compile", args, kwargs)["exported_program"].range_constraints
-    with bound_to(_declared, {size for size, span in ranges.items() if span.lower == 0}):
-        return inner(*args, **kwargs)
+def _declared_from_zero() -> set[Any]:
+    call = compilation.current().calls.get("dynamo.compile")
+    ranges = call["exported_program"].range_constraints if call else {}
+    return {size for size, span in ranges.items() if span.lower == 0}
 
 
 def _widen(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     inputs = tensors_of(list(gm.graph.find_nodes(op="placeholder")))
     sizes = {expression_of(n): n for tensor in inputs for n in tensor.shape if is_dynamic(n)}
     with Edits() as edits:
-        for symbol in sizes.keys() & _declared.get(set()):
+        for symbol in sizes.keys() & _declared_from_zero():
             if symbol.is_Symbol and all(_bears_zero(node, symbol) for node in gm.graph.nodes):
-                journal.note(__name__)
+                compilation.note(__name__)
                 ranges = ranges_of(sizes[symbol])
                 edits.callback(ranges.__setitem__, symbol, ranges[symbol])
                 ranges[symbol] = value_range(0, ranges[symbol].upper)
@@ -78,8 +74,8 @@ def _is_emptied(node: Node, symbol: Any) -> bool:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("dynamo.compile"), _compile)
-    edits.intercept(upstream.hook("compile_module"), _widen)
+    enter(edits, ["dynamo.compile"])
+    around(edits, "compile_module", _widen)
 
 
 def cases() -> list[Case]:

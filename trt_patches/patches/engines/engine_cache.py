@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from trt_patches import state, upstream, version
 from trt_patches.fx.nodes import tensors_of
-from trt_patches.patching import installed, journal
+from trt_patches.patching import compilation, installed
 from trt_patches.patching.case import Case, Compile, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -25,7 +25,7 @@ PATCH = Patch(
 
 
 def _key(inner: Callable[..., str], gm: GraphModule, *args: Any, **kwargs: Any) -> str:
-    journal.note(__name__)
+    compilation.note(__name__)
     numbers = {node: f"%{number}" for number, node in enumerate(gm.graph.nodes)}
     parts: list[Any] = [inner(gm, *args, **kwargs), version.__version__, installed.active()]
     for node in gm.graph.nodes:

@@ -8,12 +8,12 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.nodes import tensors_of
 from trt_patches.network import MAX_RANK
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="A float64 or int16 tensor anywhere in a model, even inside a decomposition, stops the "
@@ -45,7 +45,7 @@ def _beyond_limits(node: Node, settings: Any) -> str | None:
     if (
         is_cast
         and node.kwargs.get("dtype") == torch.int8
-        and not upstream.tensorrt_at_least("11.2")
+        and not upstream.does("int8 as plain integers")
     ):
         return "this TensorRT holds int8 only as quantized values"
     return None

@@ -10,7 +10,6 @@ import functools
 import operator
 import sys
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import tensorrt as trt
@@ -18,15 +17,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.errors import ConversionError, package_of
 from trt_patches.fx.nodes import describe, extremes, tensors_of
 from trt_patches.mending.partition import Partition
 from trt_patches.mending.splice import Split, splice
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, rows
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around, keep_in_pytorch, leave_to_pytorch
 
 PATCH = Patch(
     fault="When TensorRT refuses to launch an engine, as it does if an output is empty, the "
@@ -39,9 +38,11 @@ PATCH = Patch(
 
 
 Inner = Callable[..., Any]
-_EMPTY = "trt_patches_empty"  # in a node's meta
 _REASON = "its result can be empty, and this C++ runtime would then skip the whole engine"
-_splicing: ContextVar[bool] = ContextVar("splicing", default=False)
+
+
+class _Splicing:
+    """Held while a partition may be replaced by its parts, which a trial build may not."""
 
 
 @functools.cache
@@ -53,17 +54,18 @@ def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **re
     """The nodes before an empty result become results in turn, until none is empty."""
     outputs = module.graph.output_node().all_input_nodes
     empty = [node for node in outputs if _may_be_empty(node) and node.op == "call_function"]
-    if not (0 < len(empty) < len(outputs) and upstream.runs_in_cpp(settings) and _splicing.get()):
+    is_skipped = 0 < len(empty) < len(outputs) and upstream.runs_in_cpp(settings)
+    if not is_skipped or compilation.held(_Splicing) is None:
         return inner(module, inputs, settings=settings, **rest)
     if settings.require_full_compilation:
         raise ConversionError(f"{describe(empty[0])} cannot be in an engine: {_REASON}")
-    for node in empty:
-        (node.all_input_nodes[0] if node.target is operator.getitem else node).meta[_EMPTY] = True
+    makers = (n.all_input_nodes[0] if n.target is operator.getitem else n for n in empty)
+    leave_to_pytorch(makers, _REASON)
     return Split(Partition(module, inputs, settings, rest.get("engine_cache")).split())
 
 
 def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
-    with bound_to(_splicing, True):
+    with compilation.holding(_Splicing()):
         compiled = inner(*args, **kwargs)
     splice(compiled)
     return compiled
@@ -90,9 +92,9 @@ def install(edits: Edits) -> None:
 
     edits.set(trt.IExecutionContext, "set_tensor_address", bind)
     edits.set(trt.IExecutionContext, "execute_async_v3", launch)
-    edits.intercept(upstream.hook("convert_module"), _convert)
-    edits.intercept(upstream.hook("compile_module"), _compile)
-    keep_in_pytorch(edits, lambda node, _: _REASON if _EMPTY in node.meta else None)
+    around(edits, "convert_module", _convert)
+    around(edits, "compile_module", _compile)
+    keep_in_pytorch(edits)
 
 
 def _runs(case: Case, compile: Compile) -> str | None:

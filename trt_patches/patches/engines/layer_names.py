@@ -11,10 +11,11 @@ import tensorrt as trt
 import torch
 
 from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import observe
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
@@ -32,7 +33,7 @@ def _unique(kind: str, name: str) -> str:
         return name
     used = _used.setdefault(interpreter.current(), Counter())
     used[kind, name] += 1
-    journal.note(__name__, used[kind, name] > 1)
+    compilation.note(__name__, used[kind, name] > 1)
     return name if used[kind, name] == 1 else f"{name}~{used[kind, name]}"
 
 
@@ -48,14 +49,14 @@ def install(edits: Edits) -> None:
         if name != layer.name:
             stock.fset(layer, _unique("layer", name))
 
-    interpreter.observe(edits)
+    observe(edits)
     edits.intercept(upstream.hook("new_constant"), _constant)
     edits.set(trt.ILayer, "name", property(stock.fget, rename))
 
 
 def _logs_nothing(case: Case, compile: Compile) -> str | None:
     with Edits() as edits, interpreter.logged_errors() as errors:
-        interpreter.observe(edits)
+        observe(edits)
         compile(case)
     return f"TensorRT says: {errors[0]}" if errors else None
 

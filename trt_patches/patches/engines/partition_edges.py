@@ -15,10 +15,11 @@ from trt_patches import upstream
 from trt_patches.conversion.register import Call, current_net, register
 from trt_patches.fx.nodes import value_of
 from trt_patches.network import HELD, Tensor, wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.compiled import is_engine
 from trt_patches.upstream.pytorch import tree_leaves
@@ -71,7 +72,7 @@ def _distinct_outputs(
             tensor = tensor.reshape(())
         if tensor.raw.is_network_input or any(tensor.raw is other for other in taken):
             tensor = tensor.copy()
-        journal.note(__name__, tensor.raw is not raw)
+        compilation.note(__name__, tensor.raw is not raw)
         outputs[number] = tensor.raw
         taken.append(tensor.raw)
     return inner(owner, target, (tuple(outputs),), kwargs)
@@ -99,7 +100,7 @@ def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> A
                     number = gm.graph.call_function(torch.ops.aten.item.default, (source,))
                 number.meta["val"] = value_of(record)
                 node.replace_input_with(source, number)
-                journal.note(__name__)
+                compilation.note(__name__)
                 gm.recompile()
     return gm
 
@@ -111,7 +112,7 @@ def _constants_aside(inner: Callable[..., Any], gm: GraphModule, *args: Any, **k
     if not nodes or isinstance(outputs, Node) or all(isinstance(o, Node) for o in outputs):
         return inner(gm, *args, **kwargs)
     gm.graph.output_node().args = (tuple(o for o in outputs if isinstance(o, Node)),)
-    journal.note(__name__)
+    compilation.note(__name__)
     compiled = inner(gm, *args, **kwargs)
     output = compiled.graph.output_node()
     results = iter(tree_leaves(output.args))
@@ -142,8 +143,8 @@ def install(edits: Edits) -> None:
         any_volume=True,
     )
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
-    if not upstream.at_least("2.15"):  # which does both itself
-        edits.intercept(upstream.hook("compile_module"), _compile)
+    if not upstream.does("sizes as engine outputs"):
+        around(edits, "compile_module", _compile)
 
 
 def _twice(x: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -13,10 +13,11 @@ import torch
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import bounds, expression_bounds, ranges_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around
 from trt_patches.upstream.pytorch import (
     example_of,
     expression_of,
@@ -55,7 +56,7 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
     # Only size 1, for which export does not vouch, would make it empty: some layers refuse that.
     floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
     span = {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
-    journal.note(__name__, is_guessed or not _is_stocks(span, inner, size, user_symbol_bounds))
+    compilation.note(__name__, is_guessed or not _is_stocks(span, inner, size, user_symbol_bounds))
     return span
 
 
@@ -98,7 +99,7 @@ def _extremes(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> tuple[in
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("size_range"), _range)
+    around(edits, "size_range", _range)
 
 
 def cases() -> list[Case]:

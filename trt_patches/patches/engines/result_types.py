@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorrt as trt
@@ -13,10 +12,11 @@ from trt_patches import upstream
 from trt_patches.conversion.operands import engine_dtype, is_type_recorded
 from trt_patches.conversion.register import current_net
 from trt_patches.network import wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.registry import converts_by_stock
 
@@ -28,9 +28,8 @@ PATCH = Patch(
 )
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    result, node = inner(owner, target, args, kwargs), interpreter.current_node()
-    recorded = node.meta.get("val")
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    result, recorded = convert(args), node.meta.get("val")
     if isinstance(result, (tuple, list)) and isinstance(recorded, (tuple, list)):
         pairs = enumerate(zip(result, recorded, strict=False))
         return tuple(_conformed(node, f"result{i}", *pair) for i, pair in pairs)
@@ -45,15 +44,14 @@ def _conformed(node: Node, role: str, raw: Any, recorded: Any) -> Any:
     has_an_axis = recorded.dim() == 0 and tensor.may_be_single and not recorded.is_complex()
     if not (mistyped or has_an_axis) or not converts_by_stock(node):
         return raw
-    journal.note(__name__)
+    compilation.note(__name__)
     tensor = tensor.cast(dtype) if mistyped else tensor
     return (tensor.reshape(()) if has_an_axis else tensor).raw
 
 
 def install(edits: Edits) -> None:
     upstream.hook("registry")
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, lambda node: True, _adapt)
 
 
 def cases() -> list[Case]:

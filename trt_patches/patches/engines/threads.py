@@ -15,6 +15,7 @@ from trt_patches import upstream
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream import entries
 from trt_patches.upstream.compiled import gpu_of, uses_cpp_runtime
 from trt_patches.upstream.pytorch import current_stream_handle
@@ -55,21 +56,20 @@ def _call(inner: Callable[..., Any], module: Any, *args: Any) -> Any:
     return _run(inner, module, *args) if is_real else inner(module, *args)
 
 
-def _compile(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _compile(proceed: Proceed, call: Arguments) -> Any:
     """Tracing and the converter registry have state for the whole process.
 
     torch.compile holds Dynamo's lock when it gets here, so a second lock could deadlock with it.
     """
     with upstream.hook("compile_lock"):
-        return inner(*args, **kwargs)
+        return proceed(call)
 
 
 def install(edits: Edits) -> None:
     upstream.hook("compile_lock")
     edits.intercept(upstream.hook("run_engine"), _run)
-    edits.intercept(upstream.hook("call_engine"), _call)
-    for point in ("compile", "convert_method", "cross_compile", *entries.DYNAMO):
-        edits.intercept(upstream.hook(point), _compile)
+    around(edits, "call_engine", _call)
+    enter(edits, ("compile", "convert_method", "cross_compile", *entries.DYNAMO), _compile)
 
 
 def _from_threads(case: Case, compile: Compile) -> str | None:

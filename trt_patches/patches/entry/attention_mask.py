@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,12 +11,12 @@ import torch.nn.functional as F
 from torch.fx import GraphModule
 
 from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import set_defaults
 from trt_patches.upstream import entries
-from trt_patches.upstream.calls import with_default
 
 PATCH = Patch(
     fault="`attn_bias_is_causal` defaults to True, which turns a padding mask into a causal one.",
@@ -25,18 +25,6 @@ PATCH = Patch(
 
 Inner = Callable[..., Any]
 _OPTION = "attn_bias_is_causal"
-
-
-def _safe() -> dict[str, Any]:
-    return {_OPTION: "proven" if upstream.has("prove_causal") else False}
-
-
-def _function(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    return inner(*args, **(_safe() | kwargs))
-
-
-def _backend(inner: Inner, kwargs: Mapping[str, Any] | None) -> Any:
-    return inner(with_default(kwargs, _safe()))
 
 
 def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any:
@@ -51,7 +39,9 @@ def _drop_unused_statistics(inner: Inner, gm: GraphModule, settings: Any) -> Any
         )
         if unread and len(node.args) > 4:
             node.update_arg(4, False)
-        journal.note(__name__, node.args[3] is not None and getattr(settings, _OPTION) is not True)
+        compilation.note(
+            __name__, node.args[3] is not None and getattr(settings, _OPTION) is not True
+        )
     return inner(gm, settings)
 
 
@@ -60,9 +50,8 @@ def not_needed() -> str | None:
 
 
 def install(edits: Edits) -> None:
-    for point in entries.DYNAMO:
-        edits.intercept(upstream.hook(point), _function)
-    edits.intercept(upstream.hook("backend_options"), _backend)
+    default = "proven" if upstream.has("prove_causal") else False
+    set_defaults(edits, (*entries.DYNAMO, "backend_options"), {_OPTION: default})
     edits.intercept(upstream.hook("force_causal"), _drop_unused_statistics)
 
 

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.errors import LOG
-from trt_patches.fx.marks import DECLINED, RECORD
+from trt_patches.fx.marks import CONVERTIBLE, DECLINED, RECORD
 from trt_patches.fx.nodes import describe
-from trt_patches.fx.outline import outline
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, rows
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Arguments, Proceed, around, enter, keep_in_pytorch
+from trt_patches.pipeline.outline import outline
 from trt_patches.upstream import entries
 from trt_patches.upstream.partitioning import is_named_for_pytorch
 
@@ -27,21 +26,24 @@ PATCH = Patch(
 )
 
 Inner = Callable[..., Any]
-_CONVERTIBLE = "trt_patches_convertible"  # in a node's meta
-_current: ContextVar[list[dict[str, Any]]] = ContextVar("records")
 
 
-def _entry(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    with journal.kept() as (names, is_outermost):
-        if not is_outermost:
-            return inner(*args, **kwargs)
-        records: list[dict[str, Any]] = []
-        with bound_to(_current, records):
-            compiled = inner(*args, **kwargs)
+class _Records(list[dict[str, Any]]):
+    """One for each graph that was partitioned. The last is the whole model's."""
+
+
+def _entry(proceed: Proceed, call: Arguments) -> Any:
+    if compilation.held(_Records) is not None:  # entry points call each other
+        return proceed(call)
+    names, records = set[str](), _Records()
+    with compilation.during(acted=names), compilation.holding(records):
+        compiled = proceed(call)
+    for name in names:
+        compilation.note(name)
     acted = f"changed by {', '.join(sorted(names)) or 'no patch'}"
     if isinstance(compiled, bytes):
         LOG.info("built an engine, %s", acted)
-    for record in records[-1:]:  # the others are of parts, which the safety net has spliced in
+    for record in records[-1:]:
         record["changed_by"] = sorted(names)
         left = "".join(f"\n  {call}: {reason}" for call, reason in record["pytorch_nodes"])
         counts = f"engines: {record['engines']}, nodes in PyTorch: {len(record['pytorch_nodes'])}"
@@ -57,24 +59,16 @@ def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     record = {"changed_by": [], "engines": found.engines, "pytorch_nodes": nodes}
     meta = compiled.__dict__.setdefault("meta", {})
     record = meta[RECORD] = meta.get(RECORD, {}) | record
-    _current.get([]).append(record)
+    if (records := compilation.held(_Records)) is not None:
+        records.append(record)
     return compiled
-
-
-def _lookup(inner: Inner, registry: Any, node: Node) -> Any:
-    """It raises if no converter takes the node."""
-    if isinstance(node, Node):
-        node.meta.pop(_CONVERTIBLE, None)
-    found = inner(registry, node)
-    node.meta[_CONVERTIBLE] = True
-    return found
 
 
 def _reason(node: Node) -> str:
     registry = upstream.hook("registry")
     if is_named_for_pytorch(node, registry.compilation_settings):
         return "it is named in torch_executed_ops"
-    if node.meta.get(_CONVERTIBLE):
+    if node.meta.get(CONVERTIBLE):
         return "its block is smaller than min_block_size"
     if DECLINED in node.meta:
         return str(node.meta[DECLINED])
@@ -85,10 +79,9 @@ def _reason(node: Node) -> str:
 
 def install(edits: Edits) -> None:
     upstream.hook("registry")
-    for point in ("compile", "backend", *entries.DYNAMO):
-        edits.intercept(upstream.hook(point), _entry)
-    edits.intercept(upstream.hook("compile_module"), _compile)
-    edits.intercept(upstream.hook("converter_lookup"), _lookup)
+    enter(edits, ("compile", "backend", *entries.DYNAMO), _entry)
+    around(edits, "compile_module", _compile)
+    keep_in_pytorch(edits)
 
 
 def _says_why(case: Case, compile: Compile) -> str | None:

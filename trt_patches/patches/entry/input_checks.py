@@ -6,7 +6,6 @@ import functools
 import inspect
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,15 +14,15 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from trt_patches import upstream
 from trt_patches.fx.marks import SPANS
 from trt_patches.fx.nodes import expression_bounds, is_dynamic
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import by_name, has_several_profiles
+from trt_patches.pipeline import Arguments, Proceed, around, enter
+from trt_patches.upstream.calls import has_several_profiles
 from trt_patches.upstream.pytorch import expression_of, tree_flatten, value_range
 
 PATCH = Patch(
@@ -36,7 +35,10 @@ PATCH = Patch(
 Inner = Callable[..., Any]
 Spans = dict[Any, tuple[float, float]]  # by symbol
 _REMEMBERED = 1024  # combinations of shapes that were found good
-_profiles: ContextVar[Spans] = ContextVar("profiles")
+
+
+class _Profiles(Spans):
+    """The range of each size, as the engines' profiles have it."""
 
 
 @dataclass(frozen=True)
@@ -148,11 +150,10 @@ def _spans(program: ExportedProgram, profiles: Spans) -> Spans:
     return spans
 
 
-def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    call = by_name("dynamo.compile", args, kwargs)
-    program, profiles = call["exported_program"], Spans()
-    with bound_to(_profiles, profiles):
-        compiled = inner(*args, **kwargs)
+def _compile(proceed: Proceed, call: Arguments) -> Any:
+    program, profiles = call["exported_program"], _Profiles()
+    with compilation.holding(profiles):
+        compiled = proceed(call)
     positional, keywords = program.call_spec.in_spec.children()
     layouts = [*positional.children(), *keywords.children()]
     names = list(inspect.signature(compiled.forward).parameters)
@@ -166,14 +167,15 @@ def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
 
 def _note_profile(inner: Inner, size: Any, *args: Any, **kwargs: Any) -> Any:
     span = inner(size, *args, **kwargs)
-    if is_dynamic(size) and span.get("max") is not None:
-        _profiles.get({}).setdefault(expression_of(size), (span["min"], span["max"]))
+    profiles = compilation.held(_Profiles)
+    if profiles is not None and is_dynamic(size) and span.get("max") is not None:
+        profiles.setdefault(expression_of(size), (span["min"], span["max"]))
     return span
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("dynamo.compile"), _compile)
-    edits.intercept(upstream.hook("size_range"), _note_profile)
+    enter(edits, ["dynamo.compile"], _compile)
+    around(edits, "size_range", _note_profile)
 
 
 def _names_the_range(case: Case, compile: Compile) -> str | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -12,11 +12,12 @@ from torch.fx import GraphModule
 from trt_patches import upstream
 from trt_patches.errors import PatchError, PatchWarning, complain, one_line, warn
 from trt_patches.fx.nodes import value_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import by_name, is_torchscript, uses_old_frontend
+from trt_patches.pipeline import Arguments, Proceed, enter
+from trt_patches.upstream.calls import is_torchscript, uses_old_frontend
 from trt_patches.upstream.compiled import is_engine, uses_cpp_runtime
 from trt_patches.upstream.pytorch import tree_map
 
@@ -42,19 +43,18 @@ def _warn_once() -> None:
     )
 
 
-def _compile(point: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    call = by_name(point, args, kwargs)
+def _compile(point: str, proceed: Proceed, call: Arguments) -> Any:
     ir = call.get("ir", "default")
     if not is_torchscript(call["module"]) or ir not in ("default", "dynamo"):
         if uses_old_frontend(call):
             _warn_once()
-        return inner(**call)
+        return proceed(call)
     if ir == "dynamo" or not upstream.hook("features").torchscript_frontend:
-        return inner(**_for_dynamo(call))
+        return proceed(_for_dynamo(call))
     try:
         if call.get("torch_executed_modules"):
             raise ValueError("only that frontend acts on torch_executed_modules")
-        compiled = inner(**_for_dynamo(call))
+        compiled = proceed(_for_dynamo(call))
         return _traced_again(compiled, call) if point == "compile" else compiled
     except (PatchError, PatchWarning, MemoryError, torch.OutOfMemoryError):
         raise
@@ -63,14 +63,14 @@ def _compile(point: str, inner: Callable[..., Any], /, *args: Any, **kwargs: Any
             "this module goes to the TorchScript frontend, which gets none of the patches: "
             f"{one_line(error)}"
         )
-    return inner(**call)
+    return proceed(call)
 
 
 def _for_dynamo(call: Mapping[str, Any]) -> dict[str, Any]:
     """The same call, of a module that the dynamo frontend can export."""
     if call.get("method_name", "forward") != "forward":
         raise ValueError("only the forward method of a TorchScript module can be converted")
-    journal.note(__name__)
+    compilation.note(__name__)
     options = {_RENAMED.get(name, name): value for name, value in call.items()}
     for name in ("input_signature", "inputs", "allow_shape_tensors"):
         options.pop(name, None)
@@ -144,7 +144,7 @@ def install(edits: Edits) -> None:
     for name in ("torch_device", "device"):
         upstream.hook(name)
     for point in ("compile", "convert_method"):
-        edits.intercept(upstream.hook(point), functools.partial(_compile, point))
+        enter(edits, [point], functools.partial(_compile, point))
 
 
 def cases() -> list[Case]:

@@ -6,20 +6,16 @@ the view again after a write.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.fx import GraphModule
 
-from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, rows
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import Pass, Purpose, change_decompositions, rewrite, route
 
 PATCH = Patch(
     fault="Returning a view of a whole tensor, such as `y[:, :]`, fails in tracing if the "
@@ -30,31 +26,24 @@ PATCH = Patch(
 )
 
 _ALIAS = torch.ops.aten.alias.default
-# Some passes trace again. Nothing would drop what they keep, and their graphs have no writes.
-_lowering: ContextVar[bool] = ContextVar("lowering", default=False)
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    for part in gm.modules():
-        if isinstance(part, GraphModule):
-            _drop_aliases(part)
-    with bound_to(_lowering, True):
-        return inner(gm, *args, **kwargs)
-
-
-def _drop_aliases(gm: GraphModule) -> None:
-    aliases = gm.graph.find_nodes(op="call_function", target=_ALIAS)
+def _drop_aliases(gm: GraphModule) -> bool:
+    graphs = (part.graph for part in gm.modules() if isinstance(part, GraphModule))
+    aliases = [n for graph in graphs for n in graph.find_nodes(op="call_function", target=_ALIAS)]
     for node in aliases:
         node.replace_all_uses_with(node.args[0])
-        gm.graph.erase_node(node)
-    if aliases:
-        journal.note(__name__)
-        gm.recompile()
+    return bool(aliases)
+
+
+def _only_in_lowering(stock: Any) -> Any:
+    """Some passes trace again. Nothing would drop their aliases, and they see no writes."""
+    return stock if compilation.current().lowering else None
 
 
 def install(edits: Edits) -> None:
-    change_decompositions(edits, {_ALIAS: lambda stock: stock if _lowering.get() else None})
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    change_decompositions(edits, {_ALIAS: _only_in_lowering})
+    rewrite(edits, route.NORMALIZE, Pass(_drop_aliases, Purpose.SPEED))
 
 
 def _view_after_write(x: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.export import Dim
 
 from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -25,7 +25,7 @@ PATCH = Patch(
 
 def _inline(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """The C++ matmul reads each size as a number, which fixes it to the example's for good."""
-    journal.note(__name__)
+    compilation.note(__name__)
     with enable_python_dispatcher():
         return inner(*args, **kwargs)
 

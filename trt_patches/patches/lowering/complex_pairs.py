@@ -4,22 +4,20 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.emit import emit
-from trt_patches.fx.families import packets
+from trt_patches.fx.families import GATHERS, VIEWS, packets
 from trt_patches.fx.nodes import known_equal, packet_of, tensors_of, value_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length, rows
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Pass, Purpose, leave_to_pytorch, rewrite, route
 
 PATCH = Patch(
     fault="The stock rewrite of complex tensors crashes on dynamic sizes and around an FFT, as in "
@@ -33,14 +31,8 @@ PATCH = Patch(
 
 aten = torch.ops.aten
 Pair = tuple[Node, Node]
-_STAYS = "trt_patches_complex"  # in the meta of a node that stays complex
 # Each acts on the two parts alike.
-_LINEAR = packets(
-    "view reshape _reshape_copy permute expand repeat slice select squeeze unsqueeze clone alias "
-    "index index_select gather embedding flip roll neg"
-)
-
-_rewritten: ContextVar[bool] = ContextVar("rewritten", default=False)
+_LINEAR = VIEWS | GATHERS | packets("neg")
 
 
 class _Rewrite:
@@ -136,9 +128,13 @@ def _is_complex(argument: Any) -> bool:
     return any(tensor.is_complex() for tensor in tensors_of(argument))
 
 
+def _touches_complex(node: Node) -> bool:
+    return node.op == "call_function" and _is_complex((node, node.args))
+
+
 def _rewrite(graph: Graph) -> None:
     pairs: dict[Node, Pair] = {}
-    for node in [n for n in graph.nodes if n.op == "call_function" and _is_complex((n, n.args))]:
+    for node in [*filter(_touches_complex, graph.nodes)]:
         with graph.inserting_before(node):
             result = _Rewrite(node, pairs).result()
             if isinstance(result, tuple):  # dropped later, unless an unknown operator reads it
@@ -147,10 +143,6 @@ def _rewrite(graph: Graph) -> None:
         if result is not None:
             result.meta.setdefault("val", value_of(node))
             node.replace_all_uses_with(result)
-    graph.eliminate_dead_code()
-    for node in graph.nodes:
-        if _is_complex((node, node.args)):
-            node.meta[_STAYS] = True
 
 
 def _is_ours(graph: Graph) -> bool:
@@ -158,30 +150,27 @@ def _is_ours(graph: Graph) -> bool:
     nodes = [node for node in graph.nodes if _is_complex(node)]
     edges = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
     has_fft = any("fft" in str(node.target) for n in nodes for node in (n, *n.users))
-    return bool(nodes) and (has_fft or not upstream.at_least("2.12") or not _is_complex(edges))
+    return bool(nodes) and (
+        has_fft or not upstream.does("complex inputs and outputs") or not _is_complex(edges)
+    )
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _as_pairs(gm: GraphModule) -> bool:
     if ours := _is_ours(gm.graph):
-        journal.note(__name__)
+        compilation.lowering().notes[__name__] = True
         _rewrite(gm.graph)
-        gm.recompile()
-    with bound_to(_rewritten, ours):
-        return inner(gm, *args, **kwargs)
+        rest = filter(_touches_complex, gm.graph.nodes)
+        leave_to_pytorch(rest, "an engine cannot hold complex numbers")
+    return ours
 
 
 def _stock_rewrite(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    return gm if _rewritten.get() else inner(gm, *args, **kwargs)
-
-
-def _stays_complex(node: Node, settings: Any) -> str | None:
-    return "an engine cannot hold complex numbers" if node.meta.get(_STAYS) else None
+    return gm if __name__ in compilation.lowering().notes else inner(gm, *args, **kwargs)
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.REPRESENT, Pass(_as_pairs, Purpose.GUARD, _touches_complex))
     edits.intercept(upstream.hook("rewrite_complex"), _stock_rewrite)
-    keep_in_pytorch(edits, _stays_complex)
 
 
 def _rotated(x: torch.Tensor) -> torch.Tensor:

@@ -10,11 +10,11 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.nodes import bounds
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 from trt_patches.upstream.pytorch import hint_of
 
 PATCH = Patch(
@@ -38,7 +38,7 @@ def _beyond_the_engine(node: Node, settings: Any) -> str | None:
 def _float_from_data(node: Node) -> bool:
     """Before 2.15 an engine cannot take such a number as an input."""
     value = node.meta.get("val")
-    if not isinstance(value, torch.SymFloat) or upstream.at_least("2.15"):
+    if not isinstance(value, torch.SymFloat) or upstream.does("floats as engine inputs"):
         return False
     return bool(free_unbacked_symbols(value))
 

@@ -18,12 +18,9 @@ from trt_patches.network import MAX_RANK
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import change_decompositions, decompose_first
 from trt_patches.upstream.pytorch import decomposition_of
-from trt_patches.upstream.registry import (
-    change_decompositions,
-    decompose_first,
-    has_stock_converter,
-)
+from trt_patches.upstream.registry import has_stock_converter
 
 PATCH = Patch(
     fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, the `*_copy` views, `fmax`, "
@@ -148,7 +145,7 @@ def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Any:
     """Before 2.15 it is an `as_strided`, which of a slice or of windows reads other elements."""
     if not x.dim():
         return x.unsqueeze(0)[:size]
-    if upstream.at_least("2.15"):
+    if upstream.does("unfold of a view"):
         return NotImplemented
     axis = dimension % x.dim()
     starts = torch.arange((x.shape[axis] - size) // step + 1, device=x.device) * step

@@ -7,22 +7,18 @@ between is exact and costs nothing, and the compiler does not see through it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.emit import emit
-from trt_patches.fx.families import packets
+from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, WHOLE_VIEWS, packets
 from trt_patches.fx.nodes import packet_of
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 
 PATCH = Patch(
     fault="A linear layer loses its bias where its ReLU or GELU is then multiplied, as in GEGLU, "
@@ -32,10 +28,7 @@ PATCH = Patch(
 )
 
 aten = torch.ops.aten
-_PASSING = packets(
-    "view reshape _reshape_copy clone alias squeeze unsqueeze permute expand _to_copy"
-)
-_PRODUCTS = packets("linear matmul mm bmm")
+_PASSING = WHOLE_VIEWS | {aten._to_copy}
 
 
 def _source(node: Node) -> Node:
@@ -44,9 +37,9 @@ def _source(node: Node) -> Node:
 
 def _is_biased_product(node: Node) -> bool:
     if packet_of(node) is aten.add:
-        return any(packet_of(_source(term)) in _PRODUCTS for term in node.all_input_nodes)
+        return any(packet_of(_source(term)) in MATRIX_PRODUCTS for term in node.all_input_nodes)
     is_linear = packet_of(node) is aten.linear and len(node.all_input_nodes) > 2
-    return is_linear or packet_of(node) in (aten.addmm, aten.baddbmm)
+    return is_linear or packet_of(node) in BIASED_PRODUCTS
 
 
 def _is_multiplied(node: Node) -> bool:
@@ -57,24 +50,26 @@ def _is_multiplied(node: Node) -> bool:
     )
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    for node in [n for n in gm.graph.nodes if packet_of(n) in (aten.relu, aten.gelu)]:
-        if _is_multiplied(node) and _is_biased_product(_source(node.all_input_nodes[0])):
-            journal.note(__name__)
-            users = list(node.users)
-            with gm.graph.inserting_before(node.next):
-                same = emit(node, aten.neg.default, emit(node, aten.neg.default, node))
-            for user in users:
-                user.replace_input_with(node, same)
-    return inner(gm, *args, **kwargs)
+def _check(activation: Node) -> Match | None:
+    is_biased = _is_biased_product(_source(activation.all_input_nodes[0]))
+    return Match(activation) if is_biased and _is_multiplied(activation) else None
+
+
+def _negated_twice(x: Tensor) -> Tensor:
+    return x.neg().neg()
+
+
+RULE = Rule(calls_of(packets("relu gelu")), _check, _negated_twice, Purpose.GUARD)
 
 
 def not_needed() -> str | None:
-    return None if upstream.tensorrt_at_least("11.0") else "this TensorRT has no such fusion"
+    return (
+        None if upstream.does("fusion of gated activations") else "this TensorRT has no such fusion"
+    )
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.GUARD, RULE)
 
 
 class _Gated(nn.Module):

@@ -7,20 +7,19 @@ them gives the same values in half the time.
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch import Tensor
+from torch.fx import Node
 
-from trt_patches import upstream
-from trt_patches.fx.emit import emit
 from trt_patches.fx.nodes import arguments, example_size, known_equal, value_of
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
+from trt_patches.pipeline.outline import lowered_nodes
 
 PATCH = Patch(
     fault="Joining tables that are expanded over a grid, as for video rotary angles, is slow.",
@@ -48,64 +47,51 @@ def _table(part: Node) -> Node | None:
     return table if isinstance(small[-1], int) and known_equal(small[-1], large[-1]) else None
 
 
-def _rewrite(cat: Node) -> None:
+def _check(cat: Node) -> Match | None:
     parts, dim = arguments(cat).values()
     result = value_of(cat)
     if result is None or not result.is_floating_point() or dim not in (-1, result.dim() - 1):
-        return
+        return None
     tables: list[Any] = [_table(part) for part in parts]
-    distinct = list(dict.fromkeys(tables))
-    if None in tables or not 1 < len(distinct) <= _MOST_TABLES:
-        return
-    if _typical_size(cat) < _LEAST_ELEMENTS or {value_of(t).dtype for t in tables} != {
-        result.dtype
-    }:
-        return
-
-    add = functools.partial(emit, cat)
-
-    def full(shape: list[int], value: float, dtype: torch.dtype) -> Node:
-        return add(aten.full.default, shape, value, dtype=dtype, device=result.device)
-
-    def row(table: Node, value: float, dtype: torch.dtype) -> Node:
-        return full([1] * (result.dim() - 1) + [value_of(table).shape[-1]], value, dtype)
-
-    def stored(table: Node) -> Node:
-        *sizes, _ = value_of(table).shape
-        lead = [
-            n if isinstance(n, int) else add(aten.sym_size.int, table, axis)
-            for axis, n in enumerate(sizes)
-        ]
-        zeros = [add(aten.expand.default, row(t, 0, result.dtype), [*lead, -1]) for t in tables]
-        pieces = [t if t is table else gap for t, gap in zip(tables, zeros, strict=True)]
-        # Nothing is fused through a scatter.
-        room = add(aten.expand.default, full([1], 0, result.dtype), [1, *lead, result.shape[-1]])
-        padded = add(aten.unsqueeze.default, add(aten.cat.default, pieces, -1), 0)
-        written = add(aten.index_put.default, room, [full([1], 0, torch.int32)], padded)
-        return add(aten.squeeze.dims, written, [0])
-
-    with cat.graph.inserting_before(cat):
-        joined = stored(distinct[-1])
-        for table in reversed(distinct[:-1]):
-            columns = add(aten.cat.default, [row(t, t is table, torch.bool) for t in tables], -1)
-            joined = add(aten.where.self, columns, stored(table), joined)
-    if known_equal(value_of(joined).shape, result.shape):  # else an axis is broadcast in them all
-        cat.replace_all_uses_with(joined)
-        journal.note(__name__)
+    if None in tables or not 1 < len(set(tables)) <= _MOST_TABLES:
+        return None
+    spans_the_grid = all(
+        any(known_equal(table.shape[axis], size) for table in value_of(tables))
+        for axis, size in enumerate(result.shape[:-1])
+    )
+    has_one_type = {table.dtype for table in value_of(tables)} == {result.dtype}
+    is_large = _typical_size(cat) >= _LEAST_ELEMENTS
+    return Match(*tables) if spans_the_grid and has_one_type and is_large else None
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    before = len(gm.graph.nodes)
-    for cat in gm.graph.find_nodes(op="call_function", target=aten.cat.default):
-        _rewrite(cat)
-    if len(gm.graph.nodes) > before:
-        gm.graph.eliminate_dead_code()
-        gm.recompile()
-    return inner(gm, *args, **kwargs)
+def _row(table: Tensor, value: float, dtype: torch.dtype) -> Tensor:
+    shape = [1] * (table.dim() - 1) + [table.shape[-1]]
+    return torch.full(shape, value, dtype=dtype, device=table.device)
+
+
+def _stored(table: Tensor, tables: Sequence[Tensor]) -> Tensor:
+    """The table at its own columns, and zeros elsewhere. Nothing is fused through a scatter."""
+    lead = table.shape[:-1]
+    pieces = [t if t is table else _row(t, 0, t.dtype).expand(*lead, -1) for t in tables]
+    padded = torch.cat(pieces, -1).unsqueeze(0)
+    zero, first = (table.new_full([1], 0, dtype=dtype) for dtype in (table.dtype, torch.int32))
+    return zero.expand(1, *lead, padded.shape[-1]).index_put((first,), padded).squeeze((0,))
+
+
+def _selected(*tables: Tensor) -> Tensor:
+    *others, last = dict.fromkeys(tables)
+    joined = _stored(last, tables)
+    for table in reversed(others):
+        columns = torch.cat([_row(t, t is table, torch.bool) for t in tables], -1)
+        joined = torch.where(columns, _stored(table, tables), joined)
+    return joined
+
+
+RULE = Rule(calls_of({aten.cat.default}), _check, _selected, Purpose.SPEED)
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.SPEED_UP, RULE)
 
 
 def _grid(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
@@ -114,18 +100,8 @@ def _grid(rows: torch.Tensor, columns: torch.Tensor) -> torch.Tensor:
 
 
 def _joins_no_grid(case: Case, compile: Compile) -> str | None:
-    """A timing would depend on the machine, so this looks for the slow form."""
-    joined: list[int] = []
-
-    def record(inner: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        cats = gm.graph.find_nodes(op="call_function", target=aten.cat.default)
-        joined.extend(map(_typical_size, cats))
-        return inner(gm, *args, **kwargs)
-
-    with Edits() as edits:
-        edits.intercept(upstream.hook("convert_module"), record, outermost=True)
-        compile(case)
-    slow = max(joined, default=0) >= _LEAST_ELEMENTS
+    cats = (node for node in lowered_nodes(case, compile) if node.target is aten.cat.default)
+    slow = any(_typical_size(cat) >= _LEAST_ELEMENTS for cat in cats)
     return "every point of the grid works out each table" if slow else None
 
 

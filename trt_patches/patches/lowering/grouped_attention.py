@@ -2,26 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.attention import attend, summed_in_float32
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.attention import Attention, attention_at, scale_of
-from trt_patches.fx.emit import emit, erase_unread, regrouped, reshaped, sizes_of
+from trt_patches.fx.attention import attention_at, regrouped, scale_of
+from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import bounds, example_size, known_equal, tensors_of, value_of
 from trt_patches.network import Tensor
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import lowering_settings
-from trt_patches.upstream.partitioning import is_named_for_pytorch
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
+from trt_patches.pipeline.outline import lowered_nodes
 
 PATCH = Patch(
     fault="A decode step with grouped-query attention copies the whole cache for each head of a "
@@ -37,27 +35,42 @@ _MOST_TOKENS = 16  # beyond, the repeat is small beside the attention, and the m
 _ONE_TOKEN = "trt_patches_one_token"  # in a node's meta: its query had one row before the stacking
 
 
-def _stacked_mask(mask: Node, attention: Attention) -> Node:
-    while value_of(mask).dim() < 4:
-        mask = emit(mask, aten.unsqueeze.default, mask, 0)
-    if known_equal(value_of(mask).shape[1:3], (1, 1)):
+def _check(node: Node) -> Match | None:
+    found = attention_at(node)
+    if not found or found.heads == found.groups:
+        return None
+    if bounds(tokens := value_of(found.query).shape[2])[1] > _MOST_TOKENS:
+        return None
+    node.meta[_ONE_TOKEN] = known_equal(tokens, 1)  # the new nodes inherit it
+    operands = found.query, found.key, found.value, found.mask, found.scale
+    return Match(*operands, replaces=found.result)
+
+
+def _stacked_mask(mask: torch.Tensor, query: torch.Tensor, groups: int) -> torch.Tensor:
+    while mask.dim() < 4:
+        mask = mask.unsqueeze(0)
+    if known_equal(mask.shape[1:3], (1, 1)):
         return mask
-    batch, heads, _, length = sizes_of(mask)
-    groups = 1 if heads == 1 else attention.groups
-    group, rows = attention.heads // attention.groups, sizes_of(attention.query)[2]
-    shape = [batch, groups * group, rows, length]
-    return regrouped(emit(mask, aten.expand.default, mask, shape), groups)
+    batch, heads, _, length = mask.shape
+    group, groups = int(query.shape[1]) // groups, 1 if heads == 1 else groups
+    return regrouped(mask.expand(batch, groups * group, query.shape[2], length), groups)
 
 
-def _fold(node: Node, attention: Attention) -> None:
-    with node.graph.inserting_before(node):
-        query = regrouped(attention.query, attention.groups)
-        masks = [_stacked_mask(attention.mask, attention)] if attention.mask else []
-        scaled = {} if attention.scale is None else {"scale": attention.scale}
-        operands = query, attention.key, attention.value, *masks
-        attended = emit(attention.result, _ATTEND, *operands, **scaled)
-        attention.replace(reshaped(attended, *sizes_of(attention.query)))
-        attended.meta[_ONE_TOKEN] = known_equal(value_of(attention.query).shape[2], 1)
+def _stacked(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    scale: float | None,
+) -> torch.Tensor:
+    groups = int(k.shape[1])
+    masks: Any = [] if mask is None else [_stacked_mask(mask, q, groups)]
+    scaled: dict[str, Any] = {} if scale is None else {"scale": scale}
+    attended: torch.Tensor = _ATTEND(regrouped(q, groups), k, v, *masks, **scaled)
+    return attended.reshape(q.shape)
+
+
+RULE = Rule(calls_of(ATTENTION), _check, _stacked, Purpose.SPEED)
 
 
 def _loses_digits(node: Node) -> bool:
@@ -73,21 +86,9 @@ def one_token(
     return attend(q, k, v, mask, scale, summed_in_float32)
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    settings = lowering_settings(args, kwargs)
-    for node in list(gm.graph.nodes):
-        found = attention_at(node)
-        if found and found.heads > found.groups and not is_named_for_pytorch(node, settings):
-            if bounds(value_of(found.query).shape[2])[1] <= _MOST_TOKENS:
-                journal.note(__name__)
-                _fold(node, found)
-                erase_unread(node)
-    return inner(gm, *args, **kwargs)
-
-
 def install(edits: Edits) -> None:
     register(edits, _ATTEND, one_token, takes=_loses_digits)
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.NORMALIZE, RULE)
 
 
 def _step(query: torch.Tensor, cache: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
@@ -101,22 +102,14 @@ def _step_as_exported(query: torch.Tensor, cache: torch.Tensor, mask: torch.Tens
 
 
 def _repeats_nothing(case: Case, compile: Compile) -> str | None:
-    largest = [0]
-
-    def watch(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-        largest.extend(map(example_size, tensors_of(list(gm.graph.nodes))))
-        return inner(gm, *args, **kwargs)
-
-    with Edits() as edits:
-        edits.intercept(upstream.hook("compile_module"), watch)
-        compile(case)
+    largest = map(example_size, tensors_of(lowered_nodes(case, compile)))
     return "the cache is repeated" if max(largest) > case.samples[0][1].numel() else None
 
 
 def cases() -> list[Case]:
     sample = torch.randn(2, 8, 1, 32).half(), torch.randn(2, 2, 64, 32).half()
     samples = [(*sample, (torch.arange(64) < 40)[None])]
-    if not upstream.at_least(PATCH.first):  # whose converter wants queries as long as the keys
+    if not upstream.does("attention with fewer queries than keys"):
         return [Case("a decode step with groups", _step, samples, may_fall_back=True)]
     return [
         Case("a decode step with groups", _step, samples),

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -28,11 +28,11 @@ def _constant(inner: Callable[..., Any], origin: Node, *args: Any, **kwargs: Any
     value, argument = inner(origin, *args, **kwargs), origin.meta.get("grapharg")
     if argument is not None and argument.pass_arg_as_tensor and not argument.is_tensor:
         # Dynamo passes a Python float this way. Have it compile again for another value.
-        journal.note(__name__)
+        compilation.note(__name__)
         guard_on_value(argument.source)
         return value
     is_constant = origin.op == "get_attr"
-    journal.note(__name__, value is not None and not is_constant)
+    compilation.note(__name__, value is not None and not is_constant)
     return value if is_constant else None
 
 

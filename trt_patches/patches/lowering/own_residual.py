@@ -7,29 +7,26 @@ compiler keeps that in a kernel of its own.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.emit import emit
 from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue
-from trt_patches.fx.nodes import is_dynamic, packet_of, value_of
-from trt_patches.patching import journal
+from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 
 PATCH = Patch(
     fault="With dynamic sizes, the first calls are wrong where a convolution's result is combined "
     "with its own input, as in `x + conv(x) * scale`.",
     fix="Combines it with a copy.",
 )
-
-aten = torch.ops.aten
 
 
 def _epilogue(node: Node) -> Iterator[Node]:
@@ -41,19 +38,14 @@ def _epilogue(node: Node) -> Iterator[Node]:
         yield node
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    gm = inner(gm, *args, **kwargs)
-    for convolution in [n for n in gm.graph.nodes if packet_of(n) in CONVOLUTIONS]:
-        x = convolution.all_input_nodes[0]
-        readers = [node for node in _epilogue(convolution) if x in node.all_input_nodes]
-        if readers and is_dynamic(value_of(x).shape):
-            journal.note(__name__)
-            with gm.graph.inserting_before(readers[0]):
-                same = emit(x, aten.neg.default, emit(x, aten.neg.default, x))
-            for reader in readers:
-                reader.replace_input_with(x, same)
-    gm.recompile()
-    return gm
+def _check(convolution: Node) -> Match | None:
+    x = convolution.all_input_nodes[0]
+    readers = [node for node in _epilogue(convolution) if x in node.all_input_nodes]
+    is_wrong = readers and is_dynamic(value_of(x).shape)
+    return Match(x, replaces=x, readers=readers) if is_wrong else None
+
+
+RULE = Rule(calls_of(CONVOLUTIONS), _check, lambda x: x.neg().neg(), Purpose.GUARD)
 
 
 def not_needed() -> str | None:
@@ -61,7 +53,7 @@ def not_needed() -> str | None:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.GUARD_LOWERED, RULE)
 
 
 class _Residual(nn.Module):

@@ -8,20 +8,18 @@ every `x[a:b] += y`.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from trt_patches import upstream
-from trt_patches.fx.families import packets
+from trt_patches.fx.families import SPLITS
 from trt_patches.fx.nodes import arguments, known_equal, packet_of, tensors_of, value_of
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 from trt_patches.upstream import aliasing
 
 PATCH = Patch(
@@ -35,7 +33,6 @@ _READS: dict[Any, Any] = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,
 }
-_SPLITS = packets("split split_with_sizes chunk")
 _OPERAND_OF_A_COPY = {aten.clone.default: 0, aten.copy.default: 1}
 
 
@@ -62,7 +59,7 @@ def _rewritten(node: Node) -> Node | None:
 def _place_of(part: Node, axis: int) -> tuple[Node, Any] | None:
     """The tensor that it is cut from along that axis, and where it starts."""
     rank = value_of(part).dim()
-    if part.target is operator.getitem and packet_of(split := part.all_input_nodes[0]) in _SPLITS:
+    if part.target is operator.getitem and packet_of(split := part.all_input_nodes[0]) in SPLITS:
         before = sum(t.shape[axis] for t in tensors_of(split)[: value_of(part.args[1])])
         return (
             (split.all_input_nodes[0], before) if arguments(split)["dim"] % rank == axis else None
@@ -90,28 +87,21 @@ def _rejoined(node: Node) -> Node | None:
     return whole if not wholes and known_equal(value_of(whole).shape[axis], length) else None
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    gm = inner(gm, *args, **kwargs)
-    finders: dict[Any, Any] = dict.fromkeys(_READS, _rewritten) | {aten.cat.default: _rejoined}
-    dropped = False
-    for node in [n for n in gm.graph.nodes if n.target in finders and tensors_of(n)]:
-        whole = finders[node.target](node)
-        if whole is None:
-            continue
-        if gm.graph.output_node() in node.users:  # it must not share memory with another tensor
-            node.target, node.args, node.kwargs = aten.clone.default, (whole,), {}
-        else:
-            node.replace_all_uses_with(whole)
-        dropped = True
-    if dropped:
-        journal.note(__name__)
-        gm.graph.eliminate_dead_code()
-        gm.recompile()
-    return gm
+def _check(node: Node) -> Match | None:
+    whole = tensors_of(node) and (_rewritten(node) if node.target in _READS else _rejoined(node))
+    return Match(whole, any(user.op == "output" for user in node.users)) if whole else None
+
+
+def _as_it_is(whole: Tensor, is_output: bool) -> Tensor:
+    """An output must not share memory with another tensor."""
+    return whole.clone() if is_output else whole
+
+
+RULE = Rule(calls_of({*_READS, aten.cat.default}), _check, _as_it_is, Purpose.GUARD)
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.GUARD_LOWERED, RULE)
 
 
 class _Rejoins(nn.Module):

@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import known_equal
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -39,7 +39,7 @@ def _read_sizes(inner: Callable[..., Any], gm: GraphModule) -> GraphModule:
                 with gm.graph.inserting_after(list(inputs)[-1]):
                     read = gm.graph.call_function(torch.ops.aten.sym_size, place)
                 node.replace_all_uses_with(read)
-                journal.note(__name__)
+                compilation.note(__name__)
     gm.recompile()
     return gm
 

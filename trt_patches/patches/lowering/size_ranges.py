@@ -18,6 +18,7 @@ from trt_patches import upstream
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Arguments, Proceed, enter
 from trt_patches.upstream import entries
 
 PATCH = Patch(
@@ -53,20 +54,19 @@ class _Trace:
             return inner(*args, **kwargs)
 
 
-def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+def _compile(proceed: Proceed, call: Arguments) -> Any:
     trace = _Trace()
     with Edits() as edits:
         edits.intercept(upstream.hook("fake_dispatch"), trace.dispatch)
         for name in _LAYING_OUT:
             edits.intercept(upstream.hook(name), trace.without_guards)
-        return inner(*args, **kwargs)
+        return proceed(call)
 
 
 def install(edits: Edits) -> None:
     for name in ("fake_dispatch", *_LAYING_OUT):
         upstream.hook(name)
-    for name in entries.DYNAMO:
-        edits.intercept(upstream.hook(name), _compile)
+    enter(edits, entries.DYNAMO, _compile)
 
 
 def _fill_tail(x: torch.Tensor) -> torch.Tensor:

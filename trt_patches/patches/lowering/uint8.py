@@ -12,14 +12,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.emit import cast, emit
-from trt_patches.fx.families import packets
+from trt_patches.fx.families import GATHERS, SPLITS, VIEWS, packets
 from trt_patches.fx.nodes import packet_of, tensors_of, value_of
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Pass, Purpose, keep_in_pytorch, rewrite, route
 
 PATCH = Patch(
     fault="Rearranging, indexing, padding or computing with uint8 tensors fails the build, splits "
@@ -29,12 +28,12 @@ PATCH = Patch(
 
 aten = torch.ops.aten
 # These only move or pick values.
-_IN_RANGE = packets(
-    "view reshape _reshape_copy permute expand repeat slice select squeeze unsqueeze clone alias "
-    "cat split split_with_sizes flip roll diagonal index index_select gather embedding where "
-    "slice_scatter select_scatter index_copy masked_scatter copy amax amin max min maximum minimum "
-    "sort topk argmax argmin abs sign relu reflection_pad1d reflection_pad2d reflection_pad3d "
-    "replication_pad1d replication_pad2d replication_pad3d pixel_shuffle pixel_unshuffle any"
+_IN_RANGE = VIEWS | SPLITS | GATHERS
+_IN_RANGE |= packets(
+    "cat diagonal where slice_scatter select_scatter index_copy masked_scatter copy amax amin max "
+    "min maximum minimum sort topk argmax argmin abs sign relu any pixel_shuffle pixel_unshuffle "
+    "reflection_pad1d reflection_pad2d reflection_pad3d "
+    "replication_pad1d replication_pad2d replication_pad3d"
 )
 _WRAPPING = packets(
     "constant_pad_nd index_put scatter scatter_add sum prod cumsum full floor_divide"
@@ -121,18 +120,14 @@ def _is_known(node: Node) -> bool:
     return known or packet in (aten._to_copy, operator.getitem)
 
 
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _widen(gm: GraphModule) -> bool:
     calls = (node for node in gm.graph.nodes if node.op == "call_function")
     nodes = [n for n in calls if _has_bytes((n, n.args)) and tensors_of(n) and _is_known(n)]
     widening = _Widening()
     for node in nodes:
         with gm.graph.inserting_before(node):
             widening.rewrite(node)
-    if nodes:
-        journal.note(__name__)
-        gm.graph.eliminate_dead_code()
-        gm.recompile()
-    return inner(gm, *args, **kwargs)
+    return bool(nodes)
 
 
 def _computes_in_bytes(node: Node, settings: Any) -> str | None:
@@ -151,7 +146,7 @@ def _refused_by_stock(inner: Callable[..., bool], node: Node) -> bool:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.REPRESENT, Pass(_widen, Purpose.SPEED))
     keep_in_pytorch(edits, _computes_in_bytes)
     if upstream.has("makes_uint8"):
         edits.intercept(upstream.hook("makes_uint8"), _refused_by_stock)

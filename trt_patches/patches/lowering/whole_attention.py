@@ -15,7 +15,7 @@ from trt_patches.network import HALVES
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
 
 PATCH = Patch(
     fault="Half-precision attention, once traced to one of PyTorch's kernels, can give an "

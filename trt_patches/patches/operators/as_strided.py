@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Node
 
-from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.register import Call, register
 from trt_patches.errors import PatchError
-from trt_patches.fx.emit import emit, reshaped
 from trt_patches.fx.nodes import arguments, describe, is_dynamic, known_equal, tensors_of, value_of
 from trt_patches.network import Size, Tensor, iota, position_type, scalar, take
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import (
+    Match,
+    Purpose,
+    Rule,
+    calls_of,
+    keep_in_pytorch,
+    leave_to_pytorch,
+    rewrite,
+    route,
+)
 from trt_patches.upstream.pytorch import hint_of
 
 PATCH = Patch(
@@ -28,7 +35,7 @@ PATCH = Patch(
 )
 
 
-_A_VIEW = "trt_patches_view"  # in a node's meta: it must stay one
+_NEEDS_MEMORY = "as_strided reads the memory around a view, which an engine does not have"
 
 
 def as_strided(
@@ -65,30 +72,30 @@ def _fills_its_memory(x: torch.Tensor) -> bool:
     return known_equal(x.storage_offset(), 0)
 
 
-def _on_whole_tensors(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _check(node: Node) -> Match | None:
     """The strides count in the memory behind a view, of which an engine has only the view."""
-    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.aten.as_strided.default):
-        given = arguments(node)
-        whole = view = given["self"]
-        while getattr(whole.target, "is_view", False):
-            whole = whole.args[0]
-        offset = given["storage_offset"]
-        offset = value_of(view).storage_offset() if offset is None else offset
-        if _fills_its_memory(value_of(view)):
-            whole = view
-        elif is_dynamic(offset):
-            _keep_views(view, whole)
-            continue
-        with gm.graph.inserting_before(node):
-            memory = _memory_of(whole) if _fills_its_memory(value_of(whole)) else whole
-        offset = offset if isinstance(offset, Node) else int(offset)
-        node.args, node.kwargs = (memory, given["size"], given["stride"], offset), {}
-    return inner(gm, *args, **kwargs)
+    given = arguments(node)
+    whole = view = given["self"]
+    while getattr(whole.target, "is_view", False):
+        whole = whole.args[0]
+    offset = given["storage_offset"]
+    offset = value_of(view).storage_offset() if offset is None else offset
+    if _fills_its_memory(value_of(view)):
+        whole = view
+    elif is_dynamic(offset):
+        _keep_views(view, whole)
+        return None
+    offset = offset if isinstance(offset, Node) else int(offset)
+    return Match(whole, given["size"], given["stride"], offset)
 
 
-def _memory_of(x: Node) -> Node:
-    """As a vector, so that no later pass or split changes it by changing a layout."""
-    return reshaped(emit(x, torch.ops.aten.permute.default, x, _memory_order(value_of(x))), -1)
+def _on_the_whole(x: torch.Tensor, size: Any, stride: Any, offset: Any) -> torch.Tensor:
+    """The memory becomes a vector, so that no later pass changes it by changing a layout."""
+    memory = x.permute(_memory_order(x)).reshape(-1) if _fills_its_memory(x) else x
+    return memory.as_strided(size, stride, offset)
+
+
+RULE = Rule(calls_of({torch.ops.aten.as_strided.default}), _check, _on_the_whole, Purpose.REQUIRED)
 
 
 def _keep_views(view: Node, whole: Node) -> None:
@@ -101,21 +108,19 @@ def _keep_views(view: Node, whole: Node) -> None:
             "permuted tensor. Call it on the whole tensor"
         )
     while view is not whole:
-        view.meta[_A_VIEW] = True
+        leave_to_pytorch([view], _NEEDS_MEMORY)
         view = view.all_input_nodes[0]
 
 
 def _needs_real_memory(node: Node, settings: Any) -> str | None:
     is_ours = node.target is torch.ops.aten.as_strided.default and tensors_of(node.args[0])
-    if _A_VIEW in node.meta or (is_ours and not _fills_its_memory(value_of(node.args[0]))):
-        return "as_strided reads the memory around a view, which an engine does not have"
-    return None
+    return _NEEDS_MEMORY if is_ours and not _fills_its_memory(value_of(node.args[0])) else None
 
 
 def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.as_strided.default, as_strided, takes=_is_dense)
     keep_in_pytorch(edits, _needs_real_memory)
-    edits.intercept(upstream.hook("post_lowering"), _on_whole_tensors)
+    rewrite(edits, route.NORMALIZE, RULE)
 
 
 def cases() -> list[Case]:

@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.static import with_static_sizes
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import packet_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, batch_and_length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import interpreter
+from trt_patches.pipeline import Convert, adapt
 
 PATCH = Patch(
     fault="With dynamic sizes, attention fails the build if a size of the query, key or value was "
@@ -27,18 +26,14 @@ PATCH = Patch(
 )
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
-    if packet_of(node) in ATTENTION:
-        known = list(map(with_static_sizes, ("query", "key", "value"), args, node.args))
-        journal.note(__name__, any(map(operator.is_not, known, args)))
-        args = (*known, *args[3:])
-    return inner(owner, target, args, kwargs)
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    known = list(map(with_static_sizes, ("query", "key", "value"), args, node.args))
+    compilation.note(__name__, any(map(operator.is_not, known, args)))
+    return convert((*known, *args[3:]))
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, lambda node: packet_of(node) in ATTENTION, _adapt)
 
 
 def _infer_heads(ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

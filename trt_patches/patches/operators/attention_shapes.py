@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,17 +10,15 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
-from trt_patches.conversion.fallback import keep_in_pytorch
-from trt_patches.fx.families import ATTENTION, packets
+from trt_patches.fx.families import ATTENTION, VIEWS
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of, value_of
 from trt_patches.network import HALVES
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import interpreter
+from trt_patches.pipeline import Convert, adapt, decompose_first, keep_in_pytorch
 from trt_patches.upstream.pytorch import tree_leaves
-from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
@@ -30,8 +27,6 @@ PATCH = Patch(
     fix="Gives it four axes, spells those two out as products, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
-
-_VIEWS = packets("view _reshape_copy permute expand slice select squeeze unsqueeze clone")
 
 
 def _with_four_axes(
@@ -66,20 +61,21 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
     return None if alike else "its values are not as wide as its keys"
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
-    if not can_be_spelled_out(node) or not (_shares_its_query(node) or _has_a_fixed_key(node)):
-        return inner(owner, target, args, kwargs)
-    journal.note(__name__)
+def _trips_the_layer(node: Node) -> bool:
+    return can_be_spelled_out(node) and (_shares_its_query(node) or _has_a_fixed_key(node))
+
+
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    compilation.note(__name__)
     return spelled_out(args, kwargs, summed_in_float32)
 
 
 def _has_a_fixed_key(node: Node) -> bool:
     source: Any = node.args[1]
-    while packet_of(source) in _VIEWS and len(source.all_input_nodes) == 1:
+    while packet_of(source) in VIEWS and len(source.all_input_nodes) == 1:
         source = source.args[0]
     is_half = tensors_of(node.args[1])[0].dtype in HALVES
-    return is_half and source.op == "get_attr" and upstream.tensorrt_at_least("11.2")
+    return is_half and source.op == "get_attr" and upstream.does("folding of constant keys")
 
 
 def _shares_its_query(node: Node) -> bool:
@@ -92,7 +88,7 @@ def _shares_its_query(node: Node) -> bool:
 
 def _is_same_view(a: Any, b: Any) -> bool:
     """TensorRT merges views that are alike before it builds."""
-    if a is b or packet_of(a) not in _VIEWS or a.target != b.target:
+    if a is b or packet_of(a) not in VIEWS or a.target != b.target:
         return a is b
     options = (tree_leaves(value_of(view.args[1:])) for view in (a, b))
     return known_equal(*options) and _is_same_view(a.args[0], b.args[0])
@@ -101,9 +97,8 @@ def _is_same_view(a: Any, b: Any) -> bool:
 def install(edits: Edits) -> None:
     decompose_first(edits, {torch.ops.aten.scaled_dot_product_attention.default: _with_four_axes})
     keep_in_pytorch(edits, _beyond_the_layer)
-    if upstream.is_rtx() or not upstream.at_least("2.15"):  # which spells some out itself
-        interpreter.observe(edits)
-        edits.intercept(upstream.hook("interpreter").call_function, _call)
+    if upstream.is_rtx() or not upstream.does("its own fallback for attention"):
+        adapt(edits, _trips_the_layer, _adapt)
 
 
 def cases() -> list[Case]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorrt as trt
@@ -13,10 +12,11 @@ from torch.fx import Node
 from trt_patches import upstream
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import known_equal, packet_of, tensors_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
@@ -37,24 +37,21 @@ def _is_aligned_at_the_start(node: Node) -> bool:
     return len(lengths) < 2 or not known_equal(*lengths)
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    if not _is_aligned_at_the_start(interpreter.current_node()):
-        return inner(owner, target, args, kwargs)
-    net = owner.ctx.net
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    net = interpreter.current().ctx.net
     first = net.num_layers
-    result = inner(owner, target, args, kwargs)
+    result = convert(args)
     for layer in map(net.get_layer, range(first, net.num_layers)):
         if layer.type == trt.LayerType.ATTENTION_OUTPUT:
             layer.__class__ = trt.IAttentionOutputLayer  # the network gives only the base class
             if layer.attention.causal_kind == trt.CausalMaskKind.LOWER_RIGHT:
-                journal.note(__name__)
+                compilation.note(__name__)
                 layer.attention.causal_kind = trt.CausalMaskKind.UPPER_LEFT
     return result
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, _is_aligned_at_the_start, _adapt)
 
 
 def cases() -> list[Case]:
@@ -64,6 +61,6 @@ def cases() -> list[Case]:
             lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True),
             [(torch.randn(2, 4, 3, 32).half(), torch.randn(2, 4, 8, 32).half())],
             options={"use_fp32_acc": False},  # or there is no attention layer
-            may_fall_back=not upstream.at_least("2.12"),
+            may_fall_back=not upstream.does("attention with fewer queries than keys"),
         )
     ]

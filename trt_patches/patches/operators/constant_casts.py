@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -33,7 +33,7 @@ def _cast(
     **kwargs: Any,
 ) -> Any:
     if not isinstance(input_val, trt.ITensor):
-        journal.note(__name__)
+        compilation.note(__name__)
         input_val = upstream.hook("constant")(ctx, input_val, f"{name}_uncast")
     return inner(ctx, input_val, dtype, name, *args, **kwargs)
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import packets
+from trt_patches.fx.families import MATRIX_PRODUCTS, REARRANGEMENTS
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, value_of
 from trt_patches.network import Tensor, same
 from trt_patches.patching.case import Case
@@ -26,7 +26,6 @@ PATCH = Patch(
 )
 
 _KEPT = "trt_patches_kept"  # in a permutation's meta
-_VIEWS = packets("view reshape _reshape_copy unsqueeze squeeze permute")
 
 
 def permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
@@ -38,9 +37,9 @@ def permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
 
 
 def _views_a_product(node: Node) -> bool:
-    if packet_of(node) in _VIEWS:
+    if packet_of(node) in REARRANGEMENTS:
         return _views_a_product(node.all_input_nodes[0])
-    return packet_of(node) in packets("bmm mm matmul linear")
+    return packet_of(node) in MATRIX_PRODUCTS
 
 
 def _has_a_filler(node: Node) -> bool:
@@ -57,7 +56,11 @@ def _split_heads(inner: Callable[..., Node], *args: Any) -> Node:
 
 
 def not_needed() -> str | None:
-    return None if upstream.tensorrt_at_least("11.0") else "this TensorRT reads them right"
+    return (
+        None
+        if upstream.does("transposed storage of products")
+        else "this TensorRT reads them right"
+    )
 
 
 def install(edits: Edits) -> None:

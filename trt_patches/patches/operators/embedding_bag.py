@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
-from trt_patches import upstream
-from trt_patches.conversion.fallback import may_choose
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
@@ -20,6 +17,8 @@ from trt_patches.network import Tensor, accumulator, concat, full, iota, take, w
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Pass, Purpose, calls_of, rewrite, route
+from trt_patches.pipeline.placement import may_choose
 
 PATCH = Patch(
     fault="`padding_idx` is ignored, which is silently wrong. With frozen weights it runs in "
@@ -91,26 +90,21 @@ def _declines(node: Node, settings: Any) -> str | None:
     return None
 
 
-def _mark_even_bags(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _mark_even_bags(gm: GraphModule) -> None:
     """A matrix of indices gets offsets that count in steps. Later they are folded or split off."""
-    for target in _TARGETS:
-        for node in gm.graph.find_nodes(op="call_function", target=target):
-            given = arguments(node)
-            offsets = given["offsets"]
-            if offsets.target is torch.ops.aten.arange.start_step:
-                start, end, step = value_of(
-                    [arguments(offsets)[k] for k in ("start", "end", "step")]
-                )
-                count = value_of(given["indices"]).shape[0]
-                is_even = known_equal((start, end, count % step), (0, count, 0))
-                node.meta[_EVEN] = is_even and not given["include_last_offset"]
-    return inner(gm, *args, **kwargs)
+    for node in calls_of(_TARGETS)(gm.graph):
+        given = arguments(node)
+        if given["offsets"].target is torch.ops.aten.arange.start_step:
+            start, end, step, *_ = value_of([*arguments(given["offsets"]).values()])
+            count = value_of(given["indices"]).shape[0]
+            is_even = known_equal((start, end, count % step), (0, count, 0))
+            node.meta[_EVEN] = is_even and not given["include_last_offset"]
 
 
 def install(edits: Edits) -> None:
     for target in _TARGETS:
         register(edits, target, embedding_bag, _declines)
-    edits.intercept(upstream.hook("post_lowering"), _mark_even_bags)
+    rewrite(edits, route.SPEED_UP, Pass(_mark_even_bags, Purpose.SPEED))
 
 
 def cases() -> list[Case]:

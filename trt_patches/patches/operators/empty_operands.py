@@ -12,7 +12,7 @@ from trt_patches import upstream
 from trt_patches.conversion.register import Call, current_net, register
 from trt_patches.fx.nodes import known_equal, tensors_of
 from trt_patches.network import Tensor, wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -30,7 +30,7 @@ def _broadcast(
     """The stock code takes the greater size, which is wrong for 0 and 1. The layer manages."""
     if not any(0 in tuple(raw.shape) for raw in pair):
         return inner(ctx, target, ir, name, *pair)
-    journal.note(__name__)
+    compilation.note(__name__)
     net = current_net(name)
     rank = max(len(raw.shape) for raw in pair)
     return tuple(wrap(net, raw).with_rank(rank).raw for raw in pair)
@@ -42,7 +42,7 @@ def _prepend_ones(
     """In the stock reshape, a size of 0 stands for the input's size at that place."""
     if 0 not in tuple(tensor.shape):
         return inner(ctx, tensor, name, num_prepend_ones)
-    journal.note(__name__)
+    compilation.note(__name__)
     empty = wrap(current_net(name), tensor)
     return empty.with_rank(empty.rank + num_prepend_ones).raw
 

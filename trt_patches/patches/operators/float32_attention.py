@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.attention import can_be_spelled_out, spelled_out
 from trt_patches.conversion.tf32 import exact_product, must_avoid_tf32
 from trt_patches.fx.nodes import tensors_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
@@ -26,18 +26,18 @@ PATCH = Patch(
 )
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
+def _is_float32(node: Node) -> bool:
     is_ours = can_be_spelled_out(node) and tensors_of(node)[0].dtype == torch.float32
-    if not (is_ours and must_avoid_tf32(interpreter.current().compilation_settings)):
-        return inner(owner, target, args, kwargs)
-    journal.note(__name__)
+    return is_ours and must_avoid_tf32(interpreter.current().compilation_settings)
+
+
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    compilation.note(__name__)
     return spelled_out(args, kwargs, exact_product)
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, _is_float32, _adapt)
 
 
 def _is_near(case: Case, compile: Compile) -> str | None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import tensorrt as trt
@@ -15,10 +14,11 @@ from trt_patches.conversion.register import current_net
 from trt_patches.conversion.tf32 import must_avoid_tf32, parts_of, parts_of_weights
 from trt_patches.fx.nodes import arguments, known_equal, tensors_of, value_of
 from trt_patches.network import concat, wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
@@ -67,19 +67,22 @@ def _is_summed(node: Node, left: _Factor) -> bool:
     return not known_equal(value_of(node.args[left.place]).shape[left.axis], left.groups)
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
+def _is_float32(node: Node) -> bool:
     is_wide = [tensor.dtype for tensor in tensors_of(node)] == [torch.float32]
-    factors = _factors(node) if is_wide and tensors_of(node.args) else None
-    if not factors or not must_avoid_tf32(interpreter.current().compilation_settings):
-        return inner(owner, target, args, kwargs)
+    settings = interpreter.current().compilation_settings
+    return is_wide and bool(tensors_of(node.args)) and must_avoid_tf32(settings)
+
+
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    if not (factors := _factors(node)):
+        return convert(args)
     are_plain = all(args[factor.place].dtype in (trt.float32, torch.float32) for factor in factors)
     if are_plain and _is_summed(node, factors[0]):
-        journal.note(__name__)
+        compilation.note(__name__)
         args = list(args)
         for factor in factors:
             args[factor.place] = _tripled(args[factor.place], factor, factor is factors[0])
-    return inner(owner, target, tuple(args), kwargs)
+    return convert(args)
 
 
 def not_needed() -> str | None:
@@ -87,8 +90,7 @@ def not_needed() -> str | None:
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, _is_float32, _adapt)
 
 
 def _is_near(case: Case, compile: Compile) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import tensorrt as trt
@@ -16,12 +15,12 @@ from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, su
 from trt_patches.conversion.widening import in_float32
 from trt_patches.fx.families import multiplies_matrices
 from trt_patches.fx.nodes import arguments, known_equal, tensors_of, value_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, Pass, Purpose, adapt, rewrite, route, set_defaults
 from trt_patches.upstream import entries, interpreter
-from trt_patches.upstream.calls import lowering_settings, with_default
 
 PATCH = Patch(
     fault="Float16 matrix products, convolutions and attention add up in float16, for two to "
@@ -30,7 +29,6 @@ PATCH = Patch(
     "also covers convolutions of over 512 terms, and on 1.6 attention.",
 )
 
-Inner = Callable[..., Any]
 aten = torch.ops.aten
 # It counts as False until lowering is over, which would widen all of a decomposed attention.
 _UNSAID = {"use_fp32_acc": None}
@@ -38,37 +36,27 @@ _UNSAID = {"use_fp32_acc": None}
 _MOST_HALF_TERMS = 512
 
 
-def _function(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    return inner(*args, **(_UNSAID | kwargs))
-
-
-def _backend(inner: Inner, kwargs: Mapping[str, Any] | None) -> Any:
-    return inner(with_default(kwargs, _UNSAID))
-
-
-def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _choose(gm: GraphModule) -> None:
     """A cast between a dequantizer and its product would cost it the quantized kernel."""
-    gm, settings = inner(gm, *args, **kwargs), lowering_settings(args, kwargs)
-    if settings and settings.use_fp32_acc is None:
+    settings = compilation.lowering().settings
+    if settings.use_fp32_acc is None:
         settings.use_fp32_acc = not any("quantize" in str(node.target) for node in gm.graph.nodes)
         halves = (node for node in gm.graph.nodes if _is_half(node))
-        journal.note(__name__, any(multiplies_matrices(node.target) for node in halves))
-    return gm
+        compilation.note(__name__, any(multiplies_matrices(node.target) for node in halves))
 
 
 def _is_half(node: Node) -> bool:
     return [tensor.dtype for tensor in tensors_of(node)[:1]] == [torch.float16]
 
 
-def _call(inner: Inner, owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
-    if _is_half(node) and interpreter.current().compilation_settings.use_fp32_acc:
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    if interpreter.current().compilation_settings.use_fp32_acc:
         if _is_a_long_convolution(node) and args[0].dtype == trt.float16:
             # No float16 kernel adds up in float32, but TF32 holds every float16 exactly.
-            return in_float32(lambda wide: inner(owner, target, wide, kwargs), args)
+            return in_float32(convert, args)
         if upstream.fuses_float32_sums() and _loses_digits(node):
             return spelled_out(args, kwargs, summed_in_float32)
-    return inner(owner, target, args, kwargs)
+    return convert(args)
 
 
 def _is_a_long_convolution(node: Node) -> bool:
@@ -86,13 +74,10 @@ def _loses_digits(node: Node) -> bool:
 
 
 def install(edits: Edits) -> None:
-    for point in (*entries.DYNAMO, "mutable_module"):
-        edits.intercept(upstream.hook(point), _function)
-    edits.intercept(upstream.hook("backend_options"), _backend)
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    set_defaults(edits, (*entries.DYNAMO, "mutable_module", "backend_options"), _UNSAID)
+    rewrite(edits, route.FINISH_LOWERING, Pass(_choose, Purpose.REQUIRED))
     if upstream.is_rtx():  # what standard TensorRT adds up in has not been measured
-        interpreter.observe(edits)
-        edits.intercept(upstream.hook("interpreter").call_function, _call)
+        adapt(edits, _is_half, _adapt)
 
 
 def _is_as_near_as_eager(case: Case, compile: Compile) -> str | None:

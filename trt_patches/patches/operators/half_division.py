@@ -30,7 +30,7 @@ def _of_halves(node: Node) -> bool:
 
 
 def not_needed() -> str | None:
-    return "TensorRT 11.2 and later divide right" if upstream.tensorrt_at_least("11.2") else None
+    return "TensorRT 11.2 and later divide right" if upstream.does("exact fp16 division") else None
 
 
 def install(edits: Edits) -> None:

@@ -9,18 +9,17 @@ from typing import Any
 import tensorrt as trt
 import torch
 import torch.nn.functional as F
+from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import packet_of
 from trt_patches.network import constant, where, wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import interpreter
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import Convert, adapt, change_decompositions
 
 PATCH = Patch(
     fault="Float32 attention gives NaN for a query that may see no key, and the next layer spreads "
@@ -30,14 +29,11 @@ PATCH = Patch(
 )
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
-    if packet_of(node) not in ATTENTION or len(args) < 4:
-        return inner(owner, target, args, kwargs)
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
     is_wide = args[0].dtype in (trt.float32, torch.float32)
     if not is_wide or not isinstance(args[3], (trt.ITensor, torch.Tensor)):
-        return inner(owner, target, args, kwargs)
-    journal.note(__name__)
+        return convert(args)
+    compilation.note(__name__)
     net = current_net("hidden")
     mask = wrap(net, args[3]) if isinstance(args[3], trt.ITensor) else constant(net, args[3])
     mask = mask.with_rank(4)
@@ -47,7 +43,7 @@ def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs:
     else:
         blind = mask.max(3).equals(-math.inf)
         mask = where(~blind, mask, 0)
-    results = inner(owner, target, (*args[:3], mask.raw, *args[4:]), kwargs)
+    results = convert((*args[:3], mask.raw, *args[4:]))
     first, *rest = results if isinstance(results, (tuple, list)) else [results]
     first = where(~blind, wrap(net, first), 0).raw
     return (first, *rest) if rest else first
@@ -69,8 +65,7 @@ def _around(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
 
 def install(edits: Edits) -> None:
     change_decompositions(edits, {torch.ops.aten.scaled_dot_product_attention.default: _around})
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, lambda node: packet_of(node) in ATTENTION and len(node.args) > 3, _adapt)
 
 
 def cases() -> list[Case]:

@@ -10,7 +10,6 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import may_choose
 from trt_patches.conversion.indexing import (
     aligned_sizes,
     cannot_accumulate,
@@ -25,7 +24,8 @@ from trt_patches.network import MAX_RANK, Tensor
 from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
+from trt_patches.pipeline.placement import may_choose
 
 PATCH = Patch(
     fault="Broadcast values and gaps between indices give wrong values or crash; masks and "

@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import tensorrt as trt
 import torch
+from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.operands import engine_dtype
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of, tensors_of, value_of
 from trt_patches.network import HELD, wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import interpreter
+from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream.registry import converts_by_stock
 
 PATCH = Patch(
@@ -30,13 +29,17 @@ PATCH = Patch(
 _NOT_PROMOTING = packets("where masked_fill clone")
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
-    result = node.meta.get("val")
-    pointwise = torch.Tag.pointwise in getattr(target, "tags", ())
-    if not pointwise or packet_of(node) in _NOT_PROMOTING or not torch.is_tensor(result):
-        return inner(owner, target, args, kwargs)
-    dtype, net = engine_dtype(result.dtype), current_net("promote")
+def _promotes(node: Node) -> bool:
+    pointwise = torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return (
+        pointwise
+        and packet_of(node) not in _NOT_PROMOTING
+        and torch.is_tensor(node.meta.get("val"))
+    )
+
+
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    dtype, net = engine_dtype(value_of(node).dtype), current_net("promote")
 
     def promoted(source: Any, operand: Any) -> Any:
         recorded = value_of(source)
@@ -48,14 +51,13 @@ def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs:
 
     mixed = not all(tensor.is_floating_point() for tensor in tensors_of(node.args))
     if mixed and dtype.is_floating_point and dtype in HELD and converts_by_stock(node):
-        journal.note(__name__)
+        compilation.note(__name__)
         args = tuple(map(promoted, node.args, args))
-    return inner(owner, target, args, kwargs)
+    return convert(args)
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, _promotes, _adapt)
 
 
 def cases() -> list[Case]:

@@ -9,7 +9,7 @@ from trt_patches.network import Tensor, highest
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
 
 PATCH = Patch(
     fault="It is the logarithm of a softmax, which underflows: a logit 17 below the largest gives "

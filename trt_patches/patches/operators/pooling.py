@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, Node
 
 from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.reducing import keeping_nans
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.emit import emit
 from trt_patches.fx.families import CONVOLUTIONS, overloads
 from trt_patches.fx.nodes import (
     arguments,
@@ -27,12 +26,11 @@ from trt_patches.fx.nodes import (
     value_of,
 )
 from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of, decompose_first, rewrite, route
 from trt_patches.upstream.pytorch import tree_leaves
-from trt_patches.upstream.registry import decompose_first
 
 PATCH = Patch(
     fault="Adaptive pooling is wrong when the sizes do not divide, and fails when they are "
@@ -180,32 +178,31 @@ def _may_lose_nans(node: Node) -> bool:
     )
 
 
-def _put_nans_back(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Convolutions rely on the layer's speed and layout. An average over the window keeps a NaN."""
-    gm = inner(gm, *args, **kwargs)
-    convolves = any(packet_of(node) in CONVOLUTIONS for node in gm.graph.nodes)
-    for rank in (2, 3) if convolves else ():
-        largest, mean = overloads(f"max_pool{rank}d avg_pool{rank}d")
-        for node in gm.graph.find_nodes(op="call_function", target=largest):
-            x, kernel, stride, padding, dilation, ceil_mode = arguments(node).values()
-            is_plain = set(tree_leaves(dilation)) == {1} and len(node.all_input_nodes) == 1
-            if is_plain and makes_floats(x) and _suits_the_layer(rank, node):
-                journal.note(__name__)
-                _add_nans(node, mean, x, kernel, stride or kernel, padding, ceil_mode)
-                gm.recompile()
-    return gm
+def _max_pools_beside_convolutions(graph: Graph) -> list[Node]:
+    """Convolutions rely on the pooling layer's speed and layout, so those keep the layer."""
+    return calls_of(CONVOLUTIONS)(graph) and calls_of(overloads("max_pool2d max_pool3d"))(graph)
 
 
-def _add_nans(node: Node, mean: Any, x: Node, *window: Any) -> None:
-    """Without a ReLU before it, the average of both infinities would be a NaN too."""
-    aten, users = torch.ops.aten, list(node.users)
-    with node.graph.inserting_before(node.next):
-        positive = x if x.target is aten.relu.default else emit(x, aten.relu.default, x)
-        negative = emit(node, aten.neg.default, emit(node, mean, positive, *window))
-        result = emit(node, aten.add.Tensor, node, emit(node, aten.relu.default, negative))
+def _check(node: Node) -> Match | None:
+    x, kernel, stride, padding, dilation, ceil_mode = arguments(node).values()
+    rank = 2 if packet_of(node) is torch.ops.aten.max_pool2d else 3
+    is_plain = set(tree_leaves(dilation)) == {1} and len(node.all_input_nodes) == 1
+    if not (is_plain and makes_floats(x) and _suits_the_layer(rank, node)):
+        return None
     node.meta[_NANS_PUT_BACK] = True
-    for user in users:
-        user.replace_input_with(node, result)
+    is_rectified = x.target is torch.ops.aten.relu.default
+    return Match(node, x, is_rectified, (kernel, stride or kernel, padding, ceil_mode))
+
+
+def _with_nans(
+    pooled: torch.Tensor, x: torch.Tensor, is_rectified: bool, window: Any
+) -> torch.Tensor:
+    """An average keeps a NaN. Without a ReLU before it, that of both infinities is one too."""
+    average = F.avg_pool2d if x.dim() == 4 else F.avg_pool3d
+    return pooled + average(x if is_rectified else x.relu(), *window).neg().relu()
+
+
+RULE = Rule(_max_pools_beside_convolutions, _check, _with_nans, Purpose.GUARD)
 
 
 def _max_suits_the_layer(rank: int, node: Node) -> bool:
@@ -256,7 +253,7 @@ def _declines(rank: int, node: Node, settings: Any) -> str | None:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _put_nans_back)
+    rewrite(edits, route.GUARD_LOWERED, RULE)
     for rank in (2, 3):
         largest, mean, adaptive, adaptive_max = overloads(
             f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"

@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="`randperm` gives the same order at every call, and `rand` and `randn` fail the build "

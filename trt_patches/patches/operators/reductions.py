@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.limits import unrankable
 from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
@@ -20,6 +19,7 @@ from trt_patches.network import Tensor, accumulator, iota, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="Reductions of integers pass through float32 or int32, those of booleans and scalars "

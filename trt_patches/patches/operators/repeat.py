@@ -11,7 +11,7 @@ from trt_patches.network import Size, Tensor, product, same
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
 
 PATCH = Patch(
     fault="Dynamic repeat counts crash, and through 2.13 so do more than four axes.",

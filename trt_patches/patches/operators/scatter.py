@@ -33,8 +33,8 @@ from trt_patches.network.duplicates import MAX_KEYS
 from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import change_decompositions
 from trt_patches.upstream import aliasing
-from trt_patches.upstream.registry import change_decompositions
 
 PATCH = Patch(
     fault="Slice, select, masked and scalar assignment fail with dynamic sizes or steps, and "

@@ -11,7 +11,7 @@ from trt_patches.fx.nodes import is_dynamic
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.registry import change_decompositions
+from trt_patches.pipeline import change_decompositions
 
 PATCH = Patch(
     fault="`mean` is rounded to whole numbers, and scalars, `include_self=False` and an index "

@@ -11,15 +11,15 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import bounds, is_dynamic, is_size_arithmetic, value_of
 from trt_patches.network import Dim, Size, Tensor, full, product
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 from trt_patches.upstream.pytorch import schema_of
 
 PATCH = Patch(
@@ -107,7 +107,7 @@ def _floats_as_scalars(inner: Callable[..., Any], part: GraphModule, *a: Any, **
     """They are declared with one axis, but the runtimes pass them with none."""
     inputs = inner(part, *a, **kw)
     floats = {node.name for node in part.graph.find_nodes(op="placeholder") if _is_float(node)}
-    journal.note(__name__, floats)
+    compilation.note(__name__, floats)
     return [
         type(spec)(shape=(), dtype=spec.dtype, name=spec.name) if spec.name in floats else spec
         for spec in inputs
@@ -121,7 +121,7 @@ def install(edits: Edits) -> None:
     register(edits, operator.mod, modulo, takes=_is_negative_modulo)
     register(edits, operator.pow, power, takes=_is_whole_power)
     register(edits, torch.ops.aten.full.default, filled, takes=_fill_is_beyond_stock)
-    if not upstream.at_least("2.15"):
+    if not upstream.does("floats as engine inputs"):
         edits.intercept(upstream.hook("engine_inputs"), _floats_as_scalars)
 
 

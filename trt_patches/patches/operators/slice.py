@@ -58,7 +58,7 @@ def _keep_bounds(inner: Callable[..., Any], graph: Any, *args: Any) -> Any:
 
 def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.slice.Tensor, slice_, any_volume=True)
-    if not upstream.at_least("2.15"):
+    if not upstream.does("select at a dynamic position"):
         register(edits, torch.ops.aten.select.int, select, takes=_at_a_size)
     if upstream.has("rewrite_negative_bounds"):
         edits.intercept(upstream.hook("rewrite_negative_bounds"), _keep_bounds)

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.static import with_static_sizes
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import interpreter
+from trt_patches.pipeline import Convert, adapt
 
 PATCH = Patch(
     fault="A size that is static, but was written as -1 beside dynamic ones, makes convolution, "
@@ -33,18 +32,14 @@ _NEEDY = packets(
 )
 
 
-def _call(inner: Callable[..., Any], owner: Any, target: Any, args: Any, kwargs: Any) -> Any:
-    node = interpreter.current_node()
-    if packet_of(node) in _NEEDY:
-        known = with_static_sizes("static", args[0], node.args[0])
-        journal.note(__name__, known is not args[0])
-        args = (known, *args[1:])
-    return inner(owner, target, args, kwargs)
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    known = with_static_sizes("static", args[0], node.args[0])
+    compilation.note(__name__, known is not args[0])
+    return convert((known, *args[1:]))
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
-    edits.intercept(upstream.hook("interpreter").call_function, _call)
+    adapt(edits, lambda node: packet_of(node) in _NEEDY, _adapt)
 
 
 def _tokens_as_an_image(ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

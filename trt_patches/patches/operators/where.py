@@ -11,10 +11,11 @@ from trt_patches import upstream
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.nodes import packet_of
 from trt_patches.network import wrap
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import observe
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
@@ -32,14 +33,14 @@ def _promote(inner: Callable[..., Any], ctx: Any, lhs: Any, rhs: Any, name: str)
         net = current_net("promote")
         a, b = wrap(net, lhs), wrap(net, rhs)
         if a.is_held and b.is_held and _NARROWED & {a.dtype, b.dtype}:
-            journal.note(__name__)
+            compilation.note(__name__)
             dtype = torch.promote_types(a.dtype, b.dtype)
             return a.cast(dtype).raw, b.cast(dtype).raw
     return inner(ctx, lhs, rhs, name)
 
 
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
+    observe(edits)
     edits.intercept(upstream.hook("promote_choices"), _promote)
 
 

@@ -15,6 +15,7 @@ from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around
 from trt_patches.upstream import cudagraphs
 from trt_patches.upstream.compiled import is_engine
 from trt_patches.upstream.pytorch import replace_call, replaced_call
@@ -61,7 +62,7 @@ def _leave(inner: Inner, manager: Any, *args: Any) -> Any:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("cuda_graph_module"), _enter)
+    around(edits, "cuda_graph_module", _enter)
     edits.intercept(upstream.hook("leave_cuda_graphs"), _leave)
 
 

@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.errors import ConversionError, warn
-from trt_patches.fx.nodes import describe, named_in
+from trt_patches.fx.nodes import describe
 from trt_patches.mending.partition import Partition
 from trt_patches.mending.policy import must_raise
-from trt_patches.mending.search import first_failing
+from trt_patches.mending.search import first_failing, named_in
 from trt_patches.mending.splice import Split, splice
-from trt_patches.patching import journal
-from trt_patches.patching.context import bound_to
+from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream import interpreter
+from trt_patches.pipeline import around, enter, keep_in_pytorch, leave_to_pytorch, observe, route
 from trt_patches.upstream.compiled import could_not_start
 
 from . import detection
@@ -34,7 +31,6 @@ PATCH = Patch(
 )
 
 Inner = Callable[..., Any]
-_FAILED = "trt_patches_failed"  # in a node's meta: the cause
 _MOST_SEARCHES = 8  # beyond that, the fault is hardly one node's
 _MOST_SHOWN = 5
 
@@ -45,16 +41,13 @@ class _Compile:
     searches: int = 0
 
 
-_current: ContextVar[_Compile | None] = ContextVar("compile", default=None)
-
-
 def _compile(inner: Inner, *args: Any, **kwargs: Any) -> Any:
-    outer = _current.get()
+    outer = compilation.held(_Compile)
     state = outer or _Compile()
-    with bound_to(_current, state):
+    with compilation.holding(state):
         compiled = inner(*args, **kwargs)
     if state.causes:
-        journal.note(__name__)
+        compilation.note(__name__)
         splice(compiled)
         if outer is None:
             warn(_report(state.causes))
@@ -74,7 +67,10 @@ def _report(causes: Mapping[Node, str]) -> str:
 
 
 def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **rest: Any) -> Any:
-    state, partition = _current.get(), Partition(module, inputs, settings, rest.get("engine_cache"))
+    state, partition = (
+        compilation.held(_Compile),
+        Partition(module, inputs, settings, rest.get("engine_cache")),
+    )
     spare = state and partition.copy()  # a build that succeeds deletes the folded weights
     try:
         return inner(module, inputs, settings=settings, **rest)
@@ -86,7 +82,7 @@ def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **re
     partition = spare if spare and not causes else partition
     causes = causes or _blamed_for_a_build(state, partition, said, inner)
     for node, cause in causes.items():
-        node.meta[_FAILED] = cause
+        leave_to_pytorch([node], cause)
     state.causes |= causes
     return Split(partition.split())
 
@@ -113,18 +109,13 @@ def _blamed_for_a_build(
     return dict.fromkeys(blamed, said.partition("\n")[0][:500])
 
 
-def _has_failed(node: Node, settings: Any) -> str | None:
-    cause: str | None = node.meta.get(_FAILED)
-    return cause
-
-
 def install(edits: Edits) -> None:
     upstream.hook("unsupported")
-    interpreter.observe(edits)
-    keep_in_pytorch(edits, _has_failed)
-    edits.intercept(upstream.hook("interpreter").run_node, detection.run_node)
+    observe(edits)
+    keep_in_pytorch(edits)
+    route.CONVERT.add(edits, detection.run_node, "run_node")
     edits.intercept(upstream.hook("define_network"), detection.define_network)
-    edits.intercept(upstream.hook("interpreter").run, detection.build)
-    edits.intercept(upstream.hook("dynamo.convert"), detection.serialize)
-    edits.intercept(upstream.hook("convert_module"), _convert)
-    edits.intercept(upstream.hook("compile_module"), _compile)
+    around(edits, "build_engine", detection.build)
+    enter(edits, ["dynamo.convert"], detection.serialize)
+    around(edits, "convert_module", _convert)
+    around(edits, "compile_module", _compile)

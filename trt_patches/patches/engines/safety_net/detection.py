@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import traceback
 from collections.abc import Callable, Iterable, Mapping
-from contextvars import ContextVar
 from typing import Any
 
 import tensorrt as trt
@@ -17,15 +16,21 @@ from trt_patches.conversion.operands import engine_dtype, is_type_recorded
 from trt_patches.errors import ConversionError, PatchError, is_out_of_memory, one_line, package_of
 from trt_patches.fx.nodes import describe, is_dynamic, tensors_of
 from trt_patches.network.dtypes import FROM_TRT, TO_TRT
-from trt_patches.patching.context import bound_to
+from trt_patches.patching import compilation
+from trt_patches.pipeline import Arguments, Proceed
 from trt_patches.upstream import interpreter
 
 Inner = Callable[..., Any]
 OURS = "a bug in trt_patches: "
 _HARMLESS = "ILayer::setName"  # a layer keeps its first name
 
-_found: ContextVar[dict[Node, BaseException]] = ContextVar("found")
-_raised: ContextVar[list[Exception]] = ContextVar("raised")
+
+class _Found(dict[Node, BaseException]):
+    """The nodes of one network that could not be converted."""
+
+
+class _Raised(list[Exception]):
+    """The failed builds of one compile."""
 
 
 class _Mismatch(RuntimeError):
@@ -86,16 +91,16 @@ def build(inner: Inner, owner: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(error, ConversionError):
             failure = ConversionError(f"the engine could not be built: {one_line(error)}")
             failure.__cause__ = error
-    _raised.get([]).append(failure)
+    if (raised := compilation.held(_Raised)) is not None:
+        raised.append(failure)
     raise failure
 
 
-def serialize(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+def serialize(proceed: Proceed, call: Arguments) -> Any:
     """This entry point hides the error behind one of its own."""
-    raised: list[Exception] = []
-    with bound_to(_raised, raised):
+    with compilation.holding(raised := _Raised()):
         try:
-            return inner(*args, **kwargs)
+            return proceed(call)
         except Exception:
             if not raised:
                 raise
@@ -103,8 +108,7 @@ def serialize(inner: Inner, *args: Any, **kwargs: Any) -> Any:
 
 
 def define_network(inner: Inner, owner: Any) -> Any:
-    found: dict[Node, BaseException] = {}
-    with bound_to(_found, found):
+    with compilation.holding(found := _Found()):
         try:
             inner(owner)
         except Exception as error:
@@ -120,7 +124,7 @@ def define_network(inner: Inner, owner: Any) -> Any:
 
 def run_node(inner: Inner, owner: Any, node: Node) -> Any:
     """Goes on past a failure where it can, so that one pass finds them all."""
-    found = _found.get(None)
+    found = compilation.held(_Found)
     if found is None or node.op != "call_function":
         return inner(owner, node)
     try:

@@ -4,33 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, GraphModule
 
-from trt_patches import upstream
-from trt_patches.conversion.fallback import keep_in_pytorch
 from trt_patches.errors import LOG, VerificationError, warn
 from trt_patches.fx.marks import RECORD
 from trt_patches.fx.nodes import value_of
 from trt_patches.mending.partition import Partition
-from trt_patches.mending.policy import unchecked
-from trt_patches.patching import journal
-from trt_patches.patching.context import bound_to
+from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Arguments, Proceed, around, enter, keep_in_pytorch, observe
 from trt_patches.reference.data import Data
 from trt_patches.upstream import compiled as stock
-from trt_patches.upstream import entries, interpreter
+from trt_patches.upstream import entries
 from trt_patches.upstream.calls import by_name
 from trt_patches.upstream.partitioning import hold_folded_weights_on_cpu
 from trt_patches.upstream.pytorch import real_tensors, without_function_modes
 
 from . import examples, report
 from .calls import calls_for, traced_spans
-from .checker import WRONG, Checker
+from .checker import Checker
 from .models import cases as cases
 
 PATCH = Patch(
@@ -42,23 +38,26 @@ PATCH = Patch(
 )
 
 Inner = Callable[..., Any]
-_current: ContextVar[Checker | None] = ContextVar("checker", default=None)
-_refusals: ContextVar[list[Exception]] = ContextVar("refusals")
+
+
+class _Refusals(list[Exception]):
+    """The errors that the stock backend would answer with the uncompiled graph."""
 
 
 def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    if _current.get():  # a partition that is split again
+    if compilation.held(Checker):  # a partition that is split again
         return inner(gm, *args, **kwargs)
     settings = by_name("compile_module", (gm, *args), kwargs)["settings"]
-    if reason := unchecked.get() or stock.why_it_cannot_run(settings) or _needs_other_ranks(gm):
+    unchecked = compilation.current().unchecked
+    if reason := unchecked or stock.why_it_cannot_run(settings) or _needs_other_ranks(gm):
         return _recorded(inner(gm, *args, **kwargs), report.record([], {"all": reason}, []))
     inputs, device = gm.graph.find_nodes(op="placeholder"), stock.device_of(settings)
-    given, checker = examples.given.get(examples.Given()), Checker()
+    given, checker = examples.given(), Checker()
     spans = given.spans or traced_spans(value_of(inputs))
     data = None
     with checker.skipped.on_error("all"), _in_eager(device):
         data = Data(inputs, given.examples(inputs), device)
-    with bound_to(_current, checker):
+    with compilation.holding(checker):
         compiled = inner(gm, *args, **kwargs)
         root = compiled if isinstance(compiled, GraphModule) else _around(compiled, len(inputs))
         engines, calls = checker.engine_calls(root), []
@@ -69,7 +68,8 @@ def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
                         calls = calls_for(root, engines, data, spans, checker.skipped)
                 checker.check(root, calls)
         except VerificationError as error:
-            _refusals.get([]).append(error)
+            if (refusals := compilation.held(_Refusals)) is not None:
+                refusals.append(error)
             raise
     checked = [str(call) for call in calls if call.label not in checker.skipped]
     record = report.record(checked, checker.skipped, checker.findings)
@@ -78,7 +78,7 @@ def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
             "self_check could not try every engine: %s", "; ".join(checker.skipped.values())
         )
     if checker.findings:
-        journal.note(__name__)
+        compilation.note(__name__)
         warn(report.warning(checker.findings))
     del calls, engines, checker
     torch.cuda.empty_cache()
@@ -125,7 +125,7 @@ def _in_eager(device: torch.device) -> Iterator[None]:
 
 
 def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **rest: Any) -> Any:
-    checker = _current.get()
+    checker = compilation.held(Checker)
     if checker is None:
         return inner(module, inputs, settings=settings, **rest)
     for earlier in checker.partitions.values():  # stock has freed these by now
@@ -136,27 +136,19 @@ def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **re
     return engine
 
 
-def _backend(inner: Inner, gm: GraphModule, samples: Any, *args: Any, **kwargs: Any) -> Any:
-    """The stock backend answers an error with the uncompiled graph."""
-    refusals: list[Exception] = []
-    with bound_to(examples.given, examples.of_backend(samples)), bound_to(_refusals, refusals):
-        compiled = inner(gm, samples, *args, **kwargs)
+def _backend(proceed: Proceed, call: Arguments) -> Any:
+    with compilation.holding(refusals := _Refusals()):
+        compiled = proceed(call)
     if refusals:
         raise refusals[0]
     return compiled
 
 
-def _was_wrong(node: Node, settings: Any) -> str | None:
-    reason: str | None = node.meta.get(WRONG)
-    return reason
-
-
 def install(edits: Edits) -> None:
-    interpreter.observe(edits)
+    observe(edits)
     entries.keep_source_lines(edits)
-    keep_in_pytorch(edits, _was_wrong)
-    edits.intercept(upstream.hook("compile"), examples.compile_model)
-    edits.intercept(upstream.hook("dynamo.compile"), examples.compile_program)
-    edits.intercept(upstream.hook("backend"), _backend)
-    edits.intercept(upstream.hook("compile_module"), _compile)
-    edits.intercept(upstream.hook("convert_module"), _convert)
+    keep_in_pytorch(edits)
+    enter(edits, ["compile", "dynamo.compile"])
+    enter(edits, ["backend"], _backend)
+    around(edits, "compile_module", _compile)
+    around(edits, "convert_module", _convert)

@@ -13,14 +13,13 @@ from trt_patches.errors import VerificationError
 from trt_patches.mending.partition import Partition
 from trt_patches.mending.policy import must_raise
 from trt_patches.mending.splice import Split, splice
+from trt_patches.pipeline import leave_to_pytorch
 from trt_patches.reference.indices import Guard
 from trt_patches.reference.replay import Replay
 
 from . import report
 from .blame import Blame, Finding
 from .trial import Call, Skipped, Trial
-
-WRONG = "trt_patches_wrong"  # in a node's meta: why it runs in PyTorch
 
 
 @dataclass
@@ -76,8 +75,7 @@ class Checker:
         if must_raise(partition.settings):
             raise VerificationError(report.refusal(finding))
         self.findings.append(finding)
-        for wrong in finding.nodes:
-            wrong.meta[WRONG] = f"its engine was wrong {finding.failure}"
+        leave_to_pytorch(finding.nodes, f"its engine was wrong {finding.failure}")
         parts = partition.split()
         self.check(parts, calls)
         setattr(compiled, str(node.target), Split(parts))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,13 +11,11 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from trt_patches.fx.nodes import value_of
-from trt_patches.patching.context import bound_to
+from trt_patches.patching import compilation
 from trt_patches.reference.data import example_in
 from trt_patches.reference.sizes import Spans, spans_of
-from trt_patches.upstream.calls import by_name, inputs_of
+from trt_patches.upstream.calls import inputs_of
 from trt_patches.upstream.pytorch import is_fake, tree_leaves, user_inputs
-
-Inner = Callable[..., Any]
 
 
 @dataclass
@@ -38,20 +35,14 @@ class Given:
         return [found.get(node) for node in inputs]
 
 
-given: ContextVar[Given] = ContextVar("given")
-_top_level: ContextVar[Mapping[str, Any] | None] = ContextVar("top_level", default=None)
-
-
-def compile_model(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    with bound_to(_top_level, by_name("compile", args, kwargs)):
-        return inner(*args, **kwargs)
-
-
-def compile_program(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    call, outer = by_name("dynamo.compile", args, kwargs), _top_level.get()
-    program = call["exported_program"]
-    if not isinstance(program, ExportedProgram):
-        return inner(*args, **kwargs)
+def given() -> Given:
+    entered = compilation.current().calls
+    if backend := entered.get("backend"):  # with higher-order operators, its samples have no values
+        tensors = (x for x in backend["sample_inputs"] if isinstance(x, torch.Tensor))
+        return Given([[x] * (not is_fake(x)) for x in tensors])
+    call, outer = entered.get("dynamo.compile", {}), entered.get("compile")
+    if not isinstance(program := call.get("exported_program"), ExportedProgram):
+        return Given()
     calls = [inputs_of(outer or call)]
     # Where `torch_tensorrt.compile` has exported the model, it has made the example up.
     if program.example_inputs and (outer is None or isinstance(outer["module"], ExportedProgram)):
@@ -64,10 +55,4 @@ def compile_program(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
         for place, value in enumerate(recorded)
         if isinstance(value, torch.Tensor)
     ]
-    with bound_to(given, Given(candidates, spans_of(program.range_constraints))):
-        return inner(*args, **kwargs)
-
-
-def of_backend(samples: Sequence[Any]) -> Given:
-    """For a graph with higher-order operators, the samples have no values."""
-    return Given([[x] * (not is_fake(x)) for x in samples if isinstance(x, torch.Tensor)])
+    return Given(candidates, spans_of(program.range_constraints))

@@ -69,7 +69,7 @@ def script(part: Partition, calls: Sequence[Call], failure: Failure) -> str:
     forward = re.sub(r";  .* = None", "", graph.python_code("self").src)
     samples = (", ".join(_made_up(value, False) for value in call.inputs) for call in calls)
     inputs = graph.find_nodes(op="placeholder")
-    can_specialize = failure.kernels == SPECIALIZED and upstream.at_least("2.13")
+    can_specialize = failure.kernels == SPECIALIZED and upstream.does("runtime settings")
     return _TEMPLATE.format(
         failure=textwrap.fill(f"The engine is wrong {failure}", 96).replace("\\", "/"),
         torch=torch.__version__,

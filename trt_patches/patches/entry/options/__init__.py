@@ -14,11 +14,12 @@ from torch import Tensor
 
 from trt_patches import upstream
 from trt_patches.errors import complain, warn
-from trt_patches.patching import installed, journal
+from trt_patches.patching import compilation, installed
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Arguments, Proceed, enter
 from trt_patches.upstream import entries
-from trt_patches.upstream.calls import by_name, uses_old_frontend
+from trt_patches.upstream.calls import uses_old_frontend
 from trt_patches.upstream.pytorch import tree_map
 
 from .models import cases as cases
@@ -63,7 +64,7 @@ def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
         del options["enable_autocast"]
         complain("enable_autocast is ignored without autocast_low_precision_type", ValueError)
     check_values(options)
-    journal.note(__name__, translations)
+    compilation.note(__name__, translations)
     for old, translation in translations.items():
         warn(f"{old} is an old option or spelling: {translation.advice}")
     return options
@@ -83,11 +84,11 @@ def _ignored(name: str, value: Any, entry: entries.Entry) -> None:
         )
 
 
-def _function(point: str, inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    given = by_name(point, args, kwargs)
-    if uses_old_frontend(given):
-        return inner(*args, **kwargs)
-    deferred = point == "mutable_module"
+def _translated(point: str, proceed: Proceed, given: Arguments) -> Any:
+    if point != _BACKEND and uses_old_frontend(given):
+        return proceed(given)
+    # The mutable module compiles later, and the stock backend has acted on `debug` by now.
+    deferred = point in ("mutable_module", _BACKEND)
     if point == "compile" and given.get("ir") == "torch_compile":
         own = {
             k: given.pop(k)
@@ -98,17 +99,9 @@ def _function(point: str, inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
     else:
         options = translate(point, given)
     if deferred or not options.pop("debug", False):
-        return inner(**options)
+        return proceed(options)
     with _debug_logging():
-        return inner(**options)
-
-
-def _backend(inner: Inner, kwargs: Mapping[str, Any] | None) -> Any:
-    """The stock backend has acted on `debug` by now."""
-    flat = dict(kwargs or {})
-    nested = flat.pop("options", None) or {}
-    flat.pop("mode", None)  # torch.compile's own
-    return inner(translate(_BACKEND, {**flat, **nested}))
+        return proceed(options)
 
 
 @contextmanager
@@ -158,6 +151,5 @@ def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("example_inputs"), _nested_examples)
     edits.intercept(upstream.hook("input").from_tensor.__func__, _any_strides)
     edits.intercept(upstream.hook("input_dims"), _nested_dims)
-    for point in entries.FUNCTIONS:
-        edits.intercept(upstream.hook(point), functools.partial(_function, point))
-    edits.intercept(upstream.hook(_BACKEND), _backend)
+    for point in (*entries.FUNCTIONS, _BACKEND):
+        enter(edits, [point], functools.partial(_translated, point))

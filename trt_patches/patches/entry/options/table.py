@@ -11,11 +11,11 @@ import torch
 
 from trt_patches import upstream
 from trt_patches.errors import complain
-from trt_patches.fx.spelling import operator_names, resolve
 from trt_patches.patching import installed
 from trt_patches.patching.values import flag, precisions, several
 from trt_patches.upstream.entries import Entry, has_weak_typing, serves_quantized
 from trt_patches.upstream.pytorch import OpOverload
+from trt_patches.upstream.spelling import operator_names, resolve
 
 ANNOUNCED = "announced"  # debug=True, handed on to a later compile that need not warn again
 NO_REFIT = ""  # refit=False, likewise; it overrules what the mutable module adds to that compile
@@ -117,7 +117,7 @@ def _debug(name: str, value: Any, request: Request) -> Translation | None:
 
 
 def _python_runtime(name: str, value: Any, request: Request) -> Translation | None:
-    if not upstream.at_least("2.13"):
+    if not upstream.does("automatic choice of runtime"):
         return None
     return Translation("leave it out, since the runtime is chosen automatically")
 

@@ -5,19 +5,18 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Mapping
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from trt_patches import upstream
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
-from trt_patches.patching.context import bound_to
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.calls import by_name, inputs_of, is_torchscript
+from trt_patches.pipeline import Arguments, Proceed, enter
+from trt_patches.upstream.calls import inputs_of, is_torchscript
 from trt_patches.upstream.pytorch import (
     key_get,
     keystr,
@@ -47,8 +46,6 @@ PATCH = Patch(
 )
 
 Inner = Callable[..., Any]
-_given: ContextVar[_Given | None] = ContextVar("given", default=None)
-_positional: ContextVar[list[Any]] = ContextVar("positional")  # the dims of each argument
 
 
 class _Given:
@@ -60,7 +57,7 @@ class _Given:
         self.are_fixed = False
 
     def restored(self, examples: Any) -> Any:
-        journal.note(__name__)
+        compilation.note(__name__)
         self.are_fixed = True
         return tree_map(
             lambda given, made: given if _is_value(given) else made, self.inputs, examples
@@ -100,12 +97,11 @@ def _is_value(leaf: Any) -> bool:
     return isinstance(leaf, (bool, int, float))
 
 
-def _compile(inner: Inner, /, *args: Any, **kwargs: Any) -> Any:
-    call = by_name("compile", args, kwargs)
+def _compile(proceed: Proceed, call: Arguments) -> Any:
     order = _in_forwards_order(call)
     given = _Given(call)
-    with bound_to(_given, given):
-        compiled = inner(**call)
+    with compilation.holding(given):
+        compiled = proceed(call)
     if given.are_fixed:
         compiled.register_forward_pre_hook(_FixedValues(given), with_kwargs=True)
     if order and isinstance(compiled, torch.fx.GraphModule):
@@ -125,7 +121,7 @@ def _in_forwards_order(call: dict[str, Any]) -> _OnlyByKeyword | None:
     names = list(inspect.signature(call["module"].forward).parameters)
     ordered = [name for name in names if name in named]
     ordered += [name for name in named if name not in names]
-    journal.note(__name__, ordered != list(named))
+    compilation.note(__name__, ordered != list(named))
     call["kwarg_inputs"] = {name: named[name] for name in ordered}
     for place, name in enumerate(ordered, len(args)):
         if name in names and names[place : place + 1] != [name]:
@@ -135,8 +131,8 @@ def _in_forwards_order(call: dict[str, Any]) -> _OnlyByKeyword | None:
 
 def _note_positions(inner: Inner, module: Any, inputs: Any, *args: Any) -> Any:
     """The stock result is by name, and so lacks what goes into `*args`."""
-    _positional.set([upstream.hook("input_dims")(spec, *args) for spec in inputs])
-    return inner(module, inputs, *args)
+    by_place = {n: upstream.hook("input_dims")(spec, *args) for n, spec in enumerate(inputs)}
+    return inner(module, inputs, *args) | by_place
 
 
 def _with_named_arguments(module: Any, args: Any, kwargs: Any) -> Any:
@@ -169,10 +165,9 @@ def _distinct(examples: Any) -> Any:
 
 
 def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
-    dynamic_shapes = dynamic_shapes | dict(enumerate(_positional.get()))
     args, kwargs = _distinct((args, kwargs))
     parameters = inspect.signature(module.forward).parameters.values()
-    journal.note(__name__, any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters))
+    compilation.note(__name__, any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters))
     module = _with_named_arguments(module, args, kwargs)
     ranges: dict[int, Any] = {}
     for key, value in (*enumerate(args), *kwargs.items()):
@@ -187,7 +182,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
 
         return export_over(attempt, tree_leaves((args, kwargs)), ranges, options.get("strict"))
 
-    given = _given.get()
+    given = compilation.held(_Given)
     try:
         return export(args, kwargs)
     except Exception:
@@ -199,7 +194,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
 def install(edits: Edits) -> None:
     for name in ("export_error", *LAYING_OUT):
         upstream.hook(name)
-    edits.intercept(upstream.hook("compile"), _compile)
+    enter(edits, ["compile"], _compile)
     edits.intercept(upstream.hook("argument_dims"), _note_positions)
     edits.set(upstream.hook("tracer"), "export", _export)
 

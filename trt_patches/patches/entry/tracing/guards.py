@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import is_dynamic
-from trt_patches.patching import journal
+from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.pytorch import shape_env_of, tree_leaves
 
@@ -61,7 +61,7 @@ def export_over(attempt: Attempt, leaves: Sequence[Any], ranges: Ranges, strict:
     for chosen in loose:
         with contextlib.suppress(upstream.hook("export_error")):
             program = _export(attempt, chosen, strict)
-            journal.note(__name__)
+            compilation.note(__name__)
             return program
     return _export(attempt, tied, strict)
 
@@ -72,7 +72,7 @@ def _export(attempt: Attempt, ranges: Ranges, strict: Any) -> Any:
     except upstream.hook("export_error") as error:
         if strict or "specialized it to be a constant" in str(error):
             raise
-    journal.note(__name__)
+    compilation.note(__name__)
     with _AnyKernelAndLayout() as mode, Edits() as edits:
         for name in LAYING_OUT:
             edits.intercept(upstream.hook(name), mode.without_guards)

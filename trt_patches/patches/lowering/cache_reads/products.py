@@ -9,158 +9,135 @@ import math
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch import Tensor
 
-from trt_patches.fx.attention import Attention, scale_of, shape_of
-from trt_patches.fx.emit import cast, emit, number, regrouped, reshaped, sizes_of
-from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
+from trt_patches.fx.attention import regrouped
+from trt_patches.fx.nodes import bounds, is_dynamic, known_equal
 
-from .updates import Update, counting, overlaid
+from .updates import Update, Write, counting, overlaid, taken_apart
 
-aten = torch.ops.aten
 _LEAST_BLOCK = 64
 _LEAST_WEIGHTS = 256  # in the rows of one block
 
 
-def _op(op: Any, x: Node, *args: Any) -> Node:
-    return emit(x, op, x, *args)
+def _wide(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _wide(x: Node) -> Node:
-    return cast(x, torch.promote_types(value_of(x).dtype, torch.float32))
+def _stored(row: Tensor) -> Tensor:
+    """The same row as the result of a sum, which ends a kernel.
 
-
-def _swapped(x: Node, axis: int) -> Node:
-    """With the next axis."""
-    order = list(range(value_of(x).dim()))
-    order[axis : axis + 2] = axis + 1, axis
-    return _op(aten.permute.default, x, order)
-
-
-def _dots(a: Node, b: Node) -> Node:
-    return _op(aten.sum.dim_IntList, _op(aten.mul.Tensor, a, b), [-1])
-
-
-def _stored(row: Node) -> Node:
-    """The same, as the result of a sum, which ends a kernel.
-
-    TensorRT would compute a lone query anew for each key, rotary embedding and all.
+    TensorRT would otherwise compute a lone query anew for each key, rotary embedding and all.
     """
-    places = counting(row, sizes_of(row)[3])
-    is_own = _op(aten.eq.Tensor, _op(aten.unsqueeze.default, places, 1), places)
-    spread = _op(aten.where.self, is_own, row, number(row, 0))
-    return _op(aten.unsqueeze.default, _op(aten.sum.dim_IntList, spread, [3]), 2)
+    places = counting(row, row.shape[3])
+    return torch.where(places.unsqueeze(1) == places, row, 0).sum(3).unsqueeze(2)
 
 
-def scores(query: Node, keys: Update) -> Node:
-    """In float32.
+def scores(query: Tensor, keys: Update) -> Tensor:
+    """The scores are float32.
 
     A matrix product would round them to the cache's type, or else copy the cache to widen it. Sums
     of products do neither, and TensorRT reads the cache once for several that stand side by side.
     """
-    query, cache, rows = _wide(query), _wide(keys.old), sizes_of(query)[2]
-    most = int(bounds(shape_of(query)[2])[1])
+    query, cache, rows = _wide(query), _wide(keys.old), query.shape[2]
+    most = int(bounds(rows)[1])
     padded = query = _stored(query) if most == 1 else query
-    if not isinstance(rows, int):
-        cycle = _op(aten.remainder.Scalar, counting(query, most), rows)
-        padded = _op(aten.index_select.default, query, 2, cycle)
-    each = (_dots(cache, _op(aten.slice.Tensor, padded, 2, n, n + 1)) for n in range(most))
-    old = emit(query, aten.cat.default, [_op(aten.unsqueeze.default, row, 2) for row in each], 2)
-    if padded is not query:
-        old = _op(aten.index_select.default, old, 2, counting(query, rows))
-    pair = _op(aten.unsqueeze.default, query, 3), _op(aten.unsqueeze.default, _wide(keys.new), 2)
-    return overlaid(old, 3, _dots(*pair), keys.positions)
+    if is_dynamic(rows):
+        padded = query.index_select(2, counting(query, most) % rows)
+    old = torch.cat([(cache * padded.narrow(2, n, 1)).sum(-1).unsqueeze(2) for n in range(most)], 2)
+    if is_dynamic(rows):
+        old = old.index_select(2, counting(query, rows))
+    new = (query.unsqueeze(3) * _wide(keys.new).unsqueeze(2)).sum(-1)
+    return overlaid(Update(old, new, keys.positions), 3)
 
 
-def block_length(length: Any, rows: Any, written: Any) -> int | None:
+def block_length(length: Any, rows: Any, written: int) -> int | None:
     """A divisor of the cache's length, if one keeps both the blocks and their number small."""
     if is_dynamic(length):
         return None
-    most = int(length) // (2 * bounds(written)[1])
-    divisors = [n for n in range(2, min(int(most), 4096) + 1) if length % n == 0]
+    most = int(length) // (2 * written)
+    divisors = [n for n in range(2, min(most, 4096) + 1) if length % n == 0]
     height = bounds(rows)[1]
     best = max(_LEAST_BLOCK, _LEAST_WEIGHTS / height, math.sqrt(int(length) * height))
     # Unless a row of weights is a multiple of 16 bytes, both factors are copied to pad them.
     return min(divisors, key=lambda n: abs(math.log2(n / best)) + 2 * bool(n % 8), default=None)
 
 
-def _in_blocks(x: Node, block: int) -> Node:
-    """[batch, groups, rows, length] as [batch, groups, blocks, rows, block]."""
-    *front, length = sizes_of(x)
-    return _swapped(reshaped(x, *front, length // block, block), 2)
+def _in_blocks(x: Tensor, block: int) -> Tensor:
+    """Turns [batch, groups, rows, length] into [batch, groups, blocks, rows, block]."""
+    return x.reshape(*x.shape[:3], x.shape[3] // block, block).transpose(2, 3)
 
 
-def _product(weights: Node, values: Node) -> Node:
+def _product(weights: Tensor, values: Tensor) -> Tensor:
     """For a single row TensorRT would copy the values, and then take a slower kernel."""
-    if not known_equal(shape_of(weights)[-2], 1):
-        return _op(aten.matmul.default, weights, values)
-    twice = emit(weights, aten.cat.default, [weights, weights], -2)
-    return _op(aten.slice.Tensor, _op(aten.matmul.default, twice, values), -2, 0, 1)
+    if not known_equal(weights.shape[-2], 1):
+        return weights @ values
+    return (torch.cat([weights, weights], -2) @ values).narrow(-2, 0, 1)
 
 
-def _mixed_blocks(weights: Node, values: Update) -> Node:
+def _mixed_blocks(weights: Tensor, values: Update) -> Tensor:
     """The product for each block. One that was written to is made again from a small copy.
 
     A weight of 0 for the old value would not do, as that may be a NaN from uninitialised memory.
     """
-    batch, groups, length, width = sizes_of(values.old)
-    block = int(shape_of(weights)[4])
-    blocks = reshaped(values.old, batch, groups, length // block, block, width)
-    inside = _op(aten.clamp.default, values.positions, 0, length - 1)
-    touched = _op(aten.floor_divide.default, inside, block)
-    starts = _op(aten.unsqueeze.default, _op(aten.mul.Tensor, touched, block), 1)
-    places = reshaped(_op(aten.add.Tensor, starts, counting(starts, block)), -1)
-    part = _op(aten.index_select.default, blocks, 2, touched)
-    part = reshaped(part, batch, groups, sizes_of(places)[0], width)
-    part = overlaid(part, 2, values.new, values.positions, places)
-    part = reshaped(part, batch, groups, sizes_of(touched)[0], block, width)
-    new = _product(_op(aten.index_select.default, weights, 2, touched), part)
-    return _wide(overlaid(_product(weights, blocks), 2, new, touched))
+    (batch, groups, length, width), block = values.old.shape, int(weights.shape[4])
+    blocks = values.old.reshape(batch, groups, length // block, block, width)
+    touched = values.positions.clamp(0, length - 1) // block
+    places = ((touched * block).unsqueeze(1) + counting(touched, block)).reshape(-1)
+    part = blocks.index_select(2, touched).reshape(batch, groups, places.shape[0], width)
+    part = overlaid(values._replace(old=part), 2, places)
+    part = part.reshape(batch, groups, touched.shape[0], block, width)
+    new = _product(weights.index_select(2, touched), part)
+    return _wide(overlaid(Update(_product(weights, blocks), new, touched), 2))
 
 
-def mixed(weights: Node, values: Update, block: int) -> Node:
-    """In float32."""
-    return _op(aten.sum.dim_IntList, _mixed_blocks(_in_blocks(weights, block), values), [2])
+def multiplied(left: Tensor, cache: Write, block: int | None, is_flat: bool) -> Tensor:
+    """`left @ cache` in blocks of that length, or without them `left @ cache.mT`."""
+    update = taken_apart(cache)
+    rows = regrouped(left, int(update.old.shape[1]))
+    result = (
+        _mixed_blocks(_in_blocks(rows, block), update).sum(2) if block else scores(rows, update)
+    )
+    result = regrouped(result.to(left.dtype), int(left.shape[1]))
+    return result.reshape(left.shape[0] * left.shape[1], *result.shape[2:]) if is_flat else result
 
 
-def _logits(attention: Attention, keys: Update) -> Node:
-    scale = scale_of(attention.query, attention.scale)
-    query = regrouped(attention.query, attention.groups)
-    found = _op(aten.mul.Tensor, scores(query, keys), scale)
-    if attention.mask is None:
+def _logits(query: Tensor, keys: Update, mask: Tensor | None, scale: float) -> Tensor:
+    heads, groups = int(query.shape[1]), int(keys.old.shape[1])
+    found = scores(regrouped(query, groups), keys) * scale
+    if mask is None:
         return found
-    found = regrouped(found, attention.heads)
-    if value_of(attention.mask).dtype == torch.bool:
-        found = _op(aten.where.self, attention.mask, found, number(found, -math.inf))
-    else:
-        found = _op(aten.add.Tensor, found, _wide(attention.mask))
-    return regrouped(found, attention.groups)
+    found = regrouped(found, heads)
+    found = torch.where(mask, found, -math.inf) if mask.dtype == torch.bool else found + _wide(mask)
+    return regrouped(found, groups)
 
 
-def _at_least(x: Node, least: float) -> Node:
-    return _op(aten.where.self, _op(aten.gt.Scalar, x, least), x, number(x, least))
+def _at_least(x: Tensor, least: float) -> Tensor:
+    return torch.where(x > least, x, least)
 
 
-def _softmax(x: Node, axis: int) -> tuple[Node, Node]:
-    """With its log-sum-exp, in one kernel. It is 0 where all are hidden."""
-    top = _op(aten.amax.default, _at_least(x, torch.finfo(torch.float32).min), [axis], True)
-    powers = _op(aten.exp.default, _op(aten.sub.Tensor, x, top))
-    total = _op(aten.sum.dim_IntList, powers, [axis], True)  # at least 1, or else 0
-    weights = _op(aten.div.Tensor, powers, _at_least(total, 1.0))
-    return weights, _op(aten.add.Tensor, top, _op(aten.log.default, total))
+def _softmax(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """The softmax and its log-sum-exp, in one kernel. It is 0 where all keys are hidden."""
+    top = _at_least(x, torch.finfo(torch.float32).min).amax(axis, keepdim=True)
+    powers = (x - top).exp()
+    total = powers.sum(axis, keepdim=True)  # at least 1, or else 0
+    return powers / _at_least(total, 1.0), top + total.log()
 
 
-def attended(attention: Attention, keys: Update, values: Update | None, block: int | None) -> Node:
-    """A softmax in each block and one over the blocks, so that a long cache fills the GPU."""
-    dtype, logits = value_of(attention.query).dtype, _logits(attention, keys)
-    if values and block:
+def attended(
+    query: Tensor, keys: Write, values: Any, mask: Tensor | None, scale: float, block: int | None
+) -> Tensor:
+    """A softmax in each block and one over the blocks, so that a long cache fills the GPU.
+
+    Without blocks, `values` is a plain tensor.
+    """
+    logits = _logits(query, taken_apart(keys), mask, scale)
+    if block:
         weights, masses = _softmax(_in_blocks(logits, block), 4)
         shares, _ = _softmax(masses, 2)
-        parts = _op(aten.mul.Tensor, _mixed_blocks(cast(weights, dtype), values), shares)
-        result = _op(aten.sum.dim_IntList, parts, [2])
+        result = (_mixed_blocks(weights.to(query.dtype), taken_apart(values)) * shares).sum(2)
     else:
-        weights, _ = _softmax(logits, 3)
-        factors = [cast(weights, dtype), attention.value]
+        factors = [_softmax(logits, 3)[0].to(query.dtype), values]
         # TensorRT takes casts around a product of float16 for the type to add up in.
-        result = _product(*(map(_wide, factors) if dtype == torch.float16 else factors))
-    return regrouped(cast(result, dtype), attention.heads)
+        result = _product(*(map(_wide, factors) if query.dtype == torch.float16 else factors))
+    return regrouped(result.to(query.dtype), int(query.shape[1]))

@@ -2,54 +2,50 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.fx import Graph, Node
+from torch import Tensor
+from torch.fx import Node
 
 from trt_patches.fx.attention import origin, shape_of
-from trt_patches.fx.emit import cast, emit, sizes_of
 from trt_patches.fx.nodes import arguments, bounds, known_equal, value_of
+from trt_patches.pipeline import Match
 
 aten = torch.ops.aten
 _MOST_POSITIONS = 16
 
 
-@dataclass(frozen=True)
-class Write:
-    node: Node
+class Write(NamedTuple):
+    """It holds nodes, for which a replacement gets tensors."""
+
+    op: Any
+    old: Any
     axis: int
-    new: Node
+    new: Any
     where: Any  # a vector of positions, or the first of them
-    views: tuple[Node, ...] = ()  # from the written tensor to the one that is read
-
-    @property
-    def count(self) -> Any:
-        if self.node.target is aten.slice_scatter.default:
-            return shape_of(self.new)[self.axis]
-        return 1 if self.node.target is aten.select_scatter.default else shape_of(self.where)[0]
+    most: int  # positions
+    views: tuple[Any, ...]  # the operators and arguments from the written tensor to the one read
 
 
-@dataclass(frozen=True)
-class Update:
+class Update(NamedTuple):
     """`old`, except that along some axis it has `new` at `positions`, which may lie beyond it."""
 
-    old: Node
-    new: Node
-    positions: Node
+    old: Tensor
+    new: Tensor
+    positions: Tensor
 
 
 def write_behind(node: Node, axis: int) -> Write | None:
     """Of a few positions along that axis, to an input that nothing needs back."""
-    views: list[Node] = []
+    views: list[Any] = []
     while True:
         node = origin(node)
         if node.target is aten.permute.default:
             axis = node.args[1][axis] % value_of(node).dim()  # type: ignore[index, operator]
         elif not _is_prefix(node, axis):
             break
-        views.insert(0, node)
+        views.insert(0, (node.target, [*arguments(node).values()][1:]))
         node = node.all_input_nodes[0]
     found = _operands(node, axis)
     if (
@@ -58,10 +54,17 @@ def write_behind(node: Node, axis: int) -> Write | None:
         or not value_of(node).is_floating_point()
     ):
         return None
-    write = Write(node, axis, *found, tuple(views))
-    least, most = bounds(write.count)
+    new, where = found
+    if node.target is aten.slice_scatter.default:
+        least, most = bounds(shape_of(new)[axis])
+    else:
+        least, most = bounds(
+            1 if node.target is aten.select_scatter.default else shape_of(where)[0]
+        )
     is_kept = any(user.op == "output" or user.target is aten.copy_.default for user in node.users)
-    return write if 0 < least <= most <= _MOST_POSITIONS and not is_kept else None
+    if is_kept or not 0 < least <= most <= _MOST_POSITIONS:
+        return None
+    return Write(node.target, node.all_input_nodes[0], axis, new, where, int(most), tuple(views))
 
 
 def _is_prefix(node: Node, axis: int) -> bool:
@@ -101,72 +104,62 @@ def _operands(node: Node, axis: int) -> tuple[Node, Any] | None:
 
 
 def taken_apart(write: Write) -> Update:
-    """Adds its nodes at the graph's insertion point."""
-    old, new, axis = write.node.all_input_nodes[0], write.new, write.axis
-    if write.node.target is aten.select_scatter.default:
-        new = emit(new, aten.unsqueeze.default, new, axis)
-    if write.node.target in (aten.index_put.default, aten.index_copy.default):
-        positions = cast(write.where, torch.int64)
+    old, new, axis = write.old, write.new, write.axis
+    if write.op is aten.select_scatter.default:
+        new = new.unsqueeze(axis)
+    if write.op in (aten.index_put.default, aten.index_copy.default):
+        positions = write.where.long()
     else:
-        positions = emit(old, aten.add.Tensor, counting(old, sizes_of(new)[axis]), write.where)
-    shape = sizes_of(old)
-    from_the_end = emit(old, aten.add.Tensor, positions, shape[axis])
-    is_negative = emit(old, aten.lt.Scalar, positions, 0)
-    positions = emit(old, aten.where.self, is_negative, from_the_end, positions)
-    [shape[axis]] = sizes_of(positions)
-    new = cast(new, value_of(old).dtype)
-    if not known_equal(shape_of(new), value_of(shape)):
-        new = emit(old, aten.expand.default, new, shape)
-    for view in write.views:
-        old = emit(view, view.target, old, *view.args[1:], **view.kwargs)
-        if view.target is aten.permute.default:
-            new = emit(view, view.target, new, *view.args[1:])
+        positions = counting(old, new.shape[axis]) + write.where
+    positions = torch.where(positions < 0, positions + old.shape[axis], positions)
+    shape = [*old.shape[:axis], positions.shape[0], *old.shape[axis + 1 :]]
+    new = new.to(old.dtype)
+    new = new if known_equal(new.shape, shape) else new.expand(shape)
+    for view, args in write.views:
+        old, new = view(old, *args), view(new, *args) if view is aten.permute.default else new
     return Update(old, new, positions)
 
 
-def counting(like: Node, count: Any) -> Node:
-    device = value_of(like).device
-    return emit(like, aten.arange.start_step, 0, count, dtype=torch.int64, device=device)
+def counting(like: Tensor, count: Any) -> Tensor:
+    return torch.arange(count, dtype=torch.int64, device=like.device)
 
 
-def overlaid(old: Node, axis: int, new: Node, positions: Node, places: Node | None = None) -> Node:
+def overlaid(update: Update, axis: int, places: Tensor | None = None) -> Tensor:
     """A select, which TensorRT fuses with what reads it, where a scatter would copy `old`.
 
     `places` says which position each entry of `old` stands for, if not its own.
     """
-    places = places or counting(old, sizes_of(old)[axis])
-    if known_equal(shape_of(positions), (1,)):
-        is_new = emit(old, aten.eq.Tensor, places, positions)
+    old, new, positions = update
+    places = counting(old, old.shape[axis]) if places is None else places
+    if known_equal(positions.shape, (1,)):
+        is_new = places == positions
     else:
-        column = emit(old, aten.unsqueeze.default, places, 1)
-        hits = cast(emit(old, aten.eq.Tensor, column, positions), torch.int64)
-        numbers = emit(old, aten.add.Tensor, counting(old, sizes_of(positions)[0]), 1)
-        last = emit(old, aten.amax.default, emit(old, aten.mul.Tensor, hits, numbers), [1])
-        is_new = emit(old, aten.gt.Scalar, last, 0)
-        which = emit(old, aten.sub.Tensor, last, cast(is_new, torch.int64))
-        new = emit(old, aten.index_select.default, new, axis, which)
-    for _ in range(axis + 1, value_of(old).dim()):
-        is_new = emit(old, aten.unsqueeze.default, is_new, -1)
-    return emit(old, aten.where.self, is_new, new, old)
+        hits = (places.unsqueeze(1) == positions).long()
+        last = (hits * (counting(old, positions.shape[0]) + 1)).amax(1)
+        is_new = last > 0
+        new = new.index_select(axis, last - is_new.long())
+    for _ in range(axis + 1, old.dim()):
+        is_new = is_new.unsqueeze(-1)
+    return torch.where(is_new, new, old)
 
 
-def read_layers_directly(graph: Graph) -> bool:
+def layer_of_a_cache(node: Node) -> Match | None:
     """Where all layers share one cache, `cache[n]` need not wait for the whole to be rebuilt."""
-    changed = False
-    for node in graph.find_nodes(op="call_function", target=aten.select.int):
-        whole, dim, index = arguments(node).values()
-        if not _is_input(_before_writes(whole)) or not _is_count(index):
-            continue
-        while whole.target is aten.select_scatter.default:
-            before, part, along, place = arguments(whole).values()
-            if along != dim or not _is_count(place):
-                break
-            changed = True
-            if place == index:
-                node.replace_all_uses_with(part)
-                break
-            node.update_arg(0, whole := before)
-    return changed
+    whole, dim, index = arguments(node).values()
+    if not _is_input(_before_writes(whole)) or not _is_count(index):
+        return None
+    while whole.target is aten.select_scatter.default:
+        before, part, along, place = arguments(whole).values()
+        if along != dim or not _is_count(place):
+            break
+        if place == index:
+            return Match(part)
+        whole = before
+    return None if whole is node.args[0] else Match(whole, dim, index)
+
+
+def layer(x: Tensor, *place: int) -> Tensor:
+    return x.select(*place) if place else x
 
 
 def _before_writes(node: Node) -> Node:

@@ -7,20 +7,14 @@ loads behind a gather, and one that picks the only entry of an axis moves no dat
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from torch.fx import GraphModule, Node
+from torch import Tensor
 
-from trt_patches import upstream
-from trt_patches.fx.emit import emit, reshaped, sizes_of
-from trt_patches.fx.nodes import value_of
-from trt_patches.patching import journal
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 
 from .clashes import clashes
 
@@ -30,32 +24,17 @@ PATCH = Patch(
     fix="Puts a gather that moves nothing before the reduction.",
 )
 
-aten = torch.ops.aten
+
+def _behind_a_gather(x: Tensor) -> Tensor:
+    first = torch.arange(1, dtype=torch.int32, device=x.device)
+    return x.reshape(1, *x.shape).index_select(0, first).reshape(x.shape)
 
 
-def _shield(node: Node) -> None:
-    users, sizes = list(node.users), sizes_of(node)
-    with node.graph.inserting_before(node.next):
-        device = value_of(node).device
-        first = emit(node, aten.arange.start_step, 0, 1, dtype=torch.int32, device=device)
-        picked = emit(node, aten.index_select.default, reshaped(node, 1, *sizes), 0, first)
-        same = reshaped(picked, *sizes)
-    for user in users:
-        user.replace_input_with(node, same)
-
-
-def _lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    gm = inner(gm, *args, **kwargs)
-    if found := clashes(gm.graph):
-        journal.note(__name__)
-        for node in found:
-            _shield(node)
-        gm.recompile()
-    return gm
+RULE = Rule(clashes, Match, _behind_a_gather, Purpose.GUARD)
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), _lower)
+    rewrite(edits, route.GUARD_LOWERED, RULE)
 
 
 def cases() -> list[Case]:

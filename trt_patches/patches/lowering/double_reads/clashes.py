@@ -9,18 +9,24 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from trt_patches.fx.families import packets
+from trt_patches.fx.families import (
+    MATRIX_PRODUCTS,
+    REARRANGEMENTS,
+    RESHAPES,
+    SPLITS,
+    UNIT_AXES,
+    VECTOR_PRODUCTS,
+    packets,
+)
 from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
 
 aten = torch.ops.aten
-_RESHAPES = packets("view reshape _reshape_copy squeeze unsqueeze")
-_VIEWS = _RESHAPES | packets("permute transpose t")
 _PLAIN = packets("_to_copy clone expand where _native_batch_norm_legit_no_training")
 _JOINS = packets("cat constant_pad_nd")
-_SPLITS = packets("split split_with_sizes chunk unbind")
+_SPLITS = SPLITS | packets("unbind")
 _SUMS = packets("sum mean prod amax amin max min any all var std")
 _NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_norm rms_norm")
-_PRODUCTS = packets("mm bmm matmul linear mv dot")
+_PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS
 _POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 _REDUCTIONS = _SUMS | _NORMS | _PRODUCTS | _POOLS
 # A short axis is spelt out as slices: always up to the first length, at times up to the second.
@@ -90,14 +96,14 @@ def _is_fused(node: Node) -> bool:
     if node.op != "call_function" or not _is_static(node):
         return False
     packet = packet_of(node)
-    if packet in _RESHAPES:  # one that merges or splits axes ends the sharing
+    if packet in RESHAPES | UNIT_AXES:  # one that merges or splits axes ends the sharing
         before, after = ([n for n in _shape(side) if n != 1] for side in (node.args[0], node))
         return before == after
     if node.target is operator.getitem:
         return _is_fused(node.all_input_nodes[0])
     return (
         torch.Tag.pointwise in getattr(node.target, "tags", ())
-        or packet in _VIEWS | _PLAIN | _JOINS | _SPLITS
+        or packet in REARRANGEMENTS | _PLAIN | _JOINS | _SPLITS
         or _start(node) is not None
         or 0 < _reduced_length(node) <= _MAYBE_UNROLLED
     )
@@ -113,7 +119,7 @@ def _reads(node: Node, known: dict[Node, dict[_Read, int]]) -> dict[_Read, int]:
     is_part = start is not None and [_shape(node)] != [
         list(whole.shape) for whole in tensors_of(node.args[0])
     ]
-    moves = is_part or len(offsets) > 1 or packet_of(node) in _VIEWS | _JOINS
+    moves = is_part or len(offsets) > 1 or packet_of(node) in REARRANGEMENTS | _JOINS
     found: dict[_Read, int] = {}
     for operand in (n for n in node.all_input_nodes if n.op != "get_attr"):
         for read, distance in ({_Read(operand, 0, ()): 0} | known.get(operand, {})).items():
@@ -126,7 +132,7 @@ def _reads(node: Node, known: dict[Node, dict[_Read, int]]) -> dict[_Read, int]:
 def _differ(first: tuple[Node, ...], second: tuple[Node, ...]) -> bool:
     """Two views of a whole tensor, as in an outer product, are told apart."""
     own = [{*map(packet_of, {*a} - {*b})} for a, b in ((first, second), (second, first))]
-    return first != second and not all(kinds and kinds <= _VIEWS for kinds in own)
+    return first != second and not all(kinds and kinds <= REARRANGEMENTS for kinds in own)
 
 
 def _clash(node: Node, reads: dict[_Read, int]) -> bool:

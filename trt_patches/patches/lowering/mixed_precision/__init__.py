@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -16,14 +15,14 @@ from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.errors import warn
-from trt_patches.fx.spelling import operator_names
-from trt_patches.patching import journal
-from trt_patches.patching.context import bound_to
+from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.patching.values import several
+from trt_patches.pipeline import Pass, Purpose, enter, rewrite, route
 from trt_patches.upstream.autocast import calibrated_exclusions, copy_record, is_calibrated
 from trt_patches.upstream.compiled import half_type
+from trt_patches.upstream.spelling import operator_names
 
 from .casts import insert_casts
 from .models import cases as cases
@@ -38,9 +37,9 @@ PATCH = Patch(
 
 Inner = Callable[..., Any]
 _MARK = "trt_patches_float32"  # in meta["custom"], which decomposition hands on
+# These entry points take the autocast options, but leave them out of their settings.
+_DROPPING = "dynamo.convert", "dynamo.cross_compile"
 _MARKED = "_trt_patches_marked"  # on the settings, from before decomposition until after
-
-_dropped_options: ContextVar[dict[str, Any] | None] = ContextVar("dropped_options", default=None)
 
 
 def _excluded_names(settings: Any) -> set[Any]:
@@ -83,7 +82,7 @@ def _unmark(node: Node) -> None:
 def _before_decomposition(inner: Inner, ep: Any, settings: Any = None) -> Any:
     """Marks what only the undecomposed graph shows."""
     settings = settings or upstream.hook("settings")()
-    for name, value in (_dropped_options.get() or {}).items():
+    for name, value in _dropped_options().items():
         if hasattr(settings, name):
             setattr(settings, name, value)
     if half_type(settings) is None:
@@ -120,10 +119,10 @@ def _calibrate(inner: Inner, gm: GraphModule, settings: Any) -> GraphModule:
     return gm
 
 
-def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) -> Any:
-    settings = settings or upstream.hook("settings")()
+def _after_decomposition(gm: GraphModule) -> bool:
+    settings = compilation.lowering().settings
     marked = vars(settings).pop(_MARKED, None)
-    if not upstream.at_least("2.15"):  # settings are pickled with each engine; operators cannot be
+    if not upstream.does("operators in saved settings"):  # which are pickled with each engine
         settings.autocast_excluded_ops = _excluded_names(settings)
     dtype = half_type(settings)
     has_paths = any(node.meta.get("nn_module_stack") for node in gm.graph.nodes)
@@ -137,23 +136,21 @@ def _after_decomposition(inner: Inner, gm: GraphModule, settings: Any = None) ->
         half = half_nodes(
             gm.graph, lambda node: _MARK in node.meta.get("custom", {}) or excluded(node)
         )
-        journal.note(__name__)
         insert_casts(gm, half, dtype)
         for node in (*gm.graph.nodes, *(marked or ())):
             _unmark(node)
-    return inner(gm, settings)
+        return True
+    return False
 
 
-def _forward_options(inner: Inner, *args: Any, **kwargs: Any) -> Any:
-    """These entry points take the autocast options, but leave them out of their settings."""
-    with bound_to(_dropped_options, {k: v for k, v in kwargs.items() if "autocast" in k}):
-        return inner(*args, **kwargs)
+def _dropped_options() -> dict[str, Any]:
+    calls = compilation.current().calls
+    return {k: v for p in _DROPPING for k, v in calls.get(p, {}).items() if "autocast" in k}
 
 
 def install(edits: Edits) -> None:
     upstream.hook("autocast_classifier")
     edits.intercept(upstream.hook("pre_lowering"), _before_decomposition)
     edits.intercept(upstream.hook("autocast"), _calibrate)
-    edits.intercept(upstream.hook("post_lowering"), _after_decomposition)
-    edits.intercept(upstream.hook("dynamo.convert"), _forward_options)
-    edits.intercept(upstream.hook("dynamo.cross_compile"), _forward_options)
+    rewrite(edits, route.PRECISION, Pass(_after_decomposition, Purpose.SPEED))
+    enter(edits, _DROPPING)

@@ -50,8 +50,6 @@ def insert_casts(gm: GraphModule, half: set[Node], dtype: torch.dtype) -> None:
                 }
                 changed = {source: cast(source, torch.float32) for source in sources}
         node.args, node.kwargs = map_arg((node.args, node.kwargs), lambda n: changed.get(n, n))  # noqa: B023
-    graph.lint()
-    gm.recompile()
 
 
 def _attention_mask(node: Node) -> Any:

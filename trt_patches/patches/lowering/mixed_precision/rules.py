@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.fx import Graph, Node
 
-from trt_patches.fx.families import ATTENTION, CONVOLUTIONS, PRODUCTS, packets
+from trt_patches.fx.families import ATTENTION, CONVOLUTIONS, PRODUCTS, SPLITS, VIEWS, packets
 from trt_patches.fx.nodes import packet_of, tensors_of
 
 aten = torch.ops.aten
@@ -19,10 +19,7 @@ _NORMS = packets(
     "native_layer_norm native_group_norm native_batch_norm batch_norm _native_batch_norm_legit "
     "_native_batch_norm_legit_no_training _fused_rms_norm _softmax _log_softmax"
 )
-_LAYOUTS = packets(
-    "view reshape _reshape_copy permute transpose t expand slice select squeeze unsqueeze "
-    "clone alias split split_with_sizes cat"
-) | {operator.getitem}
+_LAYOUTS = VIEWS | SPLITS | {aten.cat, operator.getitem}
 # These stay in half precision between two products. Everything else is float32.
 _LINKS = _ACTIVATIONS | _LAYOUTS | packets("add sub mul neg max_pool2d avg_pool2d")
 # ModelOpt's, which quantize and dequantize at once, to the type of their input.

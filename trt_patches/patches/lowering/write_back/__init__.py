@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -14,10 +13,10 @@ from torch.fx import GraphModule
 from trt_patches import upstream
 from trt_patches.errors import PatchError, warn
 from trt_patches.fx.marks import WRITES
-from trt_patches.patching import journal
-from trt_patches.patching.context import bound_to
+from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Arguments, Pass, Proceed, Purpose, around, enter, rewrite, route
 from trt_patches.upstream import aliasing, entries
 from trt_patches.upstream.partitioning import always_partition
 from trt_patches.upstream.pytorch import was_written
@@ -37,26 +36,28 @@ Inner = Callable[..., Any]
 _MUTATIONS = "trt_patches_mutations"
 _IN_PLACE = (torch.ops.aten.copy_.default, torch.ops.aten.index_put_.default)
 
-_bare_engine: ContextVar[bool] = ContextVar("bare_engine", default=False)
-_traced: ContextVar[TracedWrites | None] = ContextVar("traced", default=None)
+
+def _is_bare_engine() -> bool:
+    return "dynamo.convert" in compilation.current().calls
 
 
-def _lower(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    if traced := _traced.get():
+def _take_writes_out(gm: GraphModule) -> bool:
+    lowering, traced = compilation.lowering(), compilation.held(TracedWrites)
+    if traced and not lowering.is_branch:
         traced.as_copies(gm)
     copies = written_tensors(gm)
-    journal.note(__name__, copies)
-    mutations = None
-    if _bare_engine.get():
+    if _is_bare_engine():
         _refuse_lost(copies)
     elif copies:
-        mutations = Mutations(gm, copies)
-    with bound_to(_traced, None):  # branches are lowered by nested calls
-        gm = inner(gm, *args, **kwargs)
-    if mutations:
+        lowering.notes[_MUTATIONS] = Mutations(gm, copies)
+    return bool(copies)
+
+
+def _settle(gm: GraphModule) -> bool:
+    if mutations := compilation.lowering().notes.get(_MUTATIONS):
         mutations.settle(gm)
         gm.meta[_MUTATIONS] = mutations
-    return gm
+    return bool(mutations)
 
 
 def _refuse_lost(copies: dict[Any, Any]) -> None:
@@ -85,30 +86,25 @@ def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
             always_partition(edits)  # the writes need a graph to go in
             compiled = inner(gm, *args, **kwargs) if gm.graph.output_node().all_input_nodes else gm
         mutations.attach(compiled)
-    if traced := _traced.get():
+    if traced := compilation.held(TracedWrites):
         traced.compiled = True
     return compiled
 
 
-def _backend(inner: Inner, gm: GraphModule, samples: Any, *args: Any, **kwargs: Any) -> Any:
-    traced = TracedWrites(gm, samples)
+def _backend(proceed: Proceed, call: Arguments) -> Any:
+    traced = TracedWrites(call["gm"], call["sample_inputs"])
     try:
-        with bound_to(_traced, traced):
-            compiled = inner(gm, samples, *args, **kwargs)
+        with compilation.holding(traced):
+            compiled = proceed(call)
     except AliasedInputs as reason:
         warn(f"{reason}, so this graph runs in PyTorch")
     # After a failed build, the stock fallback is a graph that writes to clones.
     return compiled if traced.compiled else traced.original()
 
 
-def _convert(inner: Inner, *args: Any, **kwargs: Any) -> Any:
-    with bound_to(_bare_engine, True):
-        return inner(*args, **kwargs)
-
-
 def _lift_buffers(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
     """The stock lifting never writes back to the live module. Bare engines may still ask for it."""
-    return inner(gm, *args, **kwargs) if _bare_engine.get() else (gm, [])
+    return inner(gm, *args, **kwargs) if _is_bare_engine() else (gm, [])
 
 
 def _writes(module: Any) -> bool:
@@ -146,15 +142,13 @@ def _cuda_graphs(inner: Inner, compiled_module: Any) -> Any:
 
 
 def install(edits: Edits) -> None:
-    for name, wrapper in (
-        ("post_lowering", _lower),
-        ("compile_module", _compile),
-        ("backend", _backend),
-        ("dynamo.convert", _convert),
-        ("export_without_tracing", _export),
-        ("cuda_graph_module", _cuda_graphs),
-    ):
-        edits.intercept(upstream.hook(name), wrapper)  # type: ignore[arg-type]
+    enter(edits, ["backend"], _backend)
+    enter(edits, ["dynamo.convert"])
+    rewrite(edits, route.TAKE_WRITES_OUT, Pass(_take_writes_out, Purpose.REQUIRED))
+    rewrite(edits, route.FINISH_LOWERING, Pass(_settle, Purpose.REQUIRED))
+    around(edits, "compile_module", _compile)
+    around(edits, "cuda_graph_module", _cuda_graphs)
+    edits.intercept(upstream.hook("export_without_tracing"), _export)
     upstream.hook("mutable_dialect")
     aliasing.only_if_allowed(edits)
     if upstream.has("strip_clones"):
@@ -163,26 +157,26 @@ def install(edits: Edits) -> None:
         edits.intercept(upstream.hook("lift_buffers"), _lift_buffers)
 
 
-def _refuse_program(inner: Inner, exported_program: Any, *args: Any, **kwargs: Any) -> Any:
-    signature = exported_program.run_decompositions({}).graph_signature
+def _refuse_program(proceed: Proceed, call: Arguments) -> Any:
+    signature = call["exported_program"].run_decompositions({}).graph_signature
     if written := [s.target for s in signature.output_specs if s.kind.name.endswith("MUTATION")]:
         raise PatchError(
             f"trt_patches: the model writes to {', '.join(written)}, and write_back could not be "
             "applied, so the write would be lost. See trt_patches.status()."
         )
-    return inner(exported_program, *args, **kwargs)
+    return proceed(call)
 
 
-def _leave_to_pytorch(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def _leave_to_pytorch(proceed: Proceed, call: Arguments) -> Any:
     """Dynamo has run the graph on its example inputs, and each write has counted."""
+    gm = call["gm"]
     inputs = (node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder"))
     if not any(isinstance(x, torch.Tensor) and was_written(x) for x in inputs):
-        return inner(gm, *args, **kwargs)
+        return proceed(call)
     warn("write_back could not be applied, so a graph that writes to its inputs runs in PyTorch")
     return gm
 
 
 def stand_by(edits: Edits) -> None:
-    for point in entries.DYNAMO:
-        edits.intercept(upstream.hook(point), _refuse_program)
-    edits.intercept(upstream.hook("backend"), _leave_to_pytorch)
+    enter(edits, entries.DYNAMO, _refuse_program)
+    enter(edits, ["backend"], _leave_to_pytorch)

@@ -91,8 +91,6 @@ class Mutations:
         output.args = (tuple(needed),)
         self._codegen = codegen_of(gm.graph)  # it nests the real inputs and outputs
         gm.graph.set_codegen(CodeGen())
-        gm.graph.eliminate_dead_code()
-        gm.recompile()
 
     def settle(self, gm: GraphModule) -> None:
         """After lowering: keeps the outputs that became constants, and copies those that alias."""
@@ -113,8 +111,6 @@ class Mutations:
                 kept[stand_in] = node
         self._results = list(kept)
         output.args = (tuple(kept.values()),)
-        gm.graph.eliminate_dead_code()
-        gm.recompile()
 
     def attach(self, compiled: GraphModule) -> None:
         graph = compiled.graph

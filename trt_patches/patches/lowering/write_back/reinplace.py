@@ -13,17 +13,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import arguments, known_equal, value_of
 
 aten = torch.ops.aten
-_RESHAPES = {
-    aten.view.default,
-    aten._reshape_copy.default,
-    aten.reshape.default,
-    aten.unsqueeze.default,
-    aten.squeeze.dim,
-    aten.squeeze.dims,
-}
+_RESHAPES = set(overloads("view _reshape_copy reshape unsqueeze squeeze.dim squeeze.dims"))
 _SCATTERED_VIEW = {
     aten.slice_scatter.default: aten.slice.Tensor,
     aten.select_scatter.default: aten.select.int,

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.conversion.norms import statistics
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import is_dynamic, value_of
@@ -15,6 +14,7 @@ from trt_patches.network import HALVES, Tensor
 from trt_patches.patching.case import Case, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import rewrite, route
 
 from . import folding
 
@@ -82,7 +82,7 @@ def _statistics_are_read(node: Node, settings: Any) -> str | None:
 
 
 def install(edits: Edits) -> None:
-    edits.intercept(upstream.hook("post_lowering"), folding.lower)
+    rewrite(edits, route.SPEED_UP, folding.RULE)
     target = torch.ops.aten._native_batch_norm_legit_no_training.default
     register(edits, target, batch_norm, _statistics_are_read, takes=_beyond_stock, any_volume=True)
     target = torch.ops.aten._native_batch_norm_legit.no_stats

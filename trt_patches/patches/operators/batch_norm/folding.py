@@ -7,19 +7,17 @@ scale would shift a whole channel, and float32 arithmetic after the convolution 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch import Tensor
+from torch.fx import Node
 
-from trt_patches.fx.emit import cast, emit, erase_unread, reshaped
 from trt_patches.fx.nodes import arguments, tensors_of, value_of
 from trt_patches.network import HALVES
-from trt_patches.patching import journal
-from trt_patches.upstream.calls import lowering_settings
-from trt_patches.upstream.partitioning import is_named_for_pytorch
-from trt_patches.upstream.pytorch import real_tensors
+from trt_patches.patching import compilation
+from trt_patches.pipeline import Match, Purpose, Rule, calls_of
+from trt_patches.upstream.pytorch import real_tensors, tree_map_only
 
 aten = torch.ops.aten
 
@@ -33,7 +31,7 @@ def _can_fold(norm: Node, settings: Any) -> bool:
     convolution, *statistics = norm.all_input_nodes
     if convolution.target is not aten.convolution.default or len(convolution.users) > 1:
         return False
-    if is_named_for_pytorch(norm, settings) or any(user.args[1:] != (0,) for user in norm.users):
+    if [user.args[1:] for user in norm.users] != [(0,)]:
         return False
     is_half = [tensor.dtype in HALVES for tensor in tensors_of(convolution)] == [True]
     weights = [*convolution.all_input_nodes[1:], *statistics]
@@ -63,38 +61,25 @@ def _value(constant: Node) -> torch.Tensor:
     return held.detach().float().cpu()
 
 
-def _fold(norm: Node) -> None:
-    convolution, gain, shift, mean, variance, _, eps = arguments(norm).values()
-    x, weight, bias, *options = arguments(convolution).values()
-    dtype, rank = value_of(weight).dtype, value_of(weight).dim()
-
-    def wide(op: Any, *operands: Any) -> Node:
-        widened = (cast(n, torch.float32) if isinstance(n, Node) else n for n in operands)
-        return emit(convolution, op, *widened)
-
-    scale = wide(aten.rsqrt.default, wide(aten.add.Tensor, variance, eps))
-    scale = wide(aten.mul.Tensor, scale, gain) if gain else scale
-    offset = wide(aten.sub.Tensor, bias, mean) if bias else wide(aten.neg.default, mean)
-    offset = wide(aten.mul.Tensor, offset, scale)
-    offset = wide(aten.add.Tensor, offset, shift) if shift else offset
-    scaled = wide(aten.mul.Tensor, weight, reshaped(scale, -1, *[1] * (rank - 1)))
-    operands = x, cast(scaled, dtype), cast(offset, dtype)
-    folded = emit(convolution, convolution.target, *operands, *options)
-    for result in norm.users:
-        result.replace_all_uses_with(folded)
-    erase_unread(norm)
-    norm.graph.erase_node(convolution)
+def _check(norm: Node) -> Match | None:
+    if not _can_fold(norm, compilation.lowering().settings):
+        return None
+    convolution, *parameters, _, eps = arguments(norm).values()
+    return Match([*arguments(convolution).values()], parameters, eps)
 
 
-def lower(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Stock then folds the arithmetic on the weights into constants."""
-    target, settings = (
-        aten._native_batch_norm_legit_no_training.default,
-        lowering_settings(args, kwargs),
-    )
-    for norm in gm.graph.find_nodes(op="call_function", target=target):
-        if _can_fold(norm, settings):
-            journal.note(__name__)
-            with gm.graph.inserting_before(norm):
-                _fold(norm)
-    return inner(gm, *args, **kwargs)
+def _folded(convolution: list[Any], parameters: list[Any], eps: float) -> Tensor:
+    """Torch-TensorRT then folds the arithmetic on the weights into constants."""
+    x, weight, bias, *options = convolution
+    gain, shift, mean, variance = tree_map_only(Tensor, Tensor.float, parameters)
+    scale = (variance + eps).rsqrt()
+    scale = scale if gain is None else scale * gain
+    offset = (-mean if bias is None else bias.float() - mean) * scale
+    offset = offset if shift is None else offset + shift
+    scaled = weight.float() * scale.reshape(-1, *[1] * (weight.dim() - 1))
+    return torch.convolution(x, scaled.to(weight.dtype), offset.to(weight.dtype), *options)
+
+
+RULE = Rule(
+    calls_of({aten._native_batch_norm_legit_no_training.default}), _check, _folded, Purpose.SPEED
+)

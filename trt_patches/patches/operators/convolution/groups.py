@@ -9,17 +9,22 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, Node
 
-from trt_patches.fx.emit import emit, erase_unread
-from trt_patches.fx.nodes import arguments, is_dynamic, value_of
+from trt_patches.fx.nodes import arguments, is_dynamic, tensors_of, value_of
 from trt_patches.network import HALVES
+from trt_patches.patching import compilation
+from trt_patches.pipeline import Match, Purpose, Rule
+
+from .limits import runs_in_pytorch
 
 aten = torch.ops.aten
+_GROUPS = "trt_patches_groups"
 _ALIGNMENT = 8  # channels, for the fast kernels
 
 
@@ -36,31 +41,28 @@ def _has_another_kernel(node: Node) -> bool:
     return plain and small and weight.dtype in HALVES and given["groups"] % _ALIGNMENT == 0
 
 
-def _regroup(node: Node, groups: int) -> None:
-    given: tuple[Any, ...] = node.args
-    x, weight, bias, *options, before = given
+def _padded(x: Tensor, weight: Tensor, bias: Any, options: Any, before: int, groups: int) -> Tensor:
+    def extended(operand: Tensor, axis: int) -> Tensor:
+        more = int(operand.shape[axis]) // before * (groups - before)
+        return F.pad(operand, [0, 0] * (operand.dim() - 1 - axis) + [0, more])
 
-    def extended(operand: Node, axis: int) -> Node:
-        shape = value_of(operand).shape
-        ends = [0, 0] * (len(shape) - 1 - axis) + [
-            0,
-            int(shape[axis]) // before * (groups - before),
-        ]
-        return emit(operand, aten.constant_pad_nd.default, operand, ends, 0)
-
-    with node.graph.inserting_before(node):
-        operands = extended(x, 1), extended(weight, 0), bias and extended(bias, 0)
-        wide = emit(node, node.target, *operands, *options, groups)
-        new = emit(node, aten.slice.Tensor, wide, 1, 0, int(value_of(node).shape[1]))
-    new.meta["val"] = value_of(node)  # the model relies on its strides
-    node.replace_all_uses_with(new)
-    erase_unread(node)
+    bias = bias if bias is None else extended(bias, 0)
+    wide: Tensor = aten.convolution(extended(x, 1), extended(weight, 0), bias, *options, groups)
+    return wide.narrow(1, 0, int(wide.shape[1]) // groups * before)
 
 
-def tell_apart(convolutions: Sequence[Node]) -> bool:
-    """Returns whether it changed any."""
+def _check(node: Node) -> Match:
+    x, weight, bias, *options, groups = arguments(node).values()
+    return Match(x, weight, bias, options, groups, node.meta.pop(_GROUPS))
+
+
+def _sharing_their_groups(graph: Graph) -> list[Node]:
+    """The convolutions that need another number of groups, each marked with its own."""
+    settings = compilation.lowering().settings
     shapes: dict[int, dict[torch.Size, list[Node]]] = defaultdict(lambda: defaultdict(list))
-    for node in convolutions:
+    for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
+        if len(tensors_of(node.args[:2])) < 2 or runs_in_pytorch(node, settings):
+            continue
         groups = arguments(node)["groups"]
         if isinstance(groups, int) and groups > 1 and is_dynamic(value_of(node.args[0]).shape):
             shapes[groups][_weight(node).shape].append(node)
@@ -75,5 +77,8 @@ def tell_apart(convolutions: Sequence[Node]) -> bool:
                 own += _ALIGNMENT // math.gcd(_ALIGNMENT, width)
             taken.add(own)
             for node in nodes:
-                _regroup(node, own)
-    return len(taken) > len(shapes)
+                node.meta[_GROUPS] = own
+    return [node for node in graph.nodes if _GROUPS in node.meta]
+
+
+RULE = Rule(_sharing_their_groups, _check, _padded, Purpose.GUARD)

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
+from trt_patches import upstream
+from trt_patches.fx.marks import MOVES_A_RESULT, REPLAYS_A_WRITE
+from trt_patches.fx.nodes import is_dynamic, value_of
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import OpOverload
-
-from .marks import MOVES_A_RESULT, REPLAYS_A_WRITE
-from .nodes import is_dynamic, value_of
 
 _OURS = {REPLAYS_A_WRITE, MOVES_A_RESULT}
 _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
@@ -65,3 +67,17 @@ def dynamic_engines(compiled: object) -> list[torch.nn.Module]:
         if stock.is_engine(str(node.target))
         and any(is_dynamic(getattr(value, "shape", value)) for value in value_of(node.args))
     ]
+
+
+def lowered_nodes(case: Case, compile: Compile) -> list[Node]:
+    """Compiles a case, for a look at its graph. A timing would depend on the machine."""
+    nodes: list[Node] = []
+
+    def watch(inner: Any, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+        nodes.extend(gm.graph.nodes)
+        return inner(gm, *args, **kwargs)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("compile_module"), watch)
+        compile(case)
+    return nodes

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trt_patches.upstream.pytorch import OpOverload, OpOverloadPacket, qualified_name
+from .pytorch import OpOverload, OpOverloadPacket, qualified_name
 
 # What a TorchScript-era name has become by the time that the graph is partitioned.
 _LOWERED = {

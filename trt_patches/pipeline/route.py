@@ -1,0 +1,55 @@
+"""The stages of one compile, in order.
+
+Each names the upstream functions that it intercepts, and then the patches that join it. Where steps
+wrap a function, the first is the outermost. Where they rewrite a graph, the first runs first.
+"""
+
+from .stage import Stage
+
+# Take a turn, pick the frontend, translate the options, export the model and fill in defaults.
+ENTRY = Stage(
+    "compile convert_method cross_compile mutable_module backend backend_options "
+    "dynamo.compile dynamo.convert dynamo.cross_compile",
+    "threads compile_record torchscript options tracing input_checks attention_mask float32_sums "
+    "size_ranges write_back self_check safety_net",
+)
+
+# Spell operators as others. Only these patches change the same operator, which is attention.
+DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attention")
+
+# Read the graph as it was traced, before casts stand between its nodes.
+NORMALIZE = Stage("post_lowering", "alias as_strided many_writes grouped_attention")
+# Choose the types. A written value is cast back to the type of its tensor here.
+PRECISION = Stage("post_lowering", "mixed_precision")
+# From here on the graph is pure.
+TAKE_WRITES_OUT = Stage("post_lowering", "write_back")
+# From here on it holds only types that an engine can compute with.
+REPRESENT = Stage("post_lowering", "complex_pairs uint8")
+SPEED_UP = Stage("post_lowering", "cache_reads grid_tables batch_norm embedding_bag")
+# Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
+GUARD = Stage("post_lowering", "gated_bias convolution")
+GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")
+FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums")
+
+BEFORE_STOCK_PASSES = NORMALIZE, PRECISION, TAKE_WRITES_OUT, REPRESENT, SPEED_UP, GUARD
+AFTER_STOCK_PASSES = GUARD_LOWERED, FINISH_LOWERING
+
+# Decide which nodes may be in an engine. One objection is enough, so the order does not matter.
+PLACE = Stage("converter_lookup")
+# Partition the graph and build its engines. On the way out, innermost first: splice in what fell
+# back, check against PyTorch, mend the edges, put the writes back and keep the record.
+ASSEMBLE = Stage(
+    "compile_module convert_module size_range",
+    "compile_record input_checks empty_inputs write_back devices partition_edges self_check "
+    "launches safety_net convolution profiles",
+)
+# Define and build one network.
+BUILD = Stage("build_engine", "safety_net build_errors")
+# Adapt the operands or the results of one node's converter, or convert the node in its place.
+CONVERT = Stage(
+    "call_converter run_node",
+    "safety_net float32_sums result_types static_sizes convolution integer_inputs "
+    "float32_attention float32_products attention_shapes causal_mask hidden_rows attention_heads",
+)
+# Call the compiled module.
+RUN = Stage("call_engine cuda_graph_module", "threads cuda_graphs write_back devices")
