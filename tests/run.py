@@ -1,4 +1,4 @@
-"""Runs the acceptance cases, the zoo, the operator sweep or generated programs, in parallel.
+"""Runs the acceptance cases, the zoo, the catalogues, the operator sweep or generated programs.
 
 With a GPU the engines run; without one they are built and evaluated. Exits with 1 if any is wrong
 or in error, if none is ok, or if a case leaves more to PyTorch than it states.
@@ -52,6 +52,10 @@ def judge_of(args):
         from system import sweep  # OpInfo is slow to import
 
         return functools.partial(sweep.judge, seed=args.seed)
+    if args.suite == "catalogues":
+        from system import catalogue
+
+        return catalogue.judge
     if args.suite == "programs":
         return programs.judge
     return functools.partial(acceptance.judge, verifies=args.verify, exported=args.exported)
@@ -70,14 +74,18 @@ def jobs_of(suite):
         from system import sweep
 
         return sweep.rows()
-    files = ["zoo"] if suite == "zoo" else [file for file in acceptance.FILES if file != "zoo"]
+    if suite == "catalogues":
+        from system import catalogue
+
+        return catalogue.names()
+    files = [file for file in acceptance.FILES if file.startswith("zoo") == (suite == "zoo")]
     slow = ("serve_", "model_")
     return sorted(acceptance.names(*files), key=lambda name: not name.startswith(slow))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["cases", "zoo", "operators", "programs"])
+    parser.add_argument("suite", choices=["cases", "zoo", "catalogues", "operators", "programs"])
     parser.add_argument("-k", default="", metavar="REGEX", help="only those whose name matches")
     parser.add_argument("-j", type=int, default=os.cpu_count(), metavar="WORKERS")
     parser.add_argument("--stock", action="store_true", help="with the patches reverted")

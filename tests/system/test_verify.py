@@ -33,7 +33,7 @@ class Stateful(nn.Module):
     def forward(self, x):
         self.total += x[0]
         x.mul_(2)
-        return {"y": x.cumprod(0) + self.total}
+        return {"y": x.logcumsumexp(0) + self.total}
 
 
 @pytest.mark.parametrize("frontend", ["dynamo", "torch.compile"])
@@ -42,7 +42,10 @@ def test_a_right_model_passes_and_nothing_is_changed(frontend):
     compiled = compile_model(model, (x,), frontend=frontend)
     report = verify(model, compiled, [(x,), (x + 1,)])
     assert report, report
-    assert (report.pytorch_ops, "cumsum" in report.patches) == (("aten.cumprod.default",), True)
+    assert (report.pytorch_ops, "cumsum" in report.patches) == (
+        ("aten.logcumsumexp.default",),
+        True,
+    )
     assert report.engines >= 1
     assert {c.what for c in report.samples[1].comparisons} == {
         "output['y']",
@@ -256,7 +259,7 @@ def test_state_may_drift_by_rounding_over_many_samples():
 
 
 def test_no_engine_is_said_first_and_fails_when_strict(monkeypatch):
-    model = as_module(lambda x: x.cumprod(0))
+    model = as_module(lambda x: x.logcumsumexp(0))
     compiled = compile_model(model, (X,))
     report = verify(model, compiled, X)
     assert report

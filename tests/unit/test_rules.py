@@ -9,6 +9,7 @@ import random
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers.integrations.moe  # noqa: F401  (it defines an operator)
 from support.harness import dim, rand, upstream
 from torch import nn
 
@@ -92,6 +93,18 @@ def cache_reads(draw):
 
     at = torch.randperm(length)[:tokens]
     return model, [rand(2, batch, heads, length, 4), rand(batch, heads, tokens, 4), at], None
+
+
+def experts(draw):
+    tokens, count = draw.size(5), draw.size(4, [2])
+    grouped = torch.ops.transformers.grouped_mm_fallback
+
+    def model(x, weights):
+        ids, order = x[:, :count].topk(2).indices.reshape(-1).sort(stable=True)
+        ends = torch.histc(ids.float(), count, 0, count - 1).cumsum(0, dtype=torch.int32)
+        return ids, grouped(x[order // 2], weights, ends.clamp(max=7))
+
+    return model, [rand(tokens, 6), rand(count, 6, draw.size(3))], None
 
 
 def grid_tables(draw):

@@ -80,8 +80,9 @@ class _Inputs:
     def __init__(self, source: Any, sample: Sample) -> None:
         if isinstance(source, ExportedProgram):
             module, self.spans = source.module(), spans_of(source.range_constraints)
-        elif isinstance(source, GraphModule):
-            module, self.spans = source, source.meta.get(SPANS, {})
+        elif isinstance(source, GraphModule) or SPANS in getattr(source, "meta", ()):
+            module = next(part for part in source.modules() if isinstance(part, GraphModule))
+            self.spans = source.meta.get(SPANS, {})
         else:
             raise ValueError(
                 "this compiled module does not know its sizes: pass `Input` ranges as the samples"

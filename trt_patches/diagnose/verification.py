@@ -11,6 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from trt_patches.errors import one_line, strict
+from trt_patches.fx.marks import RECORD
 from trt_patches.patching import installed
 from trt_patches.reference.arithmetic import Coarser, Wider
 from trt_patches.reference.probe import Probe
@@ -98,7 +99,9 @@ def _samples(
     given = parse(model.example_inputs if samples is None else samples, eager)
     if has_specs(first := given[0]):
         first = Sample.of(list(samples)) if len(given) > 1 else first  # one spec for each input
-        return over_ranges(exported("verify", model, first), eager, first, sizes is not False)
+        is_split = "parts" in getattr(compiled, "meta", {}).get(RECORD, ())
+        source = compiled if is_split else exported("verify", model, first)
+        return over_ranges(source, eager, first, sizes is not False)
     found = [Sized(f"sample {number}", sample) for number, sample in enumerate(given)]
     if samples is None if sizes is None else sizes:
         found += over_ranges(model if is_program else compiled, eager, first)

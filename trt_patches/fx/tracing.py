@@ -29,7 +29,7 @@ from .nodes import is_dynamic, packet_of, value_of
 aten = torch.ops.aten
 _ATTEND = aten.scaled_dot_product_attention.default
 # Tracing would take these apart, but they are converted whole.
-_WHOLE = {
+_WHOLE: dict[Any, Any] = {
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), aten.matmul.default),
     F.linear: aten.linear.default,
     **dict.fromkeys((F.scaled_dot_product_attention, _ATTEND), _ATTEND),

@@ -25,7 +25,7 @@ PRECISION = Stage("post_lowering", "mixed_precision")
 TAKE_WRITES_OUT = Stage("post_lowering", "write_back")
 # From here on it holds only types that an engine can compute with.
 REPRESENT = Stage("post_lowering", "complex_pairs uint8")
-SPEED_UP = Stage("post_lowering", "cache_reads grid_tables batch_norm embedding_bag")
+SPEED_UP = Stage("post_lowering", "cache_reads experts grid_tables batch_norm embedding_bag")
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
 GUARD = Stage("post_lowering", "gated_bias convolution")
 GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")

@@ -122,6 +122,7 @@ _PLACES = {
     "is_dense": "torch._prims_common:_is_non_overlapping_and_dense_or_false",
     "is_channels_last": "torch._prims_common:is_channels_last_contiguous_2d",
     "memory_format": "torch._prims_common:suggest_memory_format",
+    "prove_guards": "torch._export.non_strict_utils:produce_guards_and_solve_constraints",
     "export_error": "torch._dynamo.exc:UserError",
     "graph_call": "torch.fx.graph_module:_WrappedCall.__call__",
     "mutable_dialect": "torch._export.verifier:TrainingIRVerifier",

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 def test_results_are_where_eager_has_them():
     def model(x):
         counts = (x > 0).sum(1).to("cpu", torch.int32) + 1
-        return x * 2, counts, counts.cumprod(0), torch.arange(4) * x.shape[0]
+        return x * 2, counts, counts.cummax(0).values, torch.arange(4) * x.shape[0]
 
     x = rand(4, 8).cuda()
     torch.testing.assert_close(compile_model(model, (x,))(x), model(x))

@@ -13,9 +13,9 @@ def test_outputs_that_repeat_or_are_inputs():
 
 def test_clone_and_cast_next_to_an_operator_in_pytorch():
     def model(x):
-        return (x.cumprod(0).clone().half() * 2).clone().float().cumprod(0)
+        return (x.logcumsumexp(0).clone().half() * 2).clone().float().logcumsumexp(0)
 
-    check(model, [(torch.full((3, 4), 0.5),)], pytorch=["cumprod"])
+    check(model, [(torch.full((3, 4), 0.5),)], pytorch=["logcumsumexp"])
 
 
 def test_none_and_numbers_among_the_outputs():

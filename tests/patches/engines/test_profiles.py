@@ -13,7 +13,9 @@ DERIVED = {
 def test_an_inner_engine_takes_all_that_the_inputs_produce(name):
     samples = [(torch.full(shape, 0.5),) for shape in ((3, 7), (1, 4), (8, 16))]
     sizes = [{0: dim("batch", 1, 8), 1: loose(4, 16)}]
-    check(lambda x: DERIVED[name](x * 2).cumprod(0) + 1, samples, sizes, pytorch=["cumprod"])
+    check(
+        lambda x: DERIVED[name](x * 2).logcumsumexp(0) + 1, samples, sizes, pytorch=["logcumsumexp"]
+    )
 
 
 def test_torch_compile_widens_a_few_times():

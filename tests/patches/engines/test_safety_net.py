@@ -150,10 +150,10 @@ def test_engines_that_were_built_are_not_built_again(plant, builds):
     plant(raises)
     with pytest.warns(PatchWarning):
         check(
-            lambda x: ((x * 0.5).cumprod(0) * 2).sin() + 1,
+            lambda x: ((x * 0.5).logcumsumexp(0) * 2).sin() + 1,
             SAMPLES,
             SIZES,
-            pytorch=["cumprod", "sin"],
+            pytorch=["logcumsumexp", "sin"],
             atol=1e-5,
         )
     assert len(builds) == 3
@@ -227,8 +227,10 @@ def test_the_result_can_be_saved(retrace, plant, tmp_path):
 def test_a_missing_converter_is_still_upstreams_error_too():
     inputs = on_device(SAMPLES[0])
     convert = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine
-    with pytest.raises(upstream.hook("unsupported"), match="cumprod") as caught:
-        convert(export(as_module(lambda x: x.cumprod(0)), inputs), inputs=list(inputs), **OPTIONS)
+    with pytest.raises(upstream.hook("unsupported"), match="logcumsumexp") as caught:
+        convert(
+            export(as_module(lambda x: x.logcumsumexp(0)), inputs), inputs=list(inputs), **OPTIONS
+        )
     assert isinstance(caught.value, ConversionError)
 
 

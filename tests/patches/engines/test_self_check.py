@@ -385,7 +385,7 @@ def test_a_cache_that_the_engine_updates_is_compared(edits, is_lost):
 def test_each_engine_gets_pytorchs_activations(edits):
     """The second engine is right, though all that the first one gives it is wrong."""
     plant(edits, aten.sigmoid.default)
-    assert moved(mended(lambda x: x.sigmoid().cumprod(0).cos() * 2, (X,))) == ["sigmoid"]
+    assert moved(mended(lambda x: x.sigmoid().logcumsumexp(0).cos() * 2, (X,))) == ["sigmoid"]
 
 
 def routed(x, weight):

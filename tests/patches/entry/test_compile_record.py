@@ -30,7 +30,7 @@ def test_only_the_patches_that_acted_are_named(frontend):
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [
-        (lambda x: x.sin().cumprod(0), {}, "no converter"),
+        (lambda x: x.sin().logcumsumexp(0), {}, "no converter"),
         (
             lambda x: x.sin().cos(),
             {"torch_executed_ops": {"torch.ops.aten.cos.default"}},
@@ -60,5 +60,5 @@ def test_the_record_is_the_compiles_and_not_the_process():
 
 
 def test_the_record_holds_nothing_of_this_library():
-    record = compile_model(lambda x: x.cumsum(0).cumprod(0), (X,)).meta[RECORD]
+    record = compile_model(lambda x: x.cumsum(0).logcumsumexp(0), (X,)).meta[RECORD]
     assert b"trt_patches" not in pickle.dumps(record)

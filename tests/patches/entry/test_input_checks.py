@@ -20,7 +20,7 @@ class Step(nn.Module):
 
     def forward(self, position, key, extra, unused=None):
         self.cache.index_copy_(2, position, key)
-        return self.cache.sum().cumprod(0) + extra["scale"].sum()
+        return self.cache.sum().logcumsumexp(0) + extra["scale"].sum()
 
 
 def inputs(n=2, scales=4):

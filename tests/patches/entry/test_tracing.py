@@ -38,15 +38,6 @@ def test_python_values_that_steer_the_model():
         compiled(x, 2, extra | {"clip": False})
 
 
-def test_a_guard_of_the_models_own_still_raises():
-    class Branches(nn.Module):
-        def forward(self, x):
-            return x * 2 if x.shape[0] > 5 else x + 1
-
-    with pytest.raises(Exception, match="Constraints violated"):
-        torch_tensorrt.compile(Branches(), inputs=[ranged((2,), (4,), (9,))], **OPTIONS)
-
-
 def test_an_encoder_over_its_whole_range():
     sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 64}
     config = transformers.BertConfig(**sizes, num_hidden_layers=1, num_attention_heads=2)
@@ -111,22 +102,6 @@ def test_heads_that_are_repeated():
     agrees(
         model, [ranged((1, 2, 1, 8), (2, 2, 6, 8), (4, 2, 40, 8))], [(1, 2, 1, 8)], [(3, 2, 7, 8)]
     )
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        lambda x: x.reshape(2, 3) * 2,
-        lambda x: x[:4] * 2,
-        lambda x: x.reshape(-1, 1) * (2 if x.shape[0] % 2 else 3),
-    ],
-    ids=["fixed", "clamped", "parity"],
-)
-def test_a_range_that_the_traced_model_does_not_hold_over_is_refused_or_right(model):
-    try:
-        agrees(model, [ranged((2,), (6,), (9,))], [(3,)], [(8,)])
-    except upstream.hook("export_error") as error:
-        assert "Constraints violated" in str(error)  # noqa: PT017
 
 
 class Reranks(nn.Module):

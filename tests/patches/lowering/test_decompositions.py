@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, dim, loose, rand
+from support.harness import DEVICE, check, dim, loose, rand
 
 EDGES = torch.tensor([-1.0, 0, 0, 2])
 MODELS = {
@@ -68,3 +68,33 @@ def test_variances_over_a_dynamic_size():
         return x.std(), x.var(0), x.var(0, correction=0.5), F.instance_norm(x.t()[None])
 
     check(model, [(rand(n, m),) for n, m in ((10, 4), (17, 7))], [{0: loose(), 1: loose()}])
+
+
+def test_erfc_keeps_its_digits_in_the_tail():
+    x = torch.tensor([-torch.inf, -3, -0.1, 0, 0.5, 2, 5, 9, torch.inf, torch.nan])
+    compiled = check(torch.erfc, [(x,)], atol=5e-7)
+    x = x.to(DEVICE)
+    torch.testing.assert_close(compiled(x), x.erfc(), rtol=2e-5, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_a_search_among_many_candidates(right):
+    def model(x, edges, rows):
+        inside = torch.searchsorted(rows, x.float(), right=right)
+        return torch.bucketize(x, edges, right=right), inside, torch.searchsorted(edges, 0.5)
+
+    edges = (torch.arange(2500) // 2 - 600.0).repeat(2, 1)
+    x = torch.tensor([[-700, -600, 0, 0.5, 649], [torch.nan, 3, torch.inf, 1000, -1]]).half()
+    check(model, [(x, edges[0].clone(), edges)])
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_shifts_by_a_tensor(dtype):
+    x = torch.tensor([[-77], [5], [2**30 + 3]], dtype=dtype)
+    counts = torch.tensor([-1, 0, 1, 7, 30, 31, 32, 62, 63, 64], dtype=dtype)
+    check(lambda x, n: (x << n, x >> n), [(x, counts)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_variance_of_half_precision_stays_in_the_engine(dtype):
+    check(lambda x: (x.var(1), x.std(0)), [(rand(4, 9, dtype=dtype),)])

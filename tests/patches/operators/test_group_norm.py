@@ -44,3 +44,9 @@ def test_group_norm_statistics():
         [(rand(2, 6, 20),)],
         ours="native_group_norm",
     )
+
+
+@pytest.mark.parametrize("shape", [(8, 5, 1), (8, 5)])
+def test_groups_of_one_element(shape):
+    model = affine(torch.nn.GroupNorm(5, 5)).half()
+    check(model, [(rand(*shape, dtype=torch.float16),)], ours="native_group_norm", atol=2e-3)

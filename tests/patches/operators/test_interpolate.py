@@ -41,3 +41,12 @@ def test_nearest_picks_pytorchs_pixel_at_every_pair_of_sizes():
 def test_a_whole_scale_stays_with_the_layer():
     check(lambda x: F.interpolate(x, scale_factor=2.0), SAMPLES, SIZES)
     assert seen.of_kind("RESIZE")
+
+
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+@pytest.mark.parametrize("to", [{"size": (3, 14)}, {"scale_factor": 0.6}], ids=str)
+def test_antialiasing(mode, to):
+    def model(x):
+        return F.interpolate(x, mode=mode, antialias=True, **to)
+
+    check(model, [(rand(n, 2, 11, 8),) for n in (2, 3)], [{0: dim()}], atol=1e-5)

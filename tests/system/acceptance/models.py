@@ -339,7 +339,6 @@ def model_mixtral_moe_index_add():
 
 
 @case
-@in_pytorch("_grouped_mm grouped_mm_fallback histc sort cumsum")
 def model_mixtral_moe_grouped():
     """Mixtral MoE block, bf16, as transformers 5 runs it by default: sort, histc, cumsum, grouped
     matmul.

@@ -24,7 +24,6 @@ from torch.utils._pytree import tree_leaves
 from .kit import CASES, IN_PYTORCH, Case, dim
 
 F16, BF16, F32 = torch.float16, torch.bfloat16, torch.float32
-EXPERT_KERNELS = "_grouped_mm grouped_mm_fallback histc sort cumsum"
 VOCAB, HIDDEN, EXPERTS = 256, 64, 8
 BATCH, SEQ = (
     (3, 1, 4),
@@ -343,15 +342,7 @@ def moe(name, dtype, family, kernel, data=tokens(), **config):
         | config
     )
     build = hf(f"{family}ForCausalLM", **config)
-    add(
-        name,
-        dtype,
-        build,
-        next_tokens,
-        data,
-        widen_routing,
-        pytorch=EXPERT_KERNELS * (kernel == "grouped_mm"),
-    )
+    add(name, dtype, build, next_tokens, data, widen_routing)
 
 
 LEFT, EAGER = tokens(left=True), {"attn_implementation": "eager"}
@@ -492,8 +483,8 @@ def scale_queries(model):
             p.mul_(0.25)
 
 
-def encoder(name, dtype, class_name, data=tokens(), call=per_token, **config):
-    add(name, dtype, hf(class_name, **TEXT | config), call, data)
+def encoder(name, dtype, class_name, data=tokens(), call=per_token, pytorch="", **config):
+    add(name, dtype, hf(class_name, **TEXT | config), call, data, pytorch=pytorch)
 
 
 BART = dict(
@@ -1023,7 +1014,6 @@ add(
     hf("Idefics3VisionTransformer", **SMALL, image_size=112, patch_size=16),
     STATES,
     images(48, 80),
-    pytorch="bucketize index",
 )  # thirds and fifths of the image fall clear of the sevenths that it buckets positions by
 add(
     "patchtst",

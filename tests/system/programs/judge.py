@@ -4,7 +4,6 @@ It is wrong if its error is over ten times that of its peers: eager, float64 wit
 moved by one rounding, and float16 where TF32 applies. This shares no code with `self_check`.
 """
 
-import copy
 import re
 import sys
 import types
@@ -21,7 +20,6 @@ from trt_patches.upstream import specialization
 from .generator import Program
 
 LIMIT = 10
-REFUSED = "Constraints violated|ConstraintViolation|same symbolic dimension"
 
 
 def load(source):
@@ -84,7 +82,6 @@ def problem_in(seen, expected):
 
 
 def compile_program(program, samples):
-    """Where PyTorch refuses the `Input` ranges it is exported by hand. None if that fails too."""
     model, options = (
         program.Model().to(DEVICE, program.DTYPE).eval(),
         {"min_block_size": 1} | TARGET,
@@ -98,27 +95,14 @@ def compile_program(program, samples):
         )
         for x, a, z in ends
     ]
-    try:
-        return torch_tensorrt.compile(model, inputs=specs, **options)
-    except Exception as error:
-        if not re.search(REFUSED, repr(error)):
-            raise
-    spans = [enumerate(zip(a.shape, z.shape, strict=True)) for _, a, z in ends]
-    dims = [{i: torch.export.Dim.DYNAMIC(min=a, max=z) for i, (a, z) in s if a != z} for s in spans]
-    example = tuple(x.to(DEVICE) for x in samples[0])
-    try:
-        exported = torch.export.export(model, example, dynamic_shapes=dims)
-        observe(copy.deepcopy(exported.module()), samples[:3], DEVICE)
-    except Exception:
-        return None
-    return torch_tensorrt.dynamo.compile(exported, inputs=example, **options)
+    return torch_tensorrt.compile(model, inputs=specs, **options)
 
 
 def judge(seed):
     """The verdict and its detail. An error is raised.
 
     Beside those of the acceptance cases there are `mended` (by `self_check`), `net` (by
-    `safety_net`), `unexportable`, and `skipped` where eager itself overflows.
+    `safety_net`), `split` where the ranges have several parts, and `skipped` where eager overflows.
     """
     source = Program(int(seed)).source()
     program = load(source)
@@ -133,23 +117,22 @@ def judge(seed):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         compiled = compile_program(program, samples)
-    if compiled is None:
-        return "unexportable", kind
     seen = observe(compiled, samples[:3], DEVICE)
-    with specialization.kernels(dynamic_engines(compiled), specialization.SPECIALIZED):
+    engines = [engine for part in compiled.modules() for engine in dynamic_engines(part)]
+    with specialization.kernels(engines, specialization.SPECIALIZED):
         seen += observe(compiled, samples[3:], DEVICE)
     if problem := problem_in(seen, expected):
         return "wrong", f"{kind}: {problem}"
     for sign in plans.SIGNS:
         if sign(compiled):
             return "wrong", f"{kind}: TensorRT's program {sign.__name__.replace('_', ' ')}"
-    record = compiled.meta["trt_patches"].get("self_check", {})
-    if record.get("mended"):
-        found = [
-            f"{each['nodes']} {each['problem']}\n{each['script']}" for each in record["mended"]
-        ]
+    records = [vars(part).get("meta", {}).get("trt_patches", {}) for part in compiled.modules()]
+    if mended := [each for r in records for each in r.get("self_check", {}).get("mended", ())]:
+        found = [f"{each['nodes']} {each['problem']}\n{each['script']}" for each in mended]
         return "mended", f"{kind}: {' '.join(found)}"
     if netted := [str(w.message) for w in caught if "after a failure" in str(w.message)]:
         return "net", f"{kind}: {netted[0]}"
+    if len(parts := records[0].get("parts", ())) > 1:
+        return "split", f"{kind}: {parts}"
     left = sorted(set(map(operator_name, outline([compiled]).pytorch_nodes)))
     return "fallback" if left else "ok", f"{kind}: {', '.join(left)}"

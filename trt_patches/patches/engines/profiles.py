@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -56,6 +57,9 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
     # Only size 1, for which export does not vouch, would make it empty: some layers refuse that.
     floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
     span = {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
+    if ones := compilation.current().usually_one & spans.keys():
+        usual = {symbol: 1 if symbol in ones else example_of(size, symbol) for symbol in spans}
+        span["opt"] = min(max(int(expression.xreplace(usual)), span["min"]), span["max"])
     compilation.note(__name__, is_guessed or not _is_stocks(span, inner, size, user_symbol_bounds))
     return span
 
@@ -98,7 +102,15 @@ def _extremes(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> tuple[in
     return min(values), max(values)
 
 
+def _is_true(record: logging.LogRecord) -> bool:
+    """From 2.14 stock warns that a range starts at 2, where its profile does start at 1."""
+    return "The compiled engine's min will be 2" not in str(record.msg)
+
+
 def install(edits: Edits) -> None:
+    log = logging.getLogger(upstream.hook("compile_module").__module__)
+    log.addFilter(_is_true)
+    edits.callback(log.removeFilter, _is_true)
     around(edits, "size_range", _range)
 
 
@@ -106,7 +118,7 @@ def cases() -> list[Case]:
     return [
         Case(
             "a batch of 1 in an inner engine",
-            lambda x: (x * 2).flatten().cumprod(0).sin(),
+            lambda x: (x * 2).flatten().logcumsumexp(0).sin(),
             [(torch.rand(n, 7),) for n in (3, 1)],
             ({0: torch.export.Dim("batch", min=1, max=8)},),
             may_fall_back=True,

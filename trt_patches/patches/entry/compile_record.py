@@ -43,8 +43,9 @@ def _entry(proceed: Proceed, call: Arguments) -> Any:
     acted = f"changed by {', '.join(sorted(names)) or 'no patch'}"
     if isinstance(compiled, bytes):
         LOG.info("built an engine, %s", acted)
-    for record in records[-1:]:
+    for record in records:
         record["changed_by"] = sorted(names)
+    for record in records[-1:]:
         left = "".join(f"\n  {call}: {reason}" for call, reason in record["pytorch_nodes"])
         counts = f"engines: {record['engines']}, nodes in PyTorch: {len(record['pytorch_nodes'])}"
         LOG.info("compiled a model, %s; %s%s", acted, counts, left)
@@ -86,12 +87,15 @@ def install(edits: Edits) -> None:
 
 def _says_why(case: Case, compile: Compile) -> str | None:
     nodes = compile(case).meta.get(RECORD, {}).get("pytorch_nodes", ())
-    return None if any("cumprod" in call for call, _ in nodes) else "no reason is kept"
+    return None if any("logcumsumexp" in call for call, _ in nodes) else "no reason is kept"
 
 
 def cases() -> list[Case]:
     return [
         Case(
-            "why a node is in PyTorch", lambda x: x.sin().cumprod(0), rows()[:1], inspect=_says_why
+            "why a node is in PyTorch",
+            lambda x: x.sin().logcumsumexp(0),
+            rows()[:1],
+            inspect=_says_why,
         )
     ]

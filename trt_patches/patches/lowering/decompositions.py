@@ -23,7 +23,8 @@ from trt_patches.upstream.pytorch import decomposition_of
 from trt_patches.upstream.registry import has_stock_converter
 
 PATCH = Patch(
-    fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, the `*_copy` views, `fmax`, "
+    fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, `erfc`, shifts, the "
+    " `*_copy` views, `fmax`, "
     "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes, "
     "and through 2.14 that of a view is wrong. The final states of an LSTM gain an axis. `var`, "
     "`std` and instance norm over a dynamic size divide by the example's, or refuse other sizes.",
@@ -33,6 +34,10 @@ PATCH = Patch(
 aten = torch.ops.aten
 _MOST_PAIRS = 2**26  # a search compares every value with every candidate
 _MOST_CANDIDATES = 1024
+
+# Of the Chebyshev fit in Numerical Recipes, highest power first.
+_ERFC: tuple[float, ...] = 0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.27886807
+_ERFC += -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223
 
 _PYTORCHS = overloads(
     "all all.dim all.dims addmv baddbmm glu squeeze alias_copy diagonal_copy expand_copy "
@@ -49,6 +54,10 @@ _MISTAKEN = overloads(
 
 def _as_float(x: Tensor) -> Tensor:
     return x if x.is_floating_point() else x.to(torch.get_default_dtype())
+
+
+def _cast(x: Tensor, dtype: torch.dtype) -> Any:
+    return aten._to_copy(x, dtype=dtype)
 
 
 def _signbit(x: Tensor) -> Tensor:
@@ -126,19 +135,40 @@ def _isin(x: Tensor, members: Tensor, *, assume_unique: bool = False, invert: bo
 
 def _searchsorted(
     ordered: Tensor,
-    x: Tensor,
+    x: Any,
     *,
     out_int32: bool = False,
     right: bool = False,
     side: Any = None,
     sorter: Any = None,
 ) -> Any:
-    """Counts what comes before each value. That needs no order, and so no `sorter`."""
-    if not _is_short_search(x, ordered.shape[-1]) or x.dtype != ordered.dtype:
+    common = torch.result_type(ordered, x)
+    x = x.to(common) if isinstance(x, Tensor) else ordered.new_full((), x, dtype=common)
+    ordered, dtype = ordered.to(common), torch.int32 if out_int32 else torch.int64
+    is_behind = torch.gt if right or side == "right" else torch.ge  # so a NaN comes last
+    if _is_short_search(x, count := ordered.shape[-1]):  # counting needs no order, so no `sorter`
+        ordered = ordered.unsqueeze(-2) if ordered.dim() > 1 else ordered
+        return (~is_behind(ordered, x.unsqueeze(-1))).sum(-1, dtype=dtype)
+    if not 0 < bounds(count)[1] < math.inf:
         return NotImplemented
-    ordered, x = ordered.unsqueeze(-2) if ordered.dim() > 1 else ordered, x.unsqueeze(-1)
-    behind = ordered > x if right or side == "right" else ordered >= x
-    return (~behind).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)  # NaN comes last
+    ordered = ordered if sorter is None else ordered.gather(-1, sorter)
+    found = torch.zeros_like(x, dtype=torch.int64)
+    for bit in reversed(range(int(bounds(count)[1]).bit_length())):  # a binary search
+        last = (found + (2**bit - 1)).clamp(max=count - 1)
+        candidate = ordered.gather(-1, last) if ordered.dim() > 1 else aten.index(ordered, [last])
+        found = torch.where(is_behind(candidate, x), found, last + 1)
+    return found.to(dtype)
+
+
+def _erfc(x: Tensor) -> Any:
+    """`1 - erf(x)` has no digits left beyond 4. This has a relative error of 1.2e-7 everywhere."""
+    if (x := _as_float(x)).dtype == torch.float64:
+        return NotImplemented
+    wide = x.float()
+    t = (wide.abs() * 0.5 + 1).reciprocal()
+    series = functools.reduce(lambda total, c: total * t + c, _ERFC[1:], t * 0 + _ERFC[0])
+    tail = t * (series - wide * wide).exp()
+    return torch.where(wide < 0, 2 - tail, tail).to(x.dtype)
 
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Any:
@@ -157,6 +187,16 @@ def _shifted(x: Tensor, count: Any, left: bool) -> Any:
     if not isinstance(count, int) or not 0 <= count < torch.iinfo(x.dtype).bits - 1:
         return NotImplemented
     return x * 2**count if left else x // 2**count
+
+
+def _shifted_by(x: Tensor, count: Tensor, left: bool) -> Any:
+    """A count beyond the width, or a negative one, shifts every bit out."""
+    if (dtype := torch.result_type(x, count)) not in (torch.int32, torch.int64):
+        return NotImplemented
+    x, count, width = x.to(dtype), count.to(dtype), torch.iinfo(dtype).bits - (not left)
+    factor = torch.pow(2, count.clamp(0, width - 1))
+    moved, emptied = (x * factor, x * 0) if left else (x // factor, x.clamp(-1, 0))
+    return torch.where((count >= 0) & (count < width), moved, emptied)
 
 
 def _with_states_as_given(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -181,11 +221,14 @@ _OURS: dict[str, Callable[..., Any]] = {
     "instance_norm": _instance_norm,
     "std_mean.correction": _std_mean,
     "isin.Tensor_Tensor": _isin,
-    "searchsorted.Tensor": _searchsorted,
+    "erfc": _erfc,
+    "searchsorted.Tensor searchsorted.Scalar": _searchsorted,
     "bucketize.Tensor": lambda x, boundaries, **options: _searchsorted(boundaries, x, **options),
     "split_with_sizes_copy": lambda *args: [part.clone() for part in aten.split_with_sizes(*args)],
     "vdot": lambda a, b: NotImplemented if a.is_complex() else torch.dot(a, b),
     "bitwise_left_shift.Tensor_Scalar __lshift__.Scalar": functools.partial(_shifted, left=True),
+    "bitwise_left_shift.Tensor __lshift__.Tensor": functools.partial(_shifted_by, left=True),
+    "bitwise_right_shift.Tensor __rshift__.Tensor": functools.partial(_shifted_by, left=False),
     "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": functools.partial(_shifted, left=False),
     "take": lambda x, index: aten.index(x.flatten(), [index]),
     "unfold": _unfold,
@@ -199,7 +242,10 @@ def install(edits: Edits) -> None:
         edits, {op: functools.partial(_stock_or, decomposition_of(op)) for op in lacking}
     )
     ours = {op: function for names, function in _OURS.items() for op in overloads(names)}
-    decompose_first(edits, ours | {torch.ops.prims.var.default: _var})
+    prims = torch.ops.prims
+    decompose_first(
+        edits, ours | {prims.var.default: _var, prims.convert_element_type.default: _cast}
+    )
     change_decompositions(edits, {aten.lstm.input: _with_states_as_given})
     change_decompositions(edits, dict.fromkeys(_MISTAKEN, lambda stock: None))
 

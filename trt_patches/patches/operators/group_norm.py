@@ -14,7 +14,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Using the mean or rstd crashes, and the affine step runs in half precision.",
+    fault="Using the mean or rstd crashes, the affine step runs in half precision, and "
+    "groups of one element fail the build.",
     fix="Statistics and affine step in float32.",
 )
 
@@ -38,8 +39,11 @@ def group_norm(
     if call.uses(1) or call.uses(2):
         both = statistics(grouped.cast(torch.float32), (2, 3), eps)
         mean, rstd = (part.reshape(layout[:2]) for part in both)
-    if _suits_group_kernel(x, groups) and not needs_casts(
-        x, [p for p in (weight, bias) if p is not None]
+    is_single = highest(product(layout[2:])) == 1  # TensorRT cannot build such a layer
+    if (
+        not is_single
+        and _suits_group_kernel(x, groups)
+        and not needs_casts(x, [p for p in (weight, bias) if p is not None])
     ):
         scale, shift = (
             (full(call.net, x.shape[1:2], neutral, x.dtype) if part is None else part).along(
@@ -50,10 +54,11 @@ def group_norm(
         return normalize_groups(x, groups, scale, shift, eps), mean, rstd
     per_channel = (1, *layout[1:3], 1)
     weight, bias = (None if part is None else part.reshape(per_channel) for part in (weight, bias))
-    if _layer_scales_channels():
+    if _layer_scales_channels() and not is_single:
         y = normalized(grouped, (2, 3), weight, bias, per_channel, eps)
     else:
-        y = normalized(grouped.cast(torch.float32), (2, 3), None, None, (1, groups, 1, 1), eps)
+        y = grouped.cast(torch.float32)
+        y = y - y if is_single else normalized(y, (2, 3), None, None, (1, groups, 1, 1), eps)
         y = y if weight is None else y * weight.cast(y.dtype)
         y = y if bias is None else y + bias.cast(y.dtype)
     return y.cast(x.dtype).reshape(x.shape), mean, rstd

@@ -18,20 +18,21 @@ from trt_patches.conversion.limits import largest_size
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import is_dynamic, value_of
-from trt_patches.network import Size, Tensor, iota, maximum, scalar, take
+from trt_patches.network import Size, Tensor, constant, iota, maximum, scalar, take
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="Resizing to a dynamic size crashes, and a scale factor that gives no whole size samples "
-    "other places than PyTorch does.",
+    "other places than PyTorch does. Antialiasing runs in PyTorch.",
     fix="Computes PyTorch's coordinates, and gathers and blends along each axis.",
     symptoms=("int() argument must be a string, a bytes-like object or a real number, not",),
 )
 
 _CUBIC = -0.75
 _FRACTION_BITS = 40
+_LONGEST = 4096  # side of an image that is resized with antialiasing
 
 
 def _ratio(x: Tensor, a: Size, b: Size) -> Tensor:
@@ -103,6 +104,31 @@ def resize(
     return x
 
 
+def antialiased(
+    call: Call, x: Tensor, output_size: Sequence[int], aligned: bool, *scales: float | None
+) -> Tensor:
+    """PyTorch's own weights along each axis are read off its result for an identity matrix."""
+    shape, x = value_of(call.node.args[0]).shape, x.cast(torch.float32)
+    for axis, count, scale in zip((2, 3), output_size, (*scales, None, None), strict=False):
+        # The identity's other axis has two entries, since PyTorch mistreats a width of 1.
+        eye = torch.eye(int(shape[axis]), device="cpu")[None, :, None].repeat(1, 1, 2, 1)
+        resized = call.node.target(eye, [2, count], aligned, None, scale)  # type: ignore[operator]
+        weights = resized[0, :, 0].T
+        places = weights.abs().topk(max(int(weights.count_nonzero(1).max()), 1)).indices
+        taps = take(x, axis, constant(call.net, places.int()))
+        terms = taps * constant(call.net, weights.gather(1, places)).along(axis, taps.rank)
+        x = terms.sum(axis + 1).flatten(axis, axis + 2)
+    return x
+
+
+def _cannot_antialias(node: Node, settings: Any) -> str | None:
+    x, size = value_of(node.args[:2])
+    if not x.is_floating_point():
+        return "it resizes integers"
+    is_fixed = not is_dynamic([*x.shape[2:], *size]) and not node.kwargs
+    return None if is_fixed and max(x.shape[2:]) <= _LONGEST else "its images are dynamic or huge"
+
+
 def _suits_the_layer(node: Node) -> bool:
     x, size, *_, factors = value_of(node.args)
     if x is None or not factors:
@@ -131,6 +157,8 @@ def _rounds_alike(most: float, factor: float) -> bool:
 
 
 def install(edits: Edits) -> None:
+    for op in overloads("_upsample_bilinear2d_aa _upsample_bicubic2d_aa"):
+        register(edits, op, antialiased, _cannot_antialias)
     for names, sample in {
         "upsample_nearest1d.vec upsample_nearest2d.vec upsample_nearest3d.vec": _nearest,
         "upsample_linear1d.vec upsample_bilinear2d.vec upsample_trilinear3d.vec": _linear,

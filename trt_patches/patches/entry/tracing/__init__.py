@@ -20,14 +20,18 @@ from trt_patches.upstream.calls import inputs_of, is_torchscript
 from trt_patches.upstream.pytorch import (
     key_get,
     keystr,
+    tree_flatten,
     tree_flatten_with_path,
     tree_leaves,
     tree_map,
-    tree_map_only,
+    tree_unflatten,
 )
 
-from .guards import LAYING_OUT, export_over
-from .ties import Ranges
+from .dispatch import Parts, joined
+from .exporter import Exporter, explain
+from .guards import LAYING_OUT
+from .parts import Part, Plan, plan
+from .regions import Box
 
 PATCH = Patch(
     fault="`torch_tensorrt.compile` fails on `forward(*args, **kwargs)`, on a Python bool or int "
@@ -48,13 +52,22 @@ PATCH = Patch(
 Inner = Callable[..., Any]
 
 
-class _Given:
-    """The caller's inputs, before stock makes a tensor of each Python value."""
+class _Job:
+    """One call of `torch_tensorrt.compile`, which may compile several parts of the ranges."""
 
     def __init__(self, call: Mapping[str, Any]) -> None:
-        self.inputs = inputs_of(call)
+        self.inputs = inputs_of(call)  # before stock makes a tensor of each Python value
         self.has_values = any(map(_is_value, tree_leaves(self.inputs)))
         self.are_fixed = False
+        self.model: Any = None
+        self.plan: Plan | None = None
+        self.modules: list[Any] = []
+
+    @property
+    def part(self) -> Part:
+        """The one that is compiled next."""
+        assert self.plan is not None
+        return self.plan.parts[len(self.modules)]
 
     def restored(self, examples: Any) -> Any:
         compilation.note(__name__)
@@ -67,8 +80,8 @@ class _Given:
 class _FixedValues(PreHook):
     """A forward pre-hook. Stock drops the guards that would refuse another value."""
 
-    def __init__(self, given: _Given) -> None:
-        args, kwargs = given.inputs
+    def __init__(self, job: _Job) -> None:
+        args, kwargs = job.inputs
         leaves = tree_flatten_with_path((dict(enumerate(args)), kwargs))[0]
         self._values: list[Any] = [(path[1:], leaf) for path, leaf in leaves if _is_value(leaf)]
 
@@ -99,12 +112,18 @@ def _is_value(leaf: Any) -> bool:
 
 def _compile(proceed: Proceed, call: Arguments) -> Any:
     order = _in_forwards_order(call)
-    given = _Given(call)
-    with compilation.holding(given):
+    with compilation.holding(job := _Job(call)):
         compiled = proceed(call)
-    if given.are_fixed:
-        compiled.register_forward_pre_hook(_FixedValues(given), with_kwargs=True)
-    if order and isinstance(compiled, torch.fx.GraphModule):
+        while job.plan and len(job.modules) < len(job.plan.parts):
+            module = proceed(call) if job.modules else compiled
+            if job.part.objects:
+                module.register_forward_hook(job.part.objects)
+            job.modules.append(module)
+    if job.plan and not job.plan.is_whole:
+        compiled = joined(job.plan, job.modules, job.model)
+    if job.are_fixed:
+        compiled.register_forward_pre_hook(_FixedValues(job), with_kwargs=True)
+    if order and isinstance(compiled, (torch.fx.GraphModule, Parts)):
         compiled.register_forward_pre_hook(order, prepend=True)
     return compiled
 
@@ -129,72 +148,86 @@ def _in_forwards_order(call: dict[str, Any]) -> _OnlyByKeyword | None:
     return None
 
 
+class _Positions(dict[int, Any]):
+    """The dims of each positional argument. Stock has them by name, and so lacks `*args`."""
+
+
+def _trace(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    with compilation.holding(_Positions()):
+        return inner(*args, **kwargs)
+
+
 def _note_positions(inner: Inner, module: Any, inputs: Any, *args: Any) -> Any:
-    """The stock result is by name, and so lacks what goes into `*args`."""
-    by_place = {n: upstream.hook("input_dims")(spec, *args) for n, spec in enumerate(inputs)}
-    return inner(module, inputs, *args) | by_place
-
-
-def _with_named_arguments(module: Any, args: Any, kwargs: Any) -> Any:
-    """Export cannot match ranges to what goes into `**kwargs`."""
-    signature, kind = inspect.signature(module.forward), inspect.Parameter
-    if all(name in signature.parameters for name in kwargs):
-        return module
-    names = [kind(f"arg_{i}", kind.POSITIONAL_OR_KEYWORD) for i in range(len(args))]
-    names += [kind(name, kind.POSITIONAL_OR_KEYWORD) for name in kwargs]
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return module.forward(*args, **kwargs)
-
-    named = copy.copy(module)  # it shares the tables of weights and submodules
-    named.forward = forward
-    named.forward.__signature__ = inspect.Signature(names)
-    return named
-
-
-def _distinct(examples: Any) -> Any:
-    """Export would take one tensor in two places for one input."""
-    seen: set[int] = set()
-
-    def fresh(tensor: torch.Tensor) -> torch.Tensor:
-        repeated = id(tensor) in seen
-        seen.add(id(tensor))
-        return tensor.clone() if repeated else tensor
-
-    return tree_map_only(torch.Tensor, fresh, examples)
+    if (positions := compilation.held(_Positions)) is not None:
+        positions.update(enumerate(upstream.hook("input_dims")(spec, *args) for spec in inputs))
+    return inner(module, inputs, *args)
 
 
 def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
-    args, kwargs = _distinct((args, kwargs))
-    parameters = inspect.signature(module.forward).parameters.values()
-    compilation.note(__name__, any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters))
-    module = _with_named_arguments(module, args, kwargs)
-    ranges: dict[int, Any] = {}
-    for key, value in (*enumerate(args), *kwargs.items()):
-        if dynamic_shapes.get(key):
-            tree_map(lambda leaf, dims: ranges.update({id(leaf): dims}), value, dynamic_shapes[key])
+    job = compilation.held(_Job)
+    if job and job.plan:  # every part is exported before the first is compiled
+        return job.part.program
 
-    def export(args: Any, kwargs: Any) -> Any:
-        def attempt(chosen: Ranges) -> Any:
-            dims = tree_map(lambda leaf: chosen.get(id(leaf)) or None, (args, kwargs))
-            shapes = dict(inspect.signature(module.forward).bind(*dims[0], **dims[1]).arguments)
-            return torch.export.export(module, args, kwargs, dynamic_shapes=shapes, **options)
+    def planned(args: Any, kwargs: Any) -> Plan:
+        exporter = Exporter(module, args, kwargs, options)
+        return plan(exporter, exporter.ranges(dynamic_shapes | compilation.held(_Positions)))
 
-        return export_over(attempt, tree_leaves((args, kwargs)), ranges, options.get("strict"))
-
-    given = compilation.held(_Given)
     try:
-        return export(args, kwargs)
-    except Exception:
-        if given is None or not given.has_values:
+        found = planned(args, kwargs)
+    except Exception as error:
+        if job is None or not job.has_values:
+            explain(error)
             raise
-    return export(*given.restored((args, kwargs)))
+        found = None
+    if job is None:
+        assert found is not None
+        if not found.is_whole:
+            raise ValueError(
+                "the model takes several paths over these ranges, so one program cannot have them "
+                "all: pass the module itself to torch_tensorrt.compile, or narrow the ranges"
+            )
+        return found.parts[0].program
+    job.plan, job.model = found or planned(*job.restored((args, kwargs))), module
+    return job.part.program
+
+
+def _compile_part(proceed: Proceed, call: Arguments) -> Any:
+    """Stock holds the `Input` ranges against those of the program."""
+    job = compilation.held(_Job)
+    if job is None or job.plan is None or call["exported_program"] is not job.part.program:
+        return proceed(call)
+    box, axes = job.part.box, job.part.region.axes
+    if not job.plan.is_whole:
+        job.part.narrow()
+        names = [name for name in ("arg_inputs", "kwarg_inputs") if call.get(name)]
+        specs, layout = tree_flatten([call[name] for name in names])
+        narrowed = [_narrowed(spec, place, box) for place, spec in enumerate(specs)]
+        call = call | dict(zip(names, tree_unflatten(narrowed, layout), strict=True))
+    given = tree_leaves(job.inputs)
+    ones = (
+        at for at, (low, _) in box.items() if low == given[at[0]].shape["opt_shape"][at[1]] == 1
+    )
+    with compilation.during(usually_one=frozenset(axes[at] for at in ones)):
+        return proceed(call)
+
+
+def _narrowed(spec: Any, place: int, box: Box) -> Any:
+    if not any(at[0] == place for at in box):
+        return spec
+    usual = spec.shape["opt_shape"]
+    low, high = zip(*(box.get((place, axis), (n, n)) for axis, n in enumerate(usual)), strict=True)
+    usual = tuple(map(min, map(max, usual, low), high))
+    spec = copy.copy(spec)
+    spec.shape = {"min_shape": low, "opt_shape": usual, "max_shape": high}
+    return spec
 
 
 def install(edits: Edits) -> None:
-    for name in ("export_error", *LAYING_OUT):
+    for name in ("export_error", "prove_guards", *LAYING_OUT):
         upstream.hook(name)
     enter(edits, ["compile"], _compile)
+    enter(edits, ["dynamo.compile"], _compile_part)
+    edits.intercept(upstream.hook("tracer").trace, _trace)
     edits.intercept(upstream.hook("argument_dims"), _note_positions)
     edits.set(upstream.hook("tracer"), "export", _export)
 

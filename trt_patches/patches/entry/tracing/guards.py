@@ -1,23 +1,34 @@
-"""Exports over the whole of the declared ranges, which PyTorch refuses for any unproven guard."""
+"""What a trace assumes of its sizes. PyTorch refuses any guard that it cannot prove."""
 
 from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import threading
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
+import sympy
 import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import is_dynamic
+from trt_patches.errors import package_of
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
-from trt_patches.upstream.pytorch import shape_env_of, tree_leaves
+from trt_patches.upstream.pytorch import (
+    assumptions_of,
+    expression_of,
+    shape_env_of,
+    tree_leaves,
+    user_inputs,
+)
 
-from .ties import Attempt, Ranges, candidates
+from .exporter import Axis, Exporter, Ranges
 
 # Export keeps these whole, and an engine works their shapes out as PyTorch does, or refuses the
 # sizes. Not so a slice, a squeeze or a split, whose guards say which shape results.
@@ -55,25 +66,62 @@ def _has_ceil_mode(name: str, args: Any, kwargs: Any) -> bool:
     return bool(kwargs.get("ceil_mode") or any(args[4 if "avg" in name else 5 :][:1]))
 
 
-def export_over(attempt: Attempt, leaves: Sequence[Any], ranges: Ranges, strict: Any) -> Any:
-    """`attempt` exports with some ranges for `leaves`, the flat inputs."""
-    *loose, tied = candidates(attempt, leaves, ranges)
-    for chosen in loose:
-        with contextlib.suppress(upstream.hook("export_error")):
-            program = _export(attempt, chosen, strict)
-            compilation.note(__name__)
-            return program
-    return _export(attempt, tied, strict)
+class Trace(NamedTuple):
+    program: ExportedProgram
+    guards: list[Any]  # where one is false, the program is wrong
+    doubts: list[Any]  # where one is false, the program may be wrong
 
 
-def _export(attempt: Attempt, ranges: Ranges, strict: Any) -> Any:
-    try:
-        return attempt(ranges)
-    except upstream.hook("export_error") as error:
-        if strict or "specialized it to be a constant" in str(error):
-            raise
+def proven(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
+    """PyTorch vouches for this trace over the whole ranges, except at a size of 1."""
+    with _comparisons() as doubts:
+        program = exporter.export(ranges, sizes)
+    return Trace(program, _kept_axes(program), doubts)
+
+
+def unproven(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
+    """A trace with whatever guards it needs, but for those that only pick a kernel or a layout."""
+
+    def accept(inner: Any, *args: Any, **kwargs: Any) -> None:
+        with contextlib.suppress(ConstraintViolationError):
+            inner(*args, **kwargs)
+
     compilation.note(__name__)
     with _AnyKernelAndLayout() as mode, Edits() as edits:
         for name in LAYING_OUT:
             edits.intercept(upstream.hook(name), mode.without_guards)
-        return attempt(ranges)
+        edits.intercept(upstream.hook("prove_guards"), accept)
+        program, guards, doubts = proven(exporter, ranges, sizes)
+    shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
+    for size in [size for shape in shapes for size in shape if is_dynamic(size)][:1]:
+        for fact in assumptions_of(size):
+            # Broadcasting asks whether a size is 1, though it seldom makes a difference.
+            (doubts if isinstance(fact, sympy.Ne) and 1 in fact.args else guards).append(fact)
+    return Trace(program, guards, doubts)
+
+
+@contextlib.contextmanager
+def _comparisons() -> Iterator[list[Any]]:
+    """What the model's own code asks of sizes. Export answers without a guard that none is 1."""
+    found, thread, stock = [], threading.get_ident(), torch.SymBool.__bool__
+
+    def answer(question: torch.SymBool) -> bool:
+        result = stock(question)
+        if threading.get_ident() == thread and package_of(sys._getframe(1)) != "torch":
+            found.append(expression_of(question) if result else ~expression_of(question))
+        return bool(result)
+
+    with Edits() as edits:
+        edits.set(torch.SymBool, "__bool__", answer)
+        yield found
+
+
+def _kept_axes(program: ExportedProgram) -> list[Any]:
+    """An engine has one rank, but `squeeze` drops a dynamic axis wherever its size is 1."""
+    guards = []
+    for node in program.graph.nodes:
+        if packet_of(node) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_):
+            shape, named = value_of(node.args[0]).shape, arguments(node).get("dim")
+            axes = range(len(shape)) if named is None else tree_leaves(named) * bool(shape)
+            guards += [sympy.Ne(expression_of(shape[n]), 1) for n in axes if is_dynamic(shape[n])]
+    return guards

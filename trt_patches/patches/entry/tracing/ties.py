@@ -3,79 +3,58 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import sympy
-import torch
 from torch.export import Dim
 
-from trt_patches.fx.nodes import is_dynamic
-from trt_patches.upstream.pytorch import assumptions_of, expression_of
+from trt_patches.fx.nodes import is_dynamic, value_of
+from trt_patches.upstream.pytorch import assumptions_of, expression_of, user_inputs
 
-Ranges = dict[int, Any]  # for the id of a tensor, its dims by axis
-Attempt = Callable[[Ranges], Any]
-Axis = tuple[int, int]  # the id of a tensor, and one of its axes
+from .exporter import Axis, Exporter, Ranges
 
 
-def candidates(attempt: Attempt, leaves: Sequence[Any], ranges: Ranges) -> Iterator[Ranges]:
-    """Sizes that were declared alike: tied where the model ties them, then tied in any case."""
-    alike: dict[Axis, Hashable] = {
-        (id(leaf), axis): (axis, dim.min, dim.max, leaf.shape[axis])
-        for leaf in leaves
-        for axis, dim in (ranges.get(id(leaf)) or {}).items()
-        if dim.__name__ == f"_{axis}"
+def tied(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int], across: bool) -> Ranges:
+    """Sizes that were declared alike get one name where the model relates them.
+
+    Only those on the same axis are tried, unless `across` allows any two.
+    """
+    alike = {
+        at: (dim.min, dim.max, exporter.leaves[at[0]].shape[at[1]], None if across else at[1])
+        for at, dim in ranges.items()
+        if dim.__name__ == f"_{at[1]}"
     }
+    groups: Mapping[Axis, Hashable] = alike
     if len(set(alike.values())) < len(alike):
-        related = _related(attempt, leaves, ranges, alike)
-        if len(set(related.values())) > len(set(alike.values())):
-            yield _named(ranges, related)
-    yield _named(ranges, alike)
-
-
-def _named(ranges: Ranges, groups: Mapping[Axis, Hashable]) -> Ranges:
-    numbers = {group: number for number, group in enumerate(dict.fromkeys(groups.values()))}
-    return _with_dims(
-        ranges, groups, lambda at, **ends: Dim(f"axis{at[1]}_{numbers[groups[at]]}", **ends)
-    )
-
-
-def _with_dims(ranges: Ranges, axes: Mapping[Axis, Any], make: Callable[..., Any]) -> Ranges:
-    changed = {key: dict(dims or {}) for key, dims in ranges.items()}
-    for key, axis in axes:
-        dim = ranges[key][axis]
-        changed[key][axis] = make((key, axis), min=dim.min, max=dim.max)
-    return changed
+        groups = _related(exporter, ranges, sizes, alike)
+    firsts = {group: at for at, group in reversed([*groups.items()])}
+    names = {at: "input{}_axis{}".format(*firsts[group]) for at, group in groups.items()}
+    return {
+        **ranges,
+        **{at: Dim(names[at], min=ranges[at].min, max=ranges[at].max) for at in alike},
+    }
 
 
 def _related(
-    attempt: Attempt, leaves: Sequence[Any], ranges: Ranges, alike: Mapping[Axis, Hashable]
+    exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int], alike: Mapping[Axis, Any]
 ) -> Mapping[Axis, Hashable]:
     """Splits the groups of `alike` by what an export with free sizes has to assume of them."""
+    by_axis = {at: (group, at[1]) for at, group in alike.items()}
     try:
-        program = attempt(_with_dims(ranges, alike, lambda at, **ends: Dim.DYNAMIC(**ends)))
+        program = exporter.export(dict.fromkeys(ranges, Dim.AUTO), sizes)
     except Exception:  # the next export says why
-        return alike
-    specs = zip(
-        program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
-    )
-    values = [node.meta.get("val") for node, spec in specs if spec.kind.name == "USER_INPUT"]
-    traced: dict[int, torch.Tensor] = dict(zip(map(id, leaves), values, strict=True))
-    sizes = {(key, axis): traced[key].shape[axis] for key, axis in alike}
-    if not all(map(is_dynamic, sizes.values())):
-        return alike
-    compared = [
-        set(fact.free_symbols)
-        for fact in assumptions_of(sizes[next(iter(sizes))])
-        if _is_linear(fact)
-    ]
-    groups: dict[Axis, Hashable] = {at: at for at in alike}
-    for a, b in itertools.combinations(alike, 2):
-        symbols = expression_of(sizes[a]).free_symbols | expression_of(sizes[b]).free_symbols
-        if alike[a] == alike[b] and (len(symbols) == 1 or symbols in compared):
-            groups = {
-                at: groups[a] if group == groups[b] else group for at, group in groups.items()
-            }
+        return by_axis
+    inputs = value_of(user_inputs(program))
+    traced = {at: size for at in alike if is_dynamic(size := inputs[at[0]].shape[at[1]])}
+    facts = assumptions_of(next(iter(traced.values()))) if traced else []
+    compared = [set(fact.free_symbols) for fact in facts if _is_linear(fact)]
+    # Of a size that the trace has fixed, nothing can be learned.
+    groups: dict[Axis, Hashable] = {at: at if at in traced else by_axis[at] for at in alike}
+    for a, b in itertools.combinations(traced, 2):
+        symbols = expression_of(traced[a]).free_symbols | expression_of(traced[b]).free_symbols
+        if alike[a] == alike[b] and (len(symbols) == 1 or (symbols in compared and a[1] == b[1])):
+            groups = {at: groups[a] if old == groups[b] else old for at, old in groups.items()}
     return groups
 
 

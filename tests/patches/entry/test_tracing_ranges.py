@@ -1,0 +1,179 @@
+"""A model that runs in eager over its declared ranges compiles, and is right over all of them."""
+
+import logging
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from support.harness import DEVICE, OPTIONS, TARGET, as_module, rand, torch_tensorrt
+from torch import nn
+from torch.fx import GraphModule
+
+import trt_patches
+from trt_patches import upstream
+from trt_patches.patching.edits import Edits
+
+
+def ranged(low, usual, high, dtype=torch.float32):
+    return torch_tensorrt.Input(min_shape=low, opt_shape=usual, max_shape=high, dtype=dtype)
+
+
+def over_lengths(model, low, usual, high):
+    """Compiles for [2, length], and tries every length."""
+    model = as_module(model)
+    compiled = torch_tensorrt.compile(
+        model, inputs=[ranged((2, low), (2, usual), (2, high))], **OPTIONS
+    )
+    for length in range(low, high + 1):
+        x = rand(2, length).to(DEVICE)
+        torch.testing.assert_close(compiled(x), model(x))
+    return compiled
+
+
+def parts_of(compiled):
+    return [tuple(part.values()) for part in compiled.meta["trt_patches"].get("parts", ())]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x[:, : x.shape[1] // 2] * 2,
+        lambda x: x[:, : torch.sym_min(2048, x.shape[1])].cumsum(1),
+        lambda x: [half * 2 for half in x.chunk(2, 1)],
+        lambda x: x * 2 if x.shape[1] ** 0.5 < 5 else x,
+    ],
+    ids=["half", "minimum", "chunks", "root"],
+)
+def test_guards_that_hold_everywhere_leave_one_module(model):
+    compiled = over_lengths(model, 5, 8, 19)
+    assert isinstance(compiled, GraphModule)
+    assert not parts_of(compiled)
+
+
+def test_pooling_that_rounds_up():
+    over_lengths(lambda x: F.max_pool2d(x[None, None], 2, 2, ceil_mode=True), 5, 8, 12)
+
+
+def test_one_size_on_different_axes():
+    model = as_module(lambda x, mask: x.masked_fill(mask[:, None], 0) + mask[:, None])
+    specs = [ranged((1, 3, 2), (2, 3, 5), (4, 3, 9)), ranged((1, 2), (2, 5), (4, 9), torch.bool)]
+    compiled = torch_tensorrt.compile(model, inputs=specs, **OPTIONS)
+    for batch, length in ((1, 9), (3, 2)):
+        inputs = rand(batch, 3, length).to(DEVICE), rand(batch, length, dtype=torch.bool).to(DEVICE)
+        torch.testing.assert_close(compiled(*inputs), model(*inputs))
+    assert not parts_of(compiled)
+
+
+@pytest.mark.parametrize("most", [2, 4])
+def test_a_usual_size_of_one(most, caplog):
+    profiles = []
+
+    def note(inner, module, inputs, *args, **kwargs):
+        profiles.append(inputs[0].shape)
+        return inner(module, inputs, *args, **kwargs)
+
+    with Edits() as edits, caplog.at_level(logging.WARNING):
+        edits.intercept(upstream.hook("convert_module"), note, outermost=True)
+        compiled = over_lengths(lambda x: x.softmax(1), 1, 1, most)
+    assert [(profile["min_shape"], profile["opt_shape"]) for profile in profiles] == [((2, 1),) * 2]
+    assert isinstance(compiled, GraphModule)
+    assert "min will be 2" not in caplog.text
+
+
+def test_each_path_gets_its_engines():
+    compiled = over_lengths(model := lambda x: x * 2 if x.shape[1] > 5 else x + 1, 2, 4, 9)
+    assert [(sizes.partition(" ")[2], where) for sizes, where in parts_of(compiled)] == [
+        ("from 2 to 5", "engines"),
+        ("from 6 to 9", "engines"),
+    ]
+    with pytest.raises(ValueError, match="is 10, but must be from 2 to 9"):
+        compiled(rand(2, 10).to(DEVICE))
+    report = trt_patches.verify(as_module(model), compiled, [ranged((2, 2), (2, 4), (2, 9))])
+    assert (report.ok, report.engines, len(report.samples)) == (True, 2, 4)
+
+
+@pytest.mark.parametrize(
+    ("model", "count"),
+    [
+        (lambda x: x * (2 if x.shape[1] % 2 else 3), 2),
+        (lambda x: x[:, :4] * 2, 2),
+        (lambda x: x * 2 if x.shape[1] == 1 else x + 1, 2),
+        (lambda x: (x * 2).squeeze(1), 2),
+        (lambda x: x.cumsum(1) if x.shape[1] > 1 else x * 1, 0),
+    ],
+    ids=["parity", "clamped", "another path at 1", "squeezed at 1", "the same values at 1"],
+)
+def test_paths_of_other_kinds(model, count):
+    assert len(parts_of(over_lengths(model, 1, 6, 9))) == count
+
+
+def test_sizes_beyond_a_few_parts_run_in_pytorch():
+    with pytest.warns(trt_patches.PatchWarning, match="other sizes than these run in PyTorch"):
+        compiled = over_lengths(lambda x: sum(x[:, n] * n for n in range(x.shape[1])), 2, 5, 12)
+    assert [where for _, where in parts_of(compiled)] == ["engines", "PyTorch"]
+
+
+def test_sizes_that_the_model_refuses_are_refused():
+    model = as_module(lambda x: x[::2].lerp(x[1::2], 0.5))
+    compiled = torch_tensorrt.compile(model, inputs=[ranged((6,), (8,), (12,))], **OPTIONS)
+    x = rand(10).to(DEVICE)
+    torch.testing.assert_close(compiled(x), model(x))
+    with pytest.raises(ValueError, match=r"is 7, and the model itself raised.*from 6 to 12, where"):
+        compiled(x[:7])
+
+
+class Counts(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(()))
+
+    def forward(self, x):
+        self.total = self.total * 2 + x.sum() * (len(range(x.shape[0] // 3)) + 1)
+        return x + self.total
+
+
+def test_all_parts_share_one_state():
+    model, eager = as_module(Counts()), as_module(Counts())
+    with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
+        compiled = torch_tensorrt.compile(model, inputs=[ranged((3,), (4,), (20,))], **OPTIONS)
+    for length in (*range(3, 21), 4):
+        x = torch.ones(length, device=DEVICE)
+        torch.testing.assert_close(compiled(x), eager(x))
+    assert model.total == 0
+
+
+def test_tracing_alone_refuses_several_paths():
+    model = as_module(lambda x: x * 2 if x.shape[0] > 5 else x + 1)
+    with pytest.raises(ValueError, match="several paths"):
+        torch_tensorrt.dynamo.trace(model, [ranged((2,), (4,), (9,))])
+
+
+def test_a_model_that_cannot_be_exported_gets_its_line_and_a_way_out():
+    def model(x):
+        return x * 2 if x.sum() > 0 else x
+
+    line = r'test_tracing_ranges.py:\d+\n  return x \* 2 if.*\n.*torch.compile\(model, backend="'
+    with pytest.raises(RuntimeError, match=line):
+        torch_tensorrt.compile(as_module(model), inputs=[rand(3).to(DEVICE)], **OPTIONS)
+
+
+@pytest.mark.once
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_a_language_model_returns_its_cache(kind):
+    sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, **sizes, d_ff=32, num_decoder_layers=1)
+    auto = (
+        transformers.AutoModelForCausalLM if kind == "gpt2" else transformers.AutoModelForSeq2SeqLM
+    )
+    model = auto.from_config(config).to(DEVICE).eval()
+    names = ["input_ids", "attention_mask", *["decoder_input_ids"] * (kind == "t5")]
+    specs = dict.fromkeys(names, ranged((1, 2), (2, 6), (4, 12), torch.int64))
+    compiled = torch_tensorrt.compile(model, arg_inputs=(), kwarg_inputs=specs, **TARGET)
+    ids = torch.randint(50, (3, 9), device=DEVICE)
+    given = dict.fromkeys(names, ids) | {"attention_mask": torch.ones_like(ids)}
+    got, want = compiled(**given), model(**given)
+    assert type(got.past_key_values) is type(want.past_key_values)
+    step = {"input_ids": ids[:, :1]} if kind == "gpt2" else {"input_ids": ids, names[2]: ids[:, :1]}
+    after = [model(**step, past_key_values=each.past_key_values).logits for each in (got, want)]
+    torch.testing.assert_close((got.logits, after[0]), (want.logits, after[1]), rtol=0, atol=0.02)

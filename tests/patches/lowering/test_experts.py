@@ -1,0 +1,41 @@
+import pytest
+import torch
+import transformers
+from support.harness import DEVICE, TARGET, check, dim, rand, torch_tensorrt
+
+EXPERTS = "trt_patches.patches.lowering.experts"
+
+
+def test_routing_beyond_the_top_k_layers_limit():
+    def route(scores):
+        ids, order = scores.topk(2).indices.reshape(-1).sort(stable=True)
+        return ids, order, torch.histc(ids.float(), 5, 0, 4), torch.histc(ids.float(), 3, 1, 3)
+
+    samples = [(rand(tokens, 5),) for tokens in (9, 1, 3000)]
+    check(route, samples, [{0: dim("tokens", 1, 3000)}], atol=0)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "is_small"), [(torch.float16, True), (torch.bfloat16, False)], ids=["small", "large"]
+)
+def test_mixtral_has_at_most_one_break_in_a_layer(dtype, is_small, monkeypatch):
+    if not is_small:
+        monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4}
+    config = transformers.MixtralConfig(**sizes, experts_implementation="grouped_mm")
+    block = transformers.models.mixtral.modeling_mixtral.MixtralSparseMoeBlock(config)
+    for weight in block.parameters():
+        weight.normal_(0, 0.3)
+    block.gate.weight.copy_(torch.eye(4, 32))
+    block = block.to(DEVICE, dtype).eval()
+    shapes = {"min_shape": (1, 1, 32), "opt_shape": (2, 5, 32), "max_shape": (3, 9, 32)}
+    compiled = torch_tensorrt.compile(
+        block, inputs=[torch_tensorrt.Input(**shapes, dtype=dtype)], min_block_size=1, **TARGET
+    )
+    assert compiled.meta["trt_patches"]["engines"] == (1 if is_small else 2)
+    for shape in shapes.values():
+        x = rand(*shape)
+        x[..., :4] = x[..., :4].argsort()  # so that no two experts are nearly tied
+        x = x.to(DEVICE, dtype)
+        limit = 4 * torch.finfo(dtype).eps * block(x).abs().max().item()
+        torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=limit)

@@ -1,0 +1,152 @@
+"""Picks for each call the part of the ranges that has its sizes."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trt_patches.errors import warn
+from trt_patches.fx.marks import RECORD, SPANS
+from trt_patches.patching.hooks import PreHook
+from trt_patches.upstream.pytorch import buffer_table, tree_leaves
+
+from .parts import Plan
+from .regions import Box, Region
+
+_REMEMBERED = 1024  # combinations of sizes
+
+
+class _Chooser(PreHook):
+    """Gives the number of the part, or None. As a forward pre-hook it only refuses."""
+
+    def __init__(self, plan: Plan, modules: Sequence[Any]) -> None:
+        self._box, self._has_rest = plan.box, plan.has_rest
+        self._parameters = list(inspect.signature(modules[0].forward).parameters)
+        self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
+        self._regions = [
+            _as_compiled(p.region, m) for p, m in zip(plan.parts, modules, strict=True)
+        ]
+        self._part_for = functools.lru_cache(_REMEMBERED)(self._part_anew)
+        self.descriptions = [self._described(part.box, part.region) for part in plan.parts]
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
+        if not torch.compiler.is_compiling():
+            self.choose(args, kwargs)
+
+    def choose(self, args: Any, kwargs: Any) -> int | None:
+        leaves = tree_leaves([*args, *map(kwargs.get, self._parameters[len(args) :])])
+        try:
+            sizes = [leaves[place].shape[axis] for place, axis in self._box]
+        except (AttributeError, IndexError):  # the first part says what is wrong with the call
+            return 0
+        return self._part_for(*sizes)
+
+    def _part_anew(self, *given: int) -> int | None:
+        sizes = dict(zip(self._box, given, strict=True))
+        for at, (low, high) in self._box.items():
+            if not low <= sizes[at] <= high:
+                raise ValueError(
+                    f"{self._name(at)} is {sizes[at]}, but must be from {low} to {high}"
+                )
+        found = next((n for n, region in enumerate(self._regions) if region.holds(sizes)), None)
+        if found is None and not self._has_rest:
+            these = ", ".join(f"{self._name(at)} is {size}" for at, size in sizes.items())
+            raise ValueError(
+                f"{these}, and the model itself raised at such sizes when it was compiled. It "
+                f"was compiled for {'; and for '.join(self.descriptions)}"
+            )
+        return found
+
+    def _name(self, at: tuple[int, int]) -> str:
+        return f"{self._inputs[at[0]]}.shape[{at[1]}]"
+
+    def _described(self, box: Box, region: Region) -> str:
+        spans = ", ".join(
+            f"{self._name(at)} from {low} to {high}" for at, (low, high) in box.items()
+        )
+        named = {
+            n: type(n)(self._name(at)) for at, n in reversed([*region.axes.items()]) if n.is_Symbol
+        }
+        gaps = [str(guard.xreplace(named)) for guard in region.gaps(box)]
+        return spans + (f", where {' and '.join(gaps)}" if gaps else "")
+
+
+def _as_compiled(region: Region, module: Any) -> Region:
+    """Lowering can narrow a range further."""
+    spans = module.meta.get(SPANS, {})
+    return region.within({at: spans[size] for at, size in region.axes.items() if size in spans})
+
+
+class Parts(torch.nn.Module):
+    """A compiled module for each part of the ranges, and perhaps the model for the rest."""
+
+    def __init__(self, chooser: _Chooser, modules: Sequence[Any], model: Any) -> None:
+        super().__init__()
+        self.parts, self._chooser = torch.nn.ModuleList(modules), chooser
+        self._state = _shared_state(modules, model)
+        self.meta: dict[str, Any] = {}
+        # It is no submodule: its weights are the caller's.
+        vars(self)["_model"] = _with_state(model, self._state) if self._state else model
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if (number := self._chooser.choose(args, kwargs)) is not None:
+            return self.parts[number](*args, **kwargs)
+        with torch.no_grad():
+            result = vars(self)["_model"](*args, **kwargs)
+            for name, tensor in self._state.items():  # `self.state = new` is a write too
+                if (new := vars(self)["_model"].get_buffer(name)) is not tensor:
+                    _set_buffer(vars(self)["_model"], name, tensor.copy_(new))
+        return result
+
+
+def _shared_state(modules: Sequence[Any], model: Any) -> dict[str, torch.Tensor]:
+    """A compiled module has its own copy of each buffer that it writes. The parts get one."""
+    theirs = dict(model.named_buffers())
+    state: dict[str, torch.Tensor] = {}
+    for module in modules:
+        for name, buffer in module.named_buffers():
+            if name in theirs and buffer.data_ptr() != theirs[name].data_ptr():
+                state.setdefault(name, buffer)
+    for module in modules:
+        for name in state.keys() & dict(module.named_buffers()).keys():
+            _set_buffer(module, name, state[name])
+    return state
+
+
+def _set_buffer(module: torch.nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, leaf = name.rpartition(".")
+    buffer_table(module.get_submodule(path))[leaf] = tensor
+
+
+def _with_state(model: Any, state: dict[str, torch.Tensor]) -> Any:
+    """A copy that shares the model's weights."""
+    tensors = {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())}
+    return copy.deepcopy(model, tensors | {id(model.get_buffer(n)): t for n, t in state.items()})
+
+
+def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
+    """One module for all the ranges. Its record says which sizes run where."""
+    chooser = _Chooser(plan, modules)
+    parts = [{"sizes": sizes, "runs_in": "engines"} for sizes in chooser.descriptions]
+    if len(modules) == 1 and not plan.has_rest:
+        modules[0].register_forward_pre_hook(chooser, with_kwargs=True)
+        modules[0].meta.setdefault(RECORD, {})["parts"] = parts
+        return modules[0]
+    if plan.has_rest:
+        parts.append({"sizes": "all others", "runs_in": "PyTorch"})
+        warn(
+            "the model takes too many paths over its ranges, so other sizes than these run in "
+            "PyTorch:" + "".join(f"\n  {sizes}" for sizes in chooser.descriptions)
+        )
+    whole = Parts(chooser, modules, model)
+    axes = plan.parts[0].region.axes
+    whole.meta = {
+        RECORD: {"parts": parts},
+        SPANS: {axes[at]: span for at, span in plan.box.items()},
+    }
+    return whole

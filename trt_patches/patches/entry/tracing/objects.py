@@ -1,0 +1,84 @@
+"""Outputs that hold tensors in plain objects, as the caches of transformers do.
+
+Export refuses those. So it gets a dict of their attributes, from which each call makes them anew.
+A saved program returns the dicts, and needs none of the classes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from trt_patches.patching.hooks import PreHook
+from trt_patches.upstream.pytorch import tree_flatten, tree_leaves, tree_unflatten
+
+Rebuild = Callable[[Any], Any]
+_TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
+
+
+class Objects(PreHook):
+    """A forward hook. It is true if the outputs of the export had such objects."""
+
+    _rebuild: Rebuild | None = None
+
+    def __bool__(self) -> bool:
+        return self._rebuild is not None
+
+    def __call__(self, module: Any, args: Any, output: Any) -> Any:
+        return (
+            self._rebuild(output) if self._rebuild and not torch.compiler.is_exporting() else None
+        )
+
+    @contextlib.contextmanager
+    def taken_apart(self, model: torch.nn.Module | None) -> Iterator[None]:
+        def hook(module: Any, args: Any, output: Any) -> Any:
+            if not any(map(_is_holder, tree_leaves(output))):
+                return None
+            plain, self._rebuild = _plain(output)
+            return plain
+
+        with model.register_forward_hook(hook) if model is not None else contextlib.nullcontext():
+            yield
+
+
+def _is_holder(leaf: Any, outer: tuple[int, ...] = ()) -> bool:
+    is_plain = hasattr(leaf, "__dict__") and not isinstance(leaf, (*_TRACED, type, ModuleType))
+    if not is_plain or callable(leaf) or id(leaf) in outer:
+        return False
+    return any(_is_traced(value, (*outer, id(leaf))) for value in vars(leaf).values())
+
+
+def _is_traced(value: Any, outer: tuple[int, ...] = ()) -> bool:
+    return any(isinstance(x, _TRACED) or _is_holder(x, outer) for x in tree_leaves(value))
+
+
+def _plain(value: Any) -> tuple[Any, Rebuild]:
+    """The value with a dict for each such object, and the function that undoes that."""
+    leaves, layout = tree_flatten(value)
+    plain, steps = zip(*map(_plain_leaf, leaves), strict=True)
+
+    def rebuild(result: Any) -> Any:
+        parts = zip(steps, layout.flatten_up_to(result), strict=True)
+        return tree_unflatten([step(part) for step, part in parts], layout)
+
+    return tree_unflatten(plain, layout), rebuild
+
+
+def _plain_leaf(leaf: Any) -> tuple[Any, Rebuild]:
+    if not _is_holder(leaf):
+        return leaf, lambda result: result
+    traced = {name: value for name, value in vars(leaf).items() if _is_traced(value)}
+    kind, fixed = type(leaf), {k: v for k, v in vars(leaf).items() if k not in traced}
+    plain, attributes = _plain(traced)
+
+    def rebuild(result: Any) -> Any:
+        made = object.__new__(kind)
+        own = {k: v.copy() if type(v) in (list, dict, set) else v for k, v in fixed.items()}
+        vars(made).update(own, **attributes(result))
+        return made
+
+    return plain, rebuild

@@ -1,0 +1,173 @@
+"""Keeps the routing of a mixture of experts in the engine, and small experts too.
+
+Such a layer sorts its tokens by the expert that each has chosen, counts them, and multiplies each
+group of rows with its expert's weights.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from trt_patches.conversion.limits import largest_volume
+from trt_patches.fx.families import VIEWS
+from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+from trt_patches.patching.case import Case, length
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import (
+    Match,
+    Pass,
+    Purpose,
+    Rule,
+    calls_of,
+    leave_to_pytorch,
+    rewrite,
+    route,
+)
+
+PATCH = Patch(
+    fault="A mixture of experts is cut into several engines for each layer, with `sort`, `histc` "
+    "and the grouped matrix products in PyTorch between them.",
+    fix="Sorts and counts in the engine. Small experts are one matrix product there, and large "
+    "ones run in PyTorch as one part of each layer.",
+)
+
+aten = torch.ops.aten
+_GROUPED = "aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"
+_MOST_EXPERTS = 2048
+_MOST_PAIRS = 2**27  # of a token and an expert
+# Below both, multiplying every row with every expert should take less time than a call to one more
+# engine does.
+_MOST_WEIGHT_BYTES, _MOST_MULTIPLICATIONS = 2**27, 10**10
+
+
+def _choices(node: Node) -> int | None:
+    """The number of experts, if the node holds indices from a top-k over them."""
+    while packet_of(node) in VIEWS | {aten._to_copy}:
+        node = node.all_input_nodes[0]
+    if node.target is not operator.getitem or node.args[1] != 1:
+        return None
+    if (topk := node.all_input_nodes[0]).target is not aten.topk.default:
+        return None
+    count = value_of(topk.args[0]).shape[arguments(topk)["dim"]]
+    return None if is_dynamic(count) else int(count)
+
+
+def _is_affordable(ids: Node, experts: int) -> bool:
+    return experts <= _MOST_EXPERTS and experts * largest_volume(value_of(ids).shape) <= _MOST_PAIRS
+
+
+def _results_of_sorts(graph: Graph) -> list[Node]:
+    return [user for node in calls_of({aten.sort})(graph) for user in node.users]
+
+
+def _sort_by_expert(result: Node) -> Match | None:
+    given = arguments(result.all_input_nodes[0])
+    ids, experts = given["self"], _choices(given["self"])
+    if not experts or value_of(ids).dim() != 1 or given["descending"]:
+        return None
+    return Match(ids, experts, result.args[1] == 0) if _is_affordable(ids, experts) else None
+
+
+def _counting_sort(ids: Tensor, experts: int, gives_values: bool) -> Tensor:
+    """The sorted ids, or else their places. Unlike TensorRT's top-k, it takes any length."""
+    places = torch.arange(ids.shape[0], device=ids.device)
+    chosen = (ids == torch.arange(experts, device=ids.device).unsqueeze(1)).int()
+    counts = chosen.sum(1, keepdim=True, dtype=torch.int32)
+    ends = counts.cumsum(0, dtype=torch.int32)
+    if gives_values:
+        return (ends <= places).sum(0).to(ids.dtype)
+    new = ((ends - counts + chosen.cumsum(1, dtype=torch.int32) - 1) * chosen).sum(0)
+    return places.index_put((new,), places)
+
+
+def _histogram_of_integers(node: Node) -> Match | None:
+    ids, bins, low, high = arguments(node).values()
+    if ids.target is aten._to_copy.default and value_of(ids).dtype == torch.float32:
+        ids = ids.args[0]  # on the CPU, `histc` takes only floats
+    if value_of(ids).is_floating_point() or not all(type(n) is int for n in (bins, low, high)):
+        return None
+    is_small = -_MOST_EXPERTS <= low < high <= _MOST_EXPERTS and _is_affordable(ids, bins)
+    return Match(ids, bins, low, high, value_of(node).dtype) if is_small else None
+
+
+def _counted(ids: Tensor, bins: int, low: int, high: int, dtype: torch.dtype) -> Tensor:
+    ids = ids.reshape(-1).long()
+    own = ((ids.clamp(low, high) - low) * bins // (high - low)).clamp(max=bins - 1)
+    hits = (
+        (own == torch.arange(bins, device=ids.device).unsqueeze(1)) & (ids >= low) & (ids <= high)
+    )
+    return hits.sum(1).to(dtype)
+
+
+def _grouped_products(graph: Graph) -> list[Node]:
+    return [node for node in graph.nodes if str(node.target) in _GROUPED]
+
+
+def _small_experts(node: Node) -> Match | None:
+    rows, weights, ends, *rest = arguments(node).values()
+    x, w = value_of((rows, weights))
+    if ends is None or any(rest) or (x.dim(), w.dim()) != (2, 3) or is_dynamic(w.shape):
+        return None
+    count = largest_volume(w.shape)
+    is_small = count * w.element_size() <= _MOST_WEIGHT_BYTES
+    is_small &= count * largest_volume(x.shape[:1]) <= _MOST_MULTIPLICATIONS
+    return Match(rows, weights, ends) if is_small else None
+
+
+def _with_every_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Each row then selects its own expert's result, so that no other's overflow reaches it."""
+    count, (experts, depth, width) = rows.shape[0], weights.shape
+    every = F.linear(rows, weights.transpose(1, 2).reshape(experts * width, depth))
+    places = torch.arange(count, device=rows.device)
+    own = (ends <= places.unsqueeze(1)).sum(1)
+    picked = every.reshape(count * experts, width).index_select(
+        0, places * experts + own.clamp(max=experts - 1)
+    )
+    return torch.where((own < experts).unsqueeze(1), picked, 0)
+
+
+def _keep_experts_together(gm: GraphModule) -> bool:
+    """An engine for the activation between two products in PyTorch costs more than it saves."""
+    layers = defaultdict(list)
+    for node in _grouped_products(gm.graph):
+        layers[arguments(node)["offs"]].append(node)
+    between: set[Node] = set()
+    for first, *_, last in (nodes for offs, nodes in layers.items() if offs and len(nodes) > 1):
+        after, node = {first}, first
+        while (node := node.next) is not last:
+            after |= set() if after.isdisjoint(node.all_input_nodes) else {node}
+        before = {last}
+        while (node := node.prev) is not first:
+            before |= set() if before.isdisjoint(node.users) else {node}
+        between |= after & before
+    leave_to_pytorch(between, "it stands between the grouped products of one layer")
+    return bool(between)
+
+
+def install(edits: Edits) -> None:
+    rewrite(
+        edits,
+        route.SPEED_UP,
+        Rule(_results_of_sorts, _sort_by_expert, _counting_sort, Purpose.SPEED),
+        Rule(calls_of({aten.histc}), _histogram_of_integers, _counted, Purpose.SPEED),
+        Rule(_grouped_products, _small_experts, _with_every_expert, Purpose.SPEED),
+        Pass(_keep_experts_together, Purpose.SPEED),
+    )
+
+
+def _routed(scores: Tensor) -> Any:
+    ids = scores.topk(2).indices.flatten().sort().values
+    return ids, torch.histc(ids.float(), 4, 0, 3)
+
+
+def cases() -> list[Case]:
+    samples = [(torch.randn(tokens, 4),) for tokens in (6, 40)]
+    return [Case("tokens sorted by expert", _routed, samples, length(64))]
