@@ -40,8 +40,8 @@ PLACE = Stage("converter_lookup")
 # back, check against PyTorch, mend the edges, put the writes back and keep the record.
 ASSEMBLE = Stage(
     "compile_module convert_module size_range",
-    "compile_record input_checks empty_inputs write_back devices partition_edges self_check "
-    "launches safety_net convolution profiles",
+    "compile_record tracing input_checks empty_inputs write_back devices partition_edges "
+    "self_check launches safety_net convolution profiles",
 )
 # Define and build one network.
 BUILD = Stage("build_engine", "safety_net build_errors")

@@ -13,6 +13,9 @@ from torch.fx import GraphModule
 import trt_patches
 from trt_patches import upstream
 from trt_patches.patching.edits import Edits
+from trt_patches.pipeline import decompose_first
+
+TRACING = "trt_patches.patches.entry.tracing"
 
 
 def ranged(low, usual, high, dtype=torch.float32):
@@ -51,8 +54,35 @@ def test_guards_that_hold_everywhere_leave_one_module(model):
     assert not parts_of(compiled)
 
 
-def test_pooling_that_rounds_up():
-    over_lengths(lambda x: F.max_pool2d(x[None, None], 2, 2, ceil_mode=True), 5, 8, 12)
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: F.max_pool1d(x, 2, 2, 1, ceil_mode=True),
+        lambda x: F.max_pool1d(x, (3,), 2, dilation=2),
+        lambda x: F.avg_pool1d(x, 3, 3, ceil_mode=True),
+    ],
+)
+def test_pooling_leaves_one_module(pool):
+    def model(x):
+        return (y := pool(x)) / y.shape[1]
+
+    assert not parts_of(over_lengths(model, 5, 8, 13))
+
+
+def test_an_operator_that_fixes_a_size_is_not_taken_for_a_choice_of_kernel(monkeypatch):
+    monkeypatch.setattr(f"{TRACING}.guards._max_pool1d", F.max_pool1d)
+    compiled = over_lengths(lambda x: (y := F.max_pool1d(x, 2)) / y.shape[1], 5, 6, 7)
+    assert len(parts_of(compiled)) == 3
+
+
+def test_a_range_that_lowering_narrows_is_made_up_for():
+    def narrowing(x):
+        bool(x.shape[1] > 4)
+        return NotImplemented
+
+    with Edits() as edits:
+        decompose_first(edits, {torch.ops.aten.tan.default: narrowing})
+        assert len(parts_of(over_lengths(torch.tan, 3, 6, 8))) == 2
 
 
 def test_one_size_on_different_axes():

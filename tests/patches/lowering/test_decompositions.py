@@ -98,3 +98,8 @@ def test_shifts_by_a_tensor(dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_the_variance_of_half_precision_stays_in_the_engine(dtype):
     check(lambda x: (x.var(1), x.std(0)), [(rand(4, 9, dtype=dtype),)])
+
+
+def test_glu_along_a_dynamic_axis():
+    samples = [(rand(3, n),) for n in (6, 4, 20)]
+    check(torch.nn.functional.glu, samples, [{1: 2 * torch.export.Dim("half", min=2, max=10)}])

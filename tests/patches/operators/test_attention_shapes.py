@@ -58,3 +58,13 @@ def test_a_constant_key_of_halves():
 
     left = ["scaled_dot_product_attention"] if RELEASE == "2.15" else []  # stock declines it there
     check(Memory(), [(rand(1, 2, 16, 32).half(),)], pytorch=left, atol=0.01, use_fp32_acc=False)
+
+
+@pytest.mark.usefixtures("gpu_attention")
+@pytest.mark.parametrize(("width", "dtype"), [(12, torch.float16), (33, torch.bfloat16)])
+def test_masked_heads_that_are_no_multiple_of_8_wide(width, dtype):
+    def model(x, mask):
+        return torch.ops.aten.scaled_dot_product_attention(x / 2, x.flip(2), x.relu(), mask)
+
+    mask = (torch.arange(64) < torch.tensor([[64], [9], [30]]))[:, None, None]
+    check(model, [(rand(3, 4, 64, width, dtype=dtype), mask)], use_fp32_acc=False, atol=0.05)

@@ -48,3 +48,8 @@ def test_arithmetic_on_booleans():
 def test_a_size_as_an_operand():
     samples = [(torch.arange(n) - 3,) for n in (5, 9)]
     check(lambda x: (x % x.shape[0], x.clamp(max=x.shape[0] - 4)), samples, [{0: dim()}])
+
+
+def test_booleans_that_broadcast():
+    sample = rand(3, 1, dtype=torch.bool), rand(5, dtype=torch.bool)
+    check(lambda a, b: (a & b, a | b, a ^ b), [sample])

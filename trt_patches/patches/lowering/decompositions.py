@@ -160,6 +160,15 @@ def _searchsorted(
     return found.to(dtype)
 
 
+def _glu(x: Tensor, dim: int = -1) -> Any:
+    if not is_dynamic(x.shape[dim]):
+        return NotImplemented
+    half, wide = x.shape[dim] // 2, x.to(torch.promote_types(x.dtype, torch.float32))
+    places = torch.arange(half, device=x.device)  # a slice would add guards on its ends
+    value, gate = (wide.index_select(dim, places + start) for start in (0, half))
+    return (value * gate.sigmoid()).to(x.dtype)
+
+
 def _erfc(x: Tensor) -> Any:
     """`1 - erf(x)` has no digits left beyond 4. This has a relative error of 1.2e-7 everywhere."""
     if (x := _as_float(x)).dtype == torch.float64:
@@ -222,6 +231,7 @@ _OURS: dict[str, Callable[..., Any]] = {
     "std_mean.correction": _std_mean,
     "isin.Tensor_Tensor": _isin,
     "erfc": _erfc,
+    "glu": _glu,
     "searchsorted.Tensor searchsorted.Scalar": _searchsorted,
     "bucketize.Tensor": lambda x, boundaries, **options: _searchsorted(boundaries, x, **options),
     "split_with_sizes_copy": lambda *args: [part.clone() for part in aten.split_with_sizes(*args)],

@@ -24,9 +24,13 @@ PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
     "wide as its keys. Two with one query can crash the builder, and through 2.14 a constant "
     "key in half precision gives wrong values.",
-    fix="Gives it four axes, spells those two out as products, and leaves the rest to PyTorch.",
+    fix="Gives it four axes, pads heads in half precision to a multiple of 8, spells those two out "
+    "as products, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
+
+
+_ATTEND = torch.ops.aten.scaled_dot_product_attention.default
 
 
 def _with_four_axes(
@@ -46,8 +50,26 @@ def _with_four_axes(
         axes = 1 if kwargs.get("enable_gqa") else 2
         lead = torch.broadcast_shapes(*(t.shape[:axes] for t in parts[:3]))
         parts[:3] = [t.expand(*lead, *t.shape[axes:]) for t in parts[:3]]
-    result = torch.ops.aten.scaled_dot_product_attention(*parts, *args, **kwargs)
+    result = _ATTEND(*parts, *args, **kwargs)
     return result.flatten(0, 4 - max(ranks))
+
+
+def _with_aligned_heads(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """With a mask in half precision, the build can fail unless the width is a multiple of 8."""
+    width = query.shape[-1]
+    is_half = query.dtype in HALVES and attn_mask is not None and upstream.is_rtx()
+    if not is_half or is_dynamic(width) or not width % 8 or not known_equal(width, value.shape[-1]):
+        return NotImplemented
+    padded = (F.pad(part, (0, -width % 8)) for part in (query, key, value))
+    kwargs["scale"] = int(width) ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
+    return _ATTEND(*padded, attn_mask, *args, **kwargs)[..., :width]
 
 
 def _beyond_the_layer(node: Node, settings: Any) -> str | None:
@@ -95,7 +117,8 @@ def _is_same_view(a: Any, b: Any) -> bool:
 
 
 def install(edits: Edits) -> None:
-    decompose_first(edits, {torch.ops.aten.scaled_dot_product_attention.default: _with_four_axes})
+    decompose_first(edits, {_ATTEND: _with_four_axes})
+    decompose_first(edits, {_ATTEND: _with_aligned_heads})
     keep_in_pytorch(edits, _beyond_the_layer)
     if upstream.is_rtx() or not upstream.does("its own fallback for attention"):
         adapt(edits, _trips_the_layer, _adapt)

@@ -184,6 +184,10 @@ def _not_of_booleans(node: Node) -> bool:
     return any(tensor.dtype != torch.bool for tensor in tensors_of((node, node.args)))
 
 
+def _of_booleans(node: Node) -> bool:
+    return len(tensors_of(node.args)) == 2 and not _not_of_booleans(node)
+
+
 def _no_room_for_bits(node: Node, settings: Any) -> str | None:
     shape = value_of(node).shape
     fits = len(shape) < MAX_RANK and largest_volume(shape) * 64 <= MAX_VOLUME
@@ -203,6 +207,10 @@ def install(edits: Edits) -> None:
         for op in overloads(names):
             converter = functools.partial(_on_truths, function)
             register(edits, op, converter, takes=_not_of_booleans, any_volume=True)
+    for name in ("and", "or", "xor"):  # the stock converters refuse to broadcast
+        [op] = overloads(f"bitwise_{name}.Tensor")
+        converter = functools.partial(_on_truths, _LOGICAL[f"logical_{name}"])
+        register(edits, op, converter, takes=_of_booleans, stock=_of_booleans, any_volume=True)
     for op in overloads("pow.Tensor_Tensor pow.Tensor_Scalar pow.Scalar"):
         register(edits, op, power, takes=_of_integers, any_volume=True)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ from trt_patches.fx.nodes import (
     value_of,
 )
 from trt_patches.network import Size, Tensor, ceil_div, iota, minimum, take, where
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -252,7 +253,18 @@ def _declines(rank: int, node: Node, settings: Any) -> str | None:
     return "its windows could exceed int32" if largest_volume(x.shape) * taps > MAX_VOLUME else None
 
 
+def _pooled_size(inner: Callable[..., Any], size: Any, *window: Any) -> Any:
+    """With `ceil_mode` PyTorch's formula branches on the size, which would split its range."""
+    kernel, before, after, stride, dilation, ceil_mode = window
+    is_traced = torch.compiler.is_exporting() or compilation.current().calls
+    if not (ceil_mode and is_traced and is_dynamic(size)) or is_dynamic(window):
+        return inner(size, *window)
+    reach = dilation * (kernel - 1) + 1
+    return (size + min(before + after - reach + stride, before) + stride - 1) // stride
+
+
 def install(edits: Edits) -> None:
+    edits.intercept(upstream.hook("pooled_size"), _pooled_size)
     rewrite(edits, route.GUARD_LOWERED, RULE)
     for rank in (2, 3):
         largest, mean, adaptive, adaptive_max = overloads(

@@ -15,7 +15,7 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
-from trt_patches.pipeline import Arguments, Proceed, enter
+from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream.calls import inputs_of, is_torchscript
 from trt_patches.upstream.pytorch import (
     key_get,
@@ -62,6 +62,7 @@ class _Job:
         self.model: Any = None
         self.plan: Plan | None = None
         self.modules: list[Any] = []
+        self.is_lowered = False  # of the part that is being compiled
 
     @property
     def part(self) -> Part:
@@ -119,6 +120,7 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
             if job.part.objects:
                 module.register_forward_hook(job.part.objects)
             job.modules.append(module)
+            job.is_lowered = False
     if job.plan and not job.plan.is_whole:
         compiled = joined(job.plan, job.modules, job.model)
     if job.are_fixed:
@@ -165,7 +167,7 @@ def _note_positions(inner: Inner, module: Any, inputs: Any, *args: Any) -> Any:
 
 def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options: Any) -> Any:
     job = compilation.held(_Job)
-    if job and job.plan:  # every part is exported before the first is compiled
+    if job and job.plan:  # the parts are exported together, before a compile can offload weights
         return job.part.program
 
     def planned(args: Any, kwargs: Any) -> Plan:
@@ -192,23 +194,32 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
 
 
 def _compile_part(proceed: Proceed, call: Arguments) -> Any:
-    """Stock holds the `Input` ranges against those of the program."""
     job = compilation.held(_Job)
     if job is None or job.plan is None or call["exported_program"] is not job.part.program:
         return proceed(call)
     box, axes = job.part.box, job.part.region.axes
     if not job.plan.is_whole:
         job.part.narrow()
-        names = [name for name in ("arg_inputs", "kwarg_inputs") if call.get(name)]
-        specs, layout = tree_flatten([call[name] for name in names])
-        narrowed = [_narrowed(spec, place, box) for place, spec in enumerate(specs)]
-        call = call | dict(zip(names, tree_unflatten(narrowed, layout), strict=True))
     given = tree_leaves(job.inputs)
     ones = (
         at for at, (low, _) in box.items() if low == given[at[0]].shape["opt_shape"][at[1]] == 1
     )
     with compilation.during(usually_one=frozenset(axes[at] for at in ones)):
         return proceed(call)
+
+
+def _partition(inner: Inner, gm: Any, specs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The graph is lowered by now. Stock holds the `Input` ranges against those of the program."""
+    job = compilation.held(_Job)
+    if job and job.plan and not job.is_lowered:  # a partition may be split again later
+        job.is_lowered = True
+        job.plan.heed_lowering(job.part)
+        if not job.plan.is_whole:
+            leaves, layout = tree_flatten(specs)
+            specs = tree_unflatten(
+                [_narrowed(x, n, job.part.box) for n, x in enumerate(leaves)], layout
+            )
+    return inner(gm, specs, *args, **kwargs)
 
 
 def _narrowed(spec: Any, place: int, box: Box) -> Any:
@@ -223,10 +234,11 @@ def _narrowed(spec: Any, place: int, box: Box) -> Any:
 
 
 def install(edits: Edits) -> None:
-    for name in ("export_error", "prove_guards", *LAYING_OUT):
+    for name in ("export_error", "prove_guards", "fix_size", *LAYING_OUT):
         upstream.hook(name)
     enter(edits, ["compile"], _compile)
     enter(edits, ["dynamo.compile"], _compile_part)
+    around(edits, "compile_module", _partition)
     edits.intercept(upstream.hook("tracer").trace, _trace)
     edits.intercept(upstream.hook("argument_dims"), _note_positions)
     edits.set(upstream.hook("tracer"), "export", _export)

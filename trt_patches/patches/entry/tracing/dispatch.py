@@ -28,9 +28,7 @@ class _Chooser(PreHook):
         self._box, self._has_rest = plan.box, plan.has_rest
         self._parameters = list(inspect.signature(modules[0].forward).parameters)
         self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
-        self._regions = [
-            _as_compiled(p.region, m) for p, m in zip(plan.parts, modules, strict=True)
-        ]
+        self._regions = [part.region for part in plan.parts]
         self._part_for = functools.lru_cache(_REMEMBERED)(self._part_anew)
         self.descriptions = [self._described(part.box, part.region) for part in plan.parts]
 
@@ -74,12 +72,6 @@ class _Chooser(PreHook):
         }
         gaps = [str(guard.xreplace(named)) for guard in region.gaps(box)]
         return spans + (f", where {' and '.join(gaps)}" if gaps else "")
-
-
-def _as_compiled(region: Region, module: Any) -> Region:
-    """Lowering can narrow a range further."""
-    spans = module.meta.get(SPANS, {})
-    return region.within({at: spans[size] for at, size in region.axes.items() if size in spans})
 
 
 class Parts(torch.nn.Module):

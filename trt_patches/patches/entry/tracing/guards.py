@@ -39,27 +39,56 @@ _WHOLE = re.compile(
 )
 # The answers of these decide only strides.
 LAYING_OUT = "elementwise_layout is_contiguous is_dense is_channels_last memory_format".split()
+LAYING_OUT += ["copy_record"]
 
 
 class _AnyKernelAndLayout(TorchFunctionMode):
     def __init__(self) -> None:
         self._thread = threading.get_ident()
         self._size: Any = None  # any one of this trace
+        self.suppresses, self.has_fixed_a_size, self._depth = True, False, 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self._size is None:
             tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
             self._size = next((n for t in tensors for n in t.shape if is_dynamic(n)), None)
+        func = _max_pool1d if name == "max_pool1d" else func
         if _WHOLE.fullmatch(name) and not ("pool" in name and _has_ceil_mode(name, args, kwargs)):
             return self.without_guards(func, *args, **kwargs)
         return func(*args, **kwargs)
 
     def without_guards(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._size is None or threading.get_ident() != self._thread:
+        if self._size is None or threading.get_ident() != self._thread or not self.suppresses:
             return function(*args, **kwargs)
-        with shape_env_of(self._size).suppress_guards():
-            return function(*args, **kwargs)
+        self._depth += 1
+        try:
+            with shape_env_of(self._size).suppress_guards():
+                return function(*args, **kwargs)
+        finally:
+            self._depth -= 1
+
+    def fix_size(self, inner: Any, node: Any, *args: Any) -> Any:
+        """An operator that reads a size as a number records a result that holds for no other."""
+        is_hidden = self._depth and threading.get_ident() == self._thread
+        self.has_fixed_a_size |= bool(is_hidden and node.expr.free_symbols)
+        return inner(node, *args)
+
+
+def _max_pool1d(
+    input: torch.Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> torch.Tensor:
+    """PyTorch's own fixes the length."""
+    options = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
+    window = [tree_leaves(option) for option in options]
+    pooled: torch.Tensor = torch.ops.aten.max_pool2d(input.unsqueeze(-2), *window, ceil_mode)
+    return pooled.squeeze(-2)
 
 
 def _has_ceil_mode(name: str, args: Any, kwargs: Any) -> bool:
@@ -91,7 +120,11 @@ def unproven(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> T
         for name in LAYING_OUT:
             edits.intercept(upstream.hook(name), mode.without_guards)
         edits.intercept(upstream.hook("prove_guards"), accept)
+        edits.intercept(upstream.hook("fix_size"), mode.fix_size)
         program, guards, doubts = proven(exporter, ranges, sizes)
+        if mode.has_fixed_a_size:
+            mode.suppresses = False
+            program, guards, doubts = proven(exporter, ranges, sizes)
     shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
     for size in [size for shape in shapes for size in shape if is_dynamic(size)][:1]:
         for fact in assumptions_of(size):

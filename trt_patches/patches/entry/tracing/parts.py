@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import torch
 from torch.export import ExportedProgram
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import is_dynamic, ranges_of, value_of
+from trt_patches.fx.nodes import bounds, is_dynamic, ranges_of, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
 from . import guards
@@ -48,10 +48,23 @@ class Part:
 
 @dataclass
 class Plan:
-    parts: list[Part] = field(default_factory=list)
-    box: Box = field(default_factory=dict)  # the declared ranges
+    parts: list[Part]
+    box: Box  # the declared ranges
+    planner: _Planner | None = None
     is_whole: bool = True  # whether the first part has exactly the declared sizes
     has_rest: bool = False  # whether the model takes sizes that no part has
+
+    def heed_lowering(self, part: Part) -> None:
+        """Decomposing a program can narrow its ranges, and other parts must then make up for it."""
+        inputs, box = value_of(user_inputs(part.program)), dict(part.box)
+        for (place, axis), (low, high) in part.box.items():
+            least, most = bounds(size := inputs[place].shape[axis])
+            least = 1 if least == 2 and is_dynamic(size) else least  # 2 stands for 1 as well
+            if part.region.axes[place, axis].is_Symbol:
+                box[place, axis] = int(max(low, least)), int(min(high, most))
+        if box != part.box and self.planner:
+            part.box, part.region = box, part.region.within(box)
+            self.planner.cover(self)
 
 
 def plan(exporter: Exporter, declared: Ranges) -> Plan:
@@ -72,8 +85,8 @@ def plan(exporter: Exporter, declared: Ranges) -> Plan:
             ranges = tied(exporter, declared, start, across=True)
         trace = guards.unproven(exporter, ranges, start)
     if not ranges or exporter.is_strict:
-        return Plan([Part(trace.program, Region({}, ()), {}, exporter.objects)])
-    return _Planner(exporter, ranges, Grid(ranges, start)).cover(trace)
+        return Plan([Part(trace.program, Region({}, ()), {}, exporter.objects)], {})
+    return _Planner(exporter, ranges, Grid(ranges, start)).start(trace)
 
 
 class _Planner:
@@ -81,20 +94,32 @@ class _Planner:
         self._exporter, self._ranges, self._grid = exporter, ranges, grid
         self._left: Any = np.True_  # the sizes that no part has yet
 
-    def cover(self, first: guards.Trace) -> Plan:
-        grid, parts = self._grid, [self._part(first)]
-        if grid.is_inside(parts[0].region) and all(high > 2 for _, high in grid.box.values()):
-            return Plan(parts, grid.box)
-        has_rest = not grid.is_complete
+    def start(self, first: guards.Trace) -> Plan:
+        grid = self._grid
+        plan = Plan([self._part(first)], grid.box, self)
+        if not grid.is_inside(plan.parts[0].region) or any(end < 3 for _, end in grid.box.values()):
+            self.cover(plan)
+        return plan
+
+    def cover(self, plan: Plan) -> None:
+        """Adds parts for the sizes that none has."""
+        plan.is_whole, plan.has_rest, self._left = False, not self._grid.is_complete, np.True_
+        for part in plan.parts:
+            self._left = self._left & ~self._bounded(part).region.holds(self._grid.sizes)
         while np.any(self._left):
             trace, is_refused = self._trace_what_is_left()
-            if trace is None or len(parts) == MOST_PARTS or self._is_one_of_many(parts[-1]):
-                has_rest = not is_refused
+            is_full = len(plan.parts) == MOST_PARTS or self._is_one_of_many(plan.parts[-1])
+            if trace is None or is_full:
+                plan.has_rest = not is_refused
                 break
-            parts.append(self._part(trace))
-        for part in parts:
-            part.region = part.region.within(part.box)
-        return Plan(parts, grid.box, is_whole=False, has_rest=has_rest)
+            plan.parts.append(self._bounded(self._part(trace)))
+            self._left = self._left & ~plan.parts[-1].region.holds(self._grid.sizes)
+
+    def _bounded(self, part: Part) -> Part:
+        """Only ends that differ from the declared ones are added, so that the masks stay small."""
+        ends = {at: span for at, span in part.box.items() if span != self._grid.box[at]}
+        part.region = part.region.within(ends)
+        return part
 
     def _part(self, trace: guards.Trace) -> Part:
         inputs, objects = value_of(user_inputs(trace.program)), self._exporter.objects
@@ -105,7 +130,6 @@ class _Planner:
         }
         region = Region(axes, [*trace.guards, *self._confirmed(trace, axes)])
         own = region.holds(self._grid.sizes) & self._left
-        self._left = self._left & ~own
         examples = tree_leaves(trace.program.example_inputs)
         box = self._grid.box_of(own) if np.any(own) else {}
         for at in axes:  # a grid that is only a sample may lack the example
