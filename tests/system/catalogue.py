@@ -47,7 +47,7 @@ SHRUNK = {
     "dense_intermediate_size",
     2: "num_hidden_layers n_layer n_layers num_layers encoder_layers decoder_layers depth "
     "num_decoder_layers num_encoder_layers num_key_value_heads num_experts_per_tok moe_topk "
-    "num_self_attends_per_block linear_num_key_heads",
+    "num_experts_per_token num_self_attends_per_block linear_num_key_heads",
     4: "num_attention_heads n_head n_heads num_heads attention_heads encoder_attention_heads "
     "decoder_attention_heads num_experts num_local_experts n_routed_experts linear_num_value_heads",
     16: "head_dim d_kv d_head v_head_dim qk_nope_head_dim mamba_d_head mamba_head_dim "
@@ -60,6 +60,20 @@ SHRUNK = {
     3: "bos_token_id eos_token_id decoder_start_token_id",
     0: "num_kv_shared_layers",
 }
+# What these need besides, to be valid when they are small.
+NEEDS = {
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64},
+    },
+    "esmc": {"num_key_value_heads": 4, "vocab_size": zoo.VOCAB},
+    "falcon_h1": {"mamba_d_head": 16},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
+    "mamba2": {"num_heads": 8},
+    "xmod": {"default_language": "en_XX"},
+}
+# The sections of a multimodal rotary embedding fix the width of a head.
+WIDE_HEADS = {"hidden_size": 256, "num_attention_heads": 2, "head_dim": 128}
 SIZES = (3, 24), (1, 7), (4, 64)  # the usual batch and length, the least and the greatest
 MOST_WEIGHTS = 150e6
 
@@ -98,7 +112,7 @@ def _from_timm(family):
     return zoo.Wrap(model, zoo.plain), samples, zoo.F16
 
 
-def _shrunk(config):
+def _shrunk(config, kept):
     """The arguments for a small configuration of the same class, and for those inside it."""
     usual = config.to_dict()
     small = {
@@ -108,26 +122,29 @@ def _shrunk(config):
         if type(usual.get(key)) is int and usual[key] > 0
     }
     unset = {"head_dim": 16, "num_key_value_heads": 2, "num_experts_per_tok": 2}
-    unset["vocab_size"] = zoo.VOCAB
+    unset |= {"vocab_size": zoo.VOCAB, "n_routed_experts": 4, "num_experts": 4, "pad_token_id": 1}
+    unset |= {"n_shared_experts": 1, "moe_intermediate_size": 128, "top_k_experts": 2}
     small |= {key: size for key, size in unset.items() if key in usual and usual[key] is None}
     if usual.get("sliding_window"):
         small["sliding_window"] = 16
     if "num_key_value_heads" in usual and "kv_lora_rank" in usual:
         small |= {"num_key_value_heads": 4, "head_dim": 8}
+    small = {key: size for key, size in small.items() if not re.search(kept, key)}
+    small |= WIDE_HEADS if re.search("(vl|omni|4v_moe)(_moe)?_text$", config.model_type) else {}
     fields = {field.name for field in dataclasses.fields(config)}
     for name in config.sub_configs.keys() & fields:
         if (inner := getattr(config, name)) is not None:
-            small[name] = type(inner)(**_shrunk(inner))
+            small[name] = type(inner)(**_shrunk(inner, kept))
     return small
 
 
 def _configurations(kind):
-    """The smallest first. Some models tie their widths together, and can only lose layers."""
+    """The smallest first. Some models tie the number of their layers or their widths to others."""
     usual = transformers.AutoConfig.for_model(kind)
-    small = _shrunk(usual)
-    depth = {key: size for key, size in small.items() if re.search("layer|vocab|_id|_config", key)}
-    for arguments in (small, depth, {}):
-        yield lambda arguments=arguments: transformers.AutoConfig.for_model(kind, **arguments)
+    layers, heads = "layers?$", "head|^hidden_size|d_model|n_embd|mamba|_per_tok"
+    for kept in ("^$", layers, heads, f"{layers}|{heads}", "."):
+        small = {"architectures": [], **_shrunk(usual, kept), **NEEDS.get(kind, {})}
+        yield lambda small=small: transformers.AutoConfig.for_model(kind, **small)
 
 
 def _samples(task, model):
@@ -157,9 +174,15 @@ def _from_transformers(task, configuration):
 
     def call(model, x, mask=None):
         if mask is None:
-            return model(x).logits
+            return model(x)[0]
         extra = {"decoder_input_ids": x} if "decoder_input_ids" in takes else {}
         extra |= {} if task == "masked" else {"use_cache": False}
+        if "pixel_values" in takes and takes["pixel_values"].default is inspect.Parameter.empty:
+            side = config.vision_config.image_size
+            extra["pixel_values"] = (
+                x[:, :1, None, None].to(model.dtype).sin().expand(-1, 3, side, side)
+            )
+            extra |= dict.fromkeys(takes.keys() & {"qformer_input_ids"}, x)
         logits = model(input_ids=x, attention_mask=mask, **extra).logits
         return zoo.unpadded(logits[:, : mask.shape[1]], mask)
 

@@ -126,7 +126,6 @@ _PLACES = {
     "copy_record": "torch._meta_registrations:meta_copy_",
     "pooled_size": "torch._meta_registrations:pooling_output_shape_pad_lr",
     "fix_size": "torch.fx.experimental.sym_node:SymNode.guard_int",
-    "export_error": "torch._dynamo.exc:UserError",
     "graph_call": "torch.fx.graph_module:_WrappedCall.__call__",
     "mutable_dialect": "torch._export.verifier:TrainingIRVerifier",
     "torchscript_converter": "torch._export.converter:TS2EPConverter",

@@ -47,7 +47,7 @@ def export(model, inputs, dynamic):
     """Plainly if PyTorch allows it: it refuses a size guard that it cannot prove."""
     try:
         return torch.export.export(model, inputs, dynamic_shapes=dynamic)
-    except upstream.hook("export_error"):
+    except torch._dynamo.exc.UserError:
         return torch.export.export(
             model, inputs, dynamic_shapes=dynamic, prefer_deferred_runtime_asserts_over_guards=True
         )

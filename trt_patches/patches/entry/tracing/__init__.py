@@ -234,7 +234,7 @@ def _narrowed(spec: Any, place: int, box: Box) -> Any:
 
 
 def install(edits: Edits) -> None:
-    for name in ("export_error", "prove_guards", "fix_size", *LAYING_OUT):
+    for name in ("prove_guards", "fix_size", *LAYING_OUT):
         upstream.hook(name)
     enter(edits, ["compile"], _compile)
     enter(edits, ["dynamo.compile"], _compile_part)

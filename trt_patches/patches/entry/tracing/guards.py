@@ -29,6 +29,7 @@ from trt_patches.upstream.pytorch import (
 )
 
 from .exporter import Axis, Exporter, Ranges
+from .objects import Objects
 
 # Export keeps these whole, and an engine works their shapes out as PyTorch does, or refuses the
 # sizes. Not so a slice, a squeeze or a split, whose guards say which shape results.
@@ -99,38 +100,49 @@ class Trace(NamedTuple):
     program: ExportedProgram
     guards: list[Any]  # where one is false, the program is wrong
     doubts: list[Any]  # where one is false, the program may be wrong
+    objects: Objects
+    is_proven: bool  # whether PyTorch vouches for the whole ranges, but for sizes of 1
 
 
-def proven(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
-    """PyTorch vouches for this trace over the whole ranges, except at a size of 1."""
-    with _comparisons() as doubts:
-        program = exporter.export(ranges, sizes)
-    return Trace(program, _kept_axes(program), doubts)
-
-
-def unproven(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
-    """A trace with whatever guards it needs, but for those that only pick a kernel or a layout."""
+def traced(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
+    """A trace with whatever guards it needs."""
+    refusals = []
 
     def accept(inner: Any, *args: Any, **kwargs: Any) -> None:
-        with contextlib.suppress(ConstraintViolationError):
+        try:
             inner(*args, **kwargs)
+        except ConstraintViolationError as error:
+            refusals.append(error)
 
-    compilation.note(__name__)
+    with Edits() as edits, _comparisons() as doubts:
+        edits.intercept(upstream.hook("prove_guards"), accept)
+        program = exporter.export(ranges, sizes)
+    compilation.note(__name__, refusals)
+    guards = _kept_axes(program)
+    shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
+    for size in [size for shape in shapes for size in shape if refusals and is_dynamic(size)][:1]:
+        for fact in assumptions_of(size):
+            (doubts if _only_rules_out_one(fact) else guards).append(fact)
+    return Trace(program, guards, doubts, exporter.objects, is_proven=not refusals)
+
+
+def for_any_kernel(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
+    """The same without the guards that only pick a kernel or a layout.
+
+    PyTorch also simplifies sizes by its guards, so this is the second choice.
+    """
     with _AnyKernelAndLayout() as mode, Edits() as edits:
         for name in LAYING_OUT:
             edits.intercept(upstream.hook(name), mode.without_guards)
-        edits.intercept(upstream.hook("prove_guards"), accept)
         edits.intercept(upstream.hook("fix_size"), mode.fix_size)
-        program, guards, doubts = proven(exporter, ranges, sizes)
-        if mode.has_fixed_a_size:
-            mode.suppresses = False
-            program, guards, doubts = proven(exporter, ranges, sizes)
-    shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
-    for size in [size for shape in shapes for size in shape if is_dynamic(size)][:1]:
-        for fact in assumptions_of(size):
-            # Broadcasting asks whether a size is 1, though it seldom makes a difference.
-            (doubts if isinstance(fact, sympy.Ne) and 1 in fact.args else guards).append(fact)
-    return Trace(program, guards, doubts)
+        trace = traced(exporter, ranges, sizes)
+        mode.suppresses = False
+        return traced(exporter, ranges, sizes) if mode.has_fixed_a_size else trace
+
+
+def _only_rules_out_one(fact: Any) -> bool:
+    """Broadcasting asks whether a size is 1, and strides ask through `max(1, size)`."""
+    return isinstance(fact, sympy.Ne) and (1 in fact.args or "Max(1, " in str(fact))
 
 
 @contextlib.contextmanager

@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import sympy
-import torch
 from torch.export import ExportedProgram
 
-from trt_patches import upstream
 from trt_patches.fx.nodes import bounds, is_dynamic, ranges_of, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
 from . import guards
+from .agreement import REFUSALS, agrees
 from .exporter import Axis, Exporter, Ranges
 from .objects import Objects
 from .regions import Box, Grid, Region
-from .ties import tied
+from .ties import Ties
 
 MOST_PARTS = 4
 _MOST_DOUBTS = 6  # that are settled by an export of their own; any more count as guards
-_REFUSALS = RuntimeError, ValueError, AssertionError, IndexError  # of sizes that a model rejects
 
 
 @dataclass
@@ -71,32 +68,28 @@ def plan(exporter: Exporter, declared: Ranges) -> Plan:
     # A size of 1 in the example would be fixed for good.
     start = {at: max(exporter.leaves[at[0]].shape[at[1]], 2) for at in declared}
     start = {at: min(size, declared[at].max) for at, size in start.items()}
-    ranges = tied(exporter, declared, start, across=False)
-    try:
-        trace = guards.proven(exporter, ranges, start)
-    except upstream.hook("export_error") as error:
-        if exporter.is_strict or "Constraints violated" not in str(error):
-            raise
-        trace = None
-    if trace is None:
-        if len({(dim.min, dim.max) for dim in declared.values()}) < len(
-            {*map(repr, ranges.values())}
-        ):
-            ranges = tied(exporter, declared, start, across=True)
-        trace = guards.unproven(exporter, ranges, start)
-    if not ranges or exporter.is_strict:
-        return Plan([Part(trace.program, Region({}, ()), {}, exporter.objects)], {})
-    return _Planner(exporter, ranges, Grid(ranges, start)).start(trace)
+    ties = Ties(exporter, declared, start)
+    ranges = ties.named(across=False)
+    if not ranges or exporter.is_strict:  # Dynamo has a proof of its own, and raises if it fails
+        program = exporter.export(ranges, start)
+        return Plan([Part(program, Region({}, ()), {}, exporter.objects)], {})
+    trace = guards.traced(exporter, ranges, start)
+    if not trace.is_proven:
+        before, ranges = ranges, ties.named(across=True)
+        if any(ranges[at].__name__ != dim.__name__ for at, dim in before.items()):
+            trace = guards.traced(exporter, ranges, start)
+    return _Planner(exporter, ranges, start).start(trace)
 
 
 class _Planner:
-    def __init__(self, exporter: Exporter, ranges: Ranges, grid: Grid) -> None:
-        self._exporter, self._ranges, self._grid = exporter, ranges, grid
+    def __init__(self, exporter: Exporter, ranges: Ranges, start: Mapping[Axis, int]) -> None:
+        self._exporter, self._ranges, self._start = exporter, ranges, start
+        self._grid = Grid(ranges, start)
         self._left: Any = np.True_  # the sizes that no part has yet
 
     def start(self, first: guards.Trace) -> Plan:
         grid = self._grid
-        plan = Plan([self._part(first)], grid.box, self)
+        plan = Plan([self._part(self._wider(first, self._ranges, self._start))], grid.box, self)
         if not grid.is_inside(plan.parts[0].region) or any(end < 3 for _, end in grid.box.values()):
             self.cover(plan)
         return plan
@@ -121,13 +114,31 @@ class _Planner:
         part.region = part.region.within(ends)
         return part
 
-    def _part(self, trace: guards.Trace) -> Part:
-        inputs, objects = value_of(user_inputs(trace.program)), self._exporter.objects
+    def _wider(
+        self, trace: guards.Trace, ranges: Ranges, sizes: Mapping[Axis, int]
+    ) -> guards.Trace:
+        """That trace, unless one without the guards of kernels and layouts holds for more sizes."""
+
+        def lacks(trace: guards.Trace, *more: Any) -> float:
+            region = Region(self._axes(trace), [*trace.guards, *more])
+            return float(np.mean(self._left & ~region.holds(self._grid.sizes)))
+
+        if trace.is_proven or (self._grid.is_complete and not lacks(trace, *trace.doubts)):
+            return trace
+        other = guards.for_any_kernel(self._exporter, ranges, sizes)
+        is_wider = other.is_proven or lacks(other) < lacks(trace) - 1e-12
+        return other if is_wider else trace
+
+    def _axes(self, trace: guards.Trace) -> dict[Axis, Any]:
+        inputs = value_of(user_inputs(trace.program))
         sizes = {at: inputs[at[0]].shape[at[1]] for at in self._ranges}
-        axes = {
+        return {
             at: expression_of(n) if is_dynamic(n) else sympy.Integer(int(n))
             for at, n in sizes.items()
         }
+
+    def _part(self, trace: guards.Trace) -> Part:
+        axes = self._axes(trace)
         region = Region(axes, [*trace.guards, *self._confirmed(trace, axes)])
         own = region.holds(self._grid.sizes) & self._left
         examples = tree_leaves(trace.program.example_inputs)
@@ -135,7 +146,7 @@ class _Planner:
         for at in axes:  # a grid that is only a sample may lack the example
             size = examples[at[0]].shape[at[1]]
             box[at] = min(size, *box.get(at, [size])), max(size, *box.get(at, [size]))
-        return Part(trace.program, region, box, objects)
+        return Part(trace.program, region, box, trace.objects)
 
     def _confirmed(self, trace: guards.Trace, axes: Mapping[Axis, Any]) -> list[Any]:
         """The doubts that matter. Where one is false, a trace at that size gives other values."""
@@ -145,21 +156,10 @@ class _Planner:
             inside = Region(axes, [*trace.guards, *found]).holds(self._grid.sizes) & self._left
             if np.any(false := inside & ~Region(axes, [doubt]).holds(self._grid.sizes)):
                 trials += 1
-                if trials > _MOST_DOUBTS or not self._agrees(trace, self._grid.point(false, 0)):
+                sizes = self._grid.point(false, 0)
+                if trials > _MOST_DOUBTS or not agrees(self._exporter, trace.program, sizes):
                     found.append(doubt)
         return found
-
-    def _agrees(self, trace: guards.Trace, sizes: Mapping[Axis, int]) -> bool:
-        examples = self._exporter.examples(sizes)
-        try:
-            want = _effects(self._exporter.export({}, sizes), examples)
-        except Exception as error:
-            return type(error) in _REFUSALS  # then no answer is the right one
-        try:
-            got = _effects(trace.program, examples)
-        except _REFUSALS:
-            return False
-        return len(got) == len(want) and all(map(_is_close, got, want))
 
     def _trace_what_is_left(self) -> tuple[guards.Trace | None, bool]:
         """The trace, or else whether the model itself has refused each size that was tried."""
@@ -168,33 +168,14 @@ class _Planner:
             sizes = self._grid.point(self._left, place)
             ranges = {at: dim for at, dim in self._ranges.items() if sizes[at] > 1}
             try:
-                return guards.unproven(self._exporter, ranges, sizes), False
+                return self._wider(
+                    guards.traced(self._exporter, ranges, sizes), ranges, sizes
+                ), False
             except Exception as error:
                 errors.append(type(error))
-        return None, set(errors) <= set(_REFUSALS)
+        return None, set(errors) <= set(REFUSALS)
 
     def _is_one_of_many(self, part: Part) -> bool:
         """As where the model loops over a length. A few more fixed sizes would help nobody."""
         spans = ((part.box[at], high - low) for at, (low, high) in self._grid.box.items())
         return any(1 < low == high and width >= 2 * MOST_PARTS for (low, high), width in spans)
-
-
-def _effects(program: ExportedProgram, examples: Any) -> list[Any]:
-    """The outputs of a call, and its inputs and buffers afterwards. It changes nothing real."""
-    module, (args, kwargs) = program.module(check_guards=False), copy.deepcopy(examples)
-    buffers = {name: buffer.clone() for name, buffer in sorted(module.named_buffers())}
-    gpus = {x.device for x in tree_leaves(examples) if isinstance(x, torch.Tensor) and x.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(gpus):
-        outputs = torch.func.functional_call(module, buffers, tuple(args), kwargs)
-    return tree_leaves((outputs, args, kwargs, buffers))
-
-
-def _is_close(got: Any, want: Any) -> bool:
-    if not (isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)):
-        return type(got) is type(want) and bool(got == want)
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return False
-    if not want.is_floating_point() or not want.numel():
-        return torch.equal(got, want)
-    limit = max(2 * torch.finfo(want.dtype).eps, 1e-5) * float(want.nan_to_num(0, 0, 0).abs().max())
-    return torch.allclose(got, want, rtol=0, atol=limit, equal_nan=True)

@@ -9,44 +9,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import sympy
+
+from trt_patches.fx.expressions import evaluated
 
 from .exporter import Axis, Ranges
 
 Sizes = Mapping[Axis, Any]  # for each dynamic axis a number, or an array of them
 Box = dict[Axis, tuple[int, int]]
 _MOST_POINTS = 2**22
-_FOLDED = {
-    "Add": np.add,
-    "Mul": np.multiply,
-    "Max": np.maximum,
-    "Min": np.minimum,
-    "And": np.logical_and,
-    "Or": np.logical_or,
-    "FloorDiv": np.floor_divide,
-    "Mod": np.mod,
-    "PythonMod": np.mod,
-    "Equality": np.equal,
-    "Unequality": np.not_equal,
-    "LessThan": np.less_equal,
-    "StrictLessThan": np.less,
-    "GreaterThan": np.greater_equal,
-    "StrictGreaterThan": np.greater,
-}
-
-
-def _evaluated(expression: Any, values: Mapping[Any, Any]) -> Any:
-    if expression.is_Symbol:
-        return values[expression]
-    if not expression.args:
-        return (int if expression.is_Integer else float if expression.is_number else bool)(
-            expression
-        )
-    args = [_evaluated(arg, values) for arg in expression.args]
-    if function := _FOLDED.get(type(expression).__name__):
-        return functools.reduce(function, args)
-    one = functools.cache(lambda *at: _evaluated(expression.func(*map(sympy.sympify, at)), {}))
-    return np.array(np.frompyfunc(one, len(args), 1)(*args), ndmin=1).astype(float)
 
 
 @dataclass(frozen=True)
@@ -62,9 +32,8 @@ class Region:
         values = {symbol: sizes[at] for symbol, at in firsts.items()}
         guards = (guard for guard in self.guards if guard.free_symbols <= values.keys())
         others = {at: size for at, size in self.axes.items() if firsts.get(size) != at}
-        with np.errstate(all="ignore"):
-            found = [_evaluated(guard, values) != 0 for guard in guards]
-            return found + [_evaluated(size, values) == sizes[at] for at, size in others.items()]
+        found = [evaluated(guard, values) != 0 for guard in guards]
+        return found + [evaluated(size, values) == sizes[at] for at, size in others.items()]
 
     def holds(self, sizes: Sizes) -> Any:
         return functools.reduce(np.logical_and, self.conditions(sizes), np.True_)
@@ -76,8 +45,7 @@ class Region:
         for guard in (g for g in dict.fromkeys(self.guards) if g.free_symbols <= spans.keys()):
             lines = [_sample(*spans[symbol], 32) for symbol in guard.free_symbols]
             values = dict(zip(guard.free_symbols, np.ix_(*lines), strict=True))
-            with np.errstate(all="ignore"):
-                found += [guard] * (not np.all(_evaluated(guard, values)))
+            found += [guard] * (not np.all(evaluated(guard, values)))
         return found
 
     def within(self, box: Box) -> Region:
