@@ -28,7 +28,7 @@ def in_float32(convert: Convert, args: Any) -> trt.ITensor:
 
 
 def _kept_apart(x: Tensor) -> Tensor:
-    """A convolution's kernel is wrong if it ends in a cast to a half and another straight back."""
+    """A convolution's kernel is wrong if it ends in a cast to fp16 and another straight back."""
     if not isinstance(channels := x.shape[1], int):
         return x
     zeros = torch.zeros(channels, dtype=x.dtype, device="cpu")

@@ -58,7 +58,7 @@ class Coarser(TorchDispatchMode):
     """Rounds where an engine may and PyTorch does not.
 
     Float32 matrices are multiplied in TF32, or in `half` if that was asked for. A batch norm of
-    halves is folded into one scale and one shift of that type.
+    fp16 or bf16 is folded into one scale and one shift of that type.
     """
 
     supports_higher_order_operators = True

@@ -23,7 +23,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` make NaN of an "
-    "infinity, and `remainder`, `fmod` and rounded divisions of halves round the quotient first. "
+    "infinity, and `remainder`, `fmod` and rounded divisions in fp16 round the quotient first. "
     "`log1p` and `expm1` lose small values.",
     fix="Formulas that hold everywhere, in float32.",
 )
@@ -36,7 +36,7 @@ _SMALL = 0.03  # below, four terms of a series are more exact than adding 1
 
 
 def _wide(call: Call, *operands: Operand) -> list[Tensor]:
-    """Beside a half tensor, a scalar tensor is rounded to half first."""
+    """Beside an fp16 or bf16 tensor, a scalar tensor is rounded to that type first."""
     rounded = (x.cast(call.dtype) if isinstance(x, Tensor) else x for x in operands)
     return [as_tensor(call.net, x, torch.float32) for x in rounded]
 

@@ -65,7 +65,7 @@ def group_norm(
 
 
 def _suits_group_kernel(x: Tensor, groups: int) -> bool:
-    """It beats the general normalization, but is precompiled, and wrong for dynamic halves."""
+    """It is faster than the general layer, but precompiled, and wrong in fp16 if dynamic."""
     grouped = x.rank > 2 and isinstance(product(x.shape), int) and 1 < groups < highest(x.shape[1])
     return grouped and hasattr(x.net.raw, "add_normalization_v2") and upstream.builds_for_this_gpu()
 

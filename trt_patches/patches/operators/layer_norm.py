@@ -14,7 +14,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Using the mean or rstd crashes, and float32 weights of a half input are rounded.",
+    fault="Using the mean or rstd crashes, and float32 weights of an fp16 input are rounded.",
     fix="The normalization layer with float32 arithmetic, and real statistics.",
     symptoms=("Cannot convert None to TRT constant",),
 )

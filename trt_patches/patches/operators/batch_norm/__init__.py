@@ -20,10 +20,10 @@ from . import folding
 
 PATCH = Patch(
     fault="Batch norm fails with dynamic channels, or with two dynamic axes of fewer than four. "
-    "One of halves has its scale and shift rounded, for three times eager's error. "
+    "In fp16 or bf16 its scale and shift are rounded, for three times eager's error. "
     "Through 2.14, one without running statistics does not normalize at all.",
-    fix="Plain arithmetic in float32, which for halves goes into the weights of a convolution "
-    "before it.",
+    fix="Plain arithmetic in float32, which in half precision goes into the weights of a "
+    "convolution before it.",
     symptoms=(
         "Channel dim can't be dynamic for batch norm",
         "reshape dimension with more than one -1 wildcard",

@@ -1,4 +1,4 @@
-"""Folds a batch norm of halves into the convolution before it.
+"""Folds a half-precision batch norm into the convolution before it.
 
 The weights are scaled in float32 and rounded once each, so their errors average out. A rounded
 scale would shift a whole channel, and float32 arithmetic after the convolution is slow.

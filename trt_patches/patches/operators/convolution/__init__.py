@@ -21,8 +21,8 @@ PATCH = Patch(
     "float16. With dynamic sizes, two with as many groups but other weights, as in EfficientNet "
     "and ResNeSt, are wrong once warmed up. "
     "From 2.14, a dynamic amount of padding before one crashes.",
-    fix="Pads afterwards, convolves plainly, works in float32, adds idle groups, and leaves the "
-    "rest of those to PyTorch.",
+    fix="Pads afterwards, convolves plainly, works in float32, pads the channels, and leaves "
+    "the rest of those to PyTorch.",
     symptoms=(
         "Channel dim can't be dynamic for convolution",
         "Number of output channels in deconvolution must be greater than 0",

@@ -2,7 +2,8 @@
 
 TensorRT-RTX specializes kernels for the sizes of a call, and then finds those of grouped
 convolutions again by their number of groups, not by their weights. So one with a 7x7 window can get
-the kernel of a 5x5, and a wide group that of a narrow one. Idle groups of zeros tell them apart.
+the kernel of a 5x5, and a wide group that of a narrow one. Padding with more groups tells them
+apart.
 """
 
 from __future__ import annotations
