@@ -131,7 +131,7 @@ class Evaluator(torch.nn.Module):
     def __deepcopy__(self, memo):
         return self
 
-    def forward(self, *inputs):
+    def tensors_for(self, inputs):
         assert len(inputs) == self.net.num_inputs
         values = {}
         for i, (value, spec) in enumerate(zip(inputs, self.interpreter.input_specs, strict=True)):
@@ -145,7 +145,10 @@ class Evaluator(torch.nn.Module):
         names = [self.net.get_output(i).name for i in range(self.net.num_outputs)]
         while names and names[-1] in self.aliased_io:
             self.walker.compute(names.pop(), values)
-        outputs = [self.walker.compute(name, values).clone() for name in names]
+        return [self.walker.compute(name, values).clone() for name in names]
+
+    def forward(self, *inputs):
+        outputs = self.tensors_for(inputs)
         if upstream.at_least("2.15"):  # its runtime gives sizes as numbers
             records = tree_leaves(value_of(self.interpreter.module.graph.output_node().args))
             sizes = [isinstance(record, (torch.SymInt, torch.SymFloat)) for record in records]

@@ -21,8 +21,8 @@ CASES = all_cases()
 # These act alike on every compile, only when a module runs or on one GPU, or by what they keep
 # stock from doing.
 UNRECORDED = """build_errors compile_record cuda_graphs devices float32_attention float32_products
-full_compilation input_checks launches runtime_cache self_check shape_inputs size_ranges threads
-whole_attention""".split()
+full_compilation input_checks launches runtime_cache saving self_check shape_inputs size_ranges
+threads whole_attention""".split()
 
 
 def sampled(patch, value, name):

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from trt_patches.upstream.pytorch import enable_python_dispatcher
 
+from .marks import VIEW_IN_ATEN
 from .nodes import tensors_of, value_of
 
 
@@ -41,3 +43,16 @@ def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
 def cast(x: Node, dtype: torch.dtype) -> Node:
     is_so = value_of(x).dtype == dtype
     return x if is_so else emit(x, torch.ops.aten._to_copy.default, x, dtype=dtype)
+
+
+def spell_views_in_aten(graph: Graph) -> None:
+    """For an exporter that takes the graph as it is, without tracing it."""
+    for node in graph.nodes:
+        if name := node.meta.pop(VIEW_IN_ATEN, None):
+            if node.target is operator.getitem:
+                *before, part = node.args[1]
+                node.args = (node.args[0], len(before), part.start, part.stop, part.step)
+            with graph.inserting_before(node):
+                spelt = graph.call_function(operator.attrgetter(name)(torch.ops.aten), node.args)
+            node.replace_all_uses_with(spelt, propagate_meta=True)
+            graph.erase_node(node)

@@ -8,3 +8,4 @@ SPANS = "trt_patches_spans"  # of a compiled module: the least and greatest valu
 WRITES = "trt_patches_writes"  # of a compiled module: places of the inputs that it writes to
 LEFT = "trt_patches_left"  # why this very node must run in PyTorch
 CONVERTIBLE = "trt_patches_convertible"  # a converter took the node when it was last looked up
+VIEW_IN_ATEN = "trt_patches_aten"  # the operator of a view that is spelt as in eager code

@@ -9,9 +9,9 @@ from .stage import Stage
 # Take a turn, pick the frontend, translate the options, export the model and fill in defaults.
 ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
-    "dynamo.compile dynamo.convert dynamo.cross_compile",
+    "dynamo.compile dynamo.convert dynamo.cross_compile save",
     "threads compile_record torchscript options tracing input_checks attention_mask float32_sums "
-    "size_ranges write_back self_check safety_net",
+    "size_ranges write_back self_check safety_net saving",
 )
 
 # Spell operators as others. Only these patches change the same operator, which is attention.

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from .features import does
 from .names import has, hook
 from .versions import is_rtx
 
@@ -45,6 +46,18 @@ def half_type(owner: Any) -> torch.dtype | None:
 
 def uses_cpp_runtime(engine_module: Any) -> bool:
     return isinstance(getattr(engine_module, "engine", None), torch.ScriptObject)
+
+
+def savable_engine(engine_module: Any) -> Any:
+    """What a saved program holds of it, or None. The Python runtime has that only from 2.13."""
+    is_savable = uses_cpp_runtime(engine_module) or does("automatic choice of runtime")
+    return getattr(engine_module, "engine", None) if is_savable else None
+
+
+def number_rank(engine_module: Any, place: int) -> int:
+    """The rank of the tensor in which the runtime hands a number to that input of the engine."""
+    inputs = (getattr(engine_module, "symbolic_shape_expressions", None) or {}).get("inputs", ())
+    return int(inputs[place].get("binding_rank", 0)) if place < len(inputs) else 0
 
 
 def allocates_outputs(engine_module: Any) -> bool:

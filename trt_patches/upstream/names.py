@@ -25,6 +25,7 @@ _PLACES = {
     "compile": "_compile:compile",
     "convert_method": "_compile:convert_method_to_trt_engine",
     "cross_compile": "_compile:cross_compile_for_windows",
+    "save": "_compile:save",
     "dynamo.compile": "dynamo._compiler:compile",
     "dynamo.convert": "dynamo._compiler:convert_exported_program_to_serialized_trt_engine",
     "dynamo.cross_compile": "dynamo._compiler:cross_compile_for_windows",

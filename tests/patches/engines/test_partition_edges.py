@@ -1,5 +1,5 @@
 import torch
-from support.harness import check, rand
+from support.harness import check, compile_model, dim, on_device, rand
 from support.samples import BOTH, GRIDS
 
 
@@ -20,3 +20,9 @@ def test_clone_and_cast_next_to_an_operator_in_pytorch():
 
 def test_none_and_numbers_among_the_outputs():
     check(lambda x: (None, x * 2, {"count": 3, "sum": x.sum(0)}), [(rand(4, 3).round(),)])
+
+
+def test_a_size_that_the_model_returns_is_a_number():
+    compiled = compile_model(lambda x: (x * 2, x.shape[0] * 2), (rand(6, 4),), ({0: dim()},))
+    _, size = compiled(*on_device((rand(5, 4),)))
+    assert (type(size), size) == (int, 10)

@@ -86,23 +86,32 @@ def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> A
             part := gm.get_submodule(node.target), GraphModule
         ):
             wanted = dict(zip(node.args, part.graph.find_nodes(op="placeholder"), strict=False))
-        elif node.op == "call_function" and node.target is not operator.getitem:
+        elif node.op in ("call_function", "output") and node.target is not operator.getitem:
             wanted = {source: source for source in node.all_input_nodes}
         else:
             continue
         for source, record in wanted.items():
             if (
-                isinstance(value_of(record), (torch.SymInt, torch.SymFloat))
+                isinstance(_recorded(record), (torch.SymInt, torch.SymFloat))
                 and _from_engine(source)
                 and not _from_engine(node)
             ):
                 with gm.graph.inserting_before(node):
                     number = gm.graph.call_function(torch.ops.aten.item.default, (source,))
-                number.meta["val"] = value_of(record)
+                number.meta["val"] = _recorded(record)
                 node.replace_input_with(source, number)
                 compilation.note(__name__)
                 gm.recompile()
     return gm
+
+
+def _recorded(node: Any) -> Any:
+    """The call of an engine has a list of its results, and what picks one has no record."""
+    if node.target is operator.getitem and "val" not in node.meta:
+        results = value_of(node.args[0])
+        return results[node.args[1]] if isinstance(results, list) else None
+    value = value_of(node)
+    return value[0] if isinstance(value, list) and len(value) == 1 else value
 
 
 def _constants_aside(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:

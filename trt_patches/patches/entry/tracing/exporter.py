@@ -16,6 +16,7 @@ from trt_patches.errors import package_of
 from trt_patches.patching import compilation
 from trt_patches.upstream.pytorch import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
+from .lengths import Lengths
 from .objects import Objects
 
 Axis = tuple[int, int]  # the place of a tensor among the flat inputs, and one of its axes
@@ -31,6 +32,7 @@ class Exporter:
         self._module, self._options = _with_named_arguments(module, args, kwargs), options
         self.leaves, self._layout = tree_flatten(_distinct((args, kwargs)))
         self.objects = Objects()  # of the latest export
+        self._lengths = Lengths()
 
     @property
     def is_strict(self) -> bool:
@@ -64,11 +66,15 @@ class Exporter:
         ]
         by_place, by_name = tree_unflatten(dims, self._layout)
         shapes = dict(inspect.signature(self._module.forward).bind(*by_place, **by_name).arguments)
-        self.objects = Objects()
-        with self.objects.taken_apart(None if self.is_strict else self._module):
-            return torch.export.export(
-                self._module, *self.examples(sizes), dynamic_shapes=shapes, **self._options
-            )
+
+        def trace() -> ExportedProgram:
+            self.objects = Objects()
+            with self.objects.taken_apart(None if self.is_strict else self._module):
+                return torch.export.export(
+                    self._module, *self.examples(sizes), dynamic_shapes=shapes, **self._options
+                )
+
+        return self._lengths.kept_in(trace) if ranges and not self.is_strict else trace()
 
 
 def _wide(dim: Any) -> Any:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import PatchError, warn
+from trt_patches.fx.emit import spell_views_in_aten
 from trt_patches.fx.marks import WRITES
 from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
@@ -24,7 +25,6 @@ from trt_patches.upstream.pytorch import was_written
 from .backend import AliasedInputs, TracedWrites, expose_items
 from .models import cases as cases
 from .mutations import Mutations, may_write_in_place, written_tensors
-from .replay import spell_views_in_aten
 
 PATCH = Patch(
     fault="Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile "

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 from torch.fx.node import map_arg
 
+from trt_patches.fx.marks import VIEW_IN_ATEN
 from trt_patches.fx.nodes import value_of
 
 from .reinplace import View, Write
@@ -22,7 +23,6 @@ _METHODS = {
     aten.squeeze.dim: "squeeze",
     aten.squeeze.dims: "squeeze",
 }
-_AS_ATEN = "trt_patches_aten"  # on a view: its operator
 
 
 def replay(write: Write, tensor: Node, fetch: Any) -> Node:
@@ -42,18 +42,5 @@ def _view(tensor: Node, view: View, args: Sequence[Any]) -> Node:
         node = tensor.graph.call_function(operator.getitem, (tensor, index))
     else:
         node = tensor.graph.call_method(_METHODS.get(op, "view"), (tensor, *args))
-    node.meta.update({"val": view.after, _AS_ATEN: str(op).removeprefix("aten.")})
+    node.meta.update({"val": view.after, VIEW_IN_ATEN: str(op).removeprefix("aten.")})
     return node
-
-
-def spell_views_in_aten(graph: Graph) -> None:
-    """For an exporter that takes the graph as it is, without tracing it."""
-    for node in graph.nodes:
-        if name := node.meta.pop(_AS_ATEN, None):
-            if node.target is operator.getitem:
-                *before, part = node.args[1]
-                node.args = (node.args[0], len(before), part.start, part.stop, part.step)
-            with graph.inserting_before(node):
-                spelt = graph.call_function(operator.attrgetter(name)(aten), node.args)
-            node.replace_all_uses_with(spelt, propagate_meta=True)
-            graph.erase_node(node)

@@ -1,0 +1,261 @@
+import collections
+import copy
+import dataclasses
+import io
+import os
+
+import pytest
+import torch
+import transformers
+from support.harness import (
+    DEVICE,
+    OPTIONS,
+    as_module,
+    compile_model,
+    dim,
+    on_device,
+    python,
+    rand,
+    torch_tensorrt,
+    upstream,
+)
+from support.saving import load, reloaded, save
+from torch import nn
+from torch.testing import assert_close
+
+import trt_patches
+
+aten = torch.ops.aten
+pytestmark = pytest.mark.skipif(
+    not upstream.hook("features").torch_tensorrt_runtime, reason="needs the C++ runtime"
+)
+
+
+def ranged(low, usual, high, dtype=torch.float32):
+    return torch_tensorrt.Input(min_shape=low, opt_shape=usual, max_shape=high, dtype=dtype)
+
+
+def compiled_from(model, **inputs):
+    return torch_tensorrt.compile(as_module(model), **inputs, **OPTIONS)
+
+
+def on_gpu(*shape):
+    return rand(*shape).to(DEVICE)
+
+
+def engines_in(loaded):
+    return sum(name.endswith("_engine") for name in vars(loaded))
+
+
+@pytest.fixture(scope="module")
+def doubling():
+    return compile_model(lambda x: x * 2, (rand(6, 4),), ({0: dim(high=16)},))
+
+
+@pytest.mark.parametrize("inputs", ["none", "tensors", "ranges", "not retraced"])
+def test_the_range_survives_whatever_inputs_are_given(doubling, inputs):
+    settings = {
+        "tensors": {"arg_inputs": [on_gpu(6, 4)]},
+        "ranges": {"inputs": [ranged((2, 4), (6, 4), (16, 4))]},
+        "not retraced": {"retrace": False},
+    }
+    loaded = reloaded(doubling, **settings.get(inputs, {}))
+    assert engines_in(loaded) == 1
+    for x in (on_gpu(2, 4), on_gpu(16, 4), on_gpu(4, 7).T):
+        assert_close(loaded(x), x * 2)
+    with pytest.raises(RuntimeError, match="<= 16"):
+        loaded(on_gpu(17, 4))
+
+
+def test_an_encoder_keeps_its_ranges_and_the_names_of_its_outputs():
+    config = transformers.BertConfig(
+        vocab_size=50,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+    )
+    bert = as_module(transformers.BertModel(config))
+    tokens = ranged((1, 1), (2, 8), (4, 32), torch.int64)
+    loaded = reloaded(compiled_from(bert, inputs=[tokens, tokens]))
+    for size in ((1, 1), (3, 9), (4, 32)):
+        ids = torch.randint(50, size, device=DEVICE)
+        got = loaded(ids, torch.ones_like(ids))
+        assert type(got) is dict
+        assert_close(got, dict(bert(ids, torch.ones_like(ids))), rtol=0, atol=2e-3)
+    with pytest.raises(RuntimeError, match="to be equal to 32"):
+        loaded(ids, ids[:, :5])
+
+
+def test_a_size_passes_between_engines_and_pytorch():
+    def model(x):
+        y = torch.cat([x, x * 2]).tanh()
+        steps = torch.arange(y.shape[0], device=x.device)
+        return (y * steps[:, None]).reshape(y.shape[0], 2, 4).sum(1), y.shape[0]
+
+    for excluded in (aten.arange.start_step, aten.sym_size.int):
+        compiled = compile_model(model, (rand(6, 8),), ({0: dim()},), torch_executed_ops={excluded})
+        loaded = reloaded(compiled)
+        for x in (on_gpu(2, 8), on_gpu(64, 8)):
+            assert_close(loaded(x), model(x), rtol=0, atol=1e-4)
+
+
+class Step(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("cache", torch.zeros(1, 2, 8, 4))
+
+    def forward(self, totals, x, position):
+        self.cache.index_copy_(2, position, self.linear(self.linear(x).sin()))
+        totals[1:, 0] += x.sum()
+        return self.cache.sum(2)
+
+
+@pytest.mark.parametrize("excluded", [set(), {aten.linear.default, aten.addmm.default}])
+def test_writes_survive_and_the_state_is_the_loaded_programs_own(excluded):
+    def sample(position):
+        return on_device((torch.ones(3, 2), rand(1, 2, 1, 4), torch.tensor([position])))
+
+    eager = as_module(Step())
+    with torch.inference_mode():
+        compiled = compile_model(eager, sample(0), torch_executed_ops=excluded)
+        save(compiled, file := io.BytesIO())
+    loaded = load(file)
+    for inputs in map(sample, range(3)):
+        theirs = on_device(inputs)
+        with torch.no_grad():
+            assert_close((loaded(*inputs), inputs), (eager(*theirs), theirs), rtol=0, atol=2e-3)
+    assert_close(loaded.get_buffer("cache"), eager.cache, rtol=0, atol=2e-3)
+    assert not compiled.get_buffer("cache").any()
+    assert len(list(loaded.parameters())) == (2 if excluded else 0)
+
+
+def test_an_engine_that_only_writes_is_kept():
+    class Store(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", torch.zeros(1, 2, 8, 4))
+
+        def forward(self, x):
+            self.cache[:, :, 2:3] = x
+
+    x = on_gpu(1, 2, 1, 4)
+    loaded = reloaded(compile_model(Store(), (x,)))
+    loaded(x)
+    assert_close(loaded.get_buffer("cache")[:, :, 2:3], x)
+
+
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Scores:
+    best: torch.Tensor
+    rest: torch.Tensor = None
+
+
+torch.export.register_dataclass(Scores)
+
+
+class Nested(nn.Module):
+    def forward(self, x, scale, steps=1):
+        for _ in range(steps):
+            x = x * scale
+        return [Pair(x - 1, x + 1), {"scores": Scores(x.sin()), "none": None}], x.max(0)
+
+
+def test_keywords_fixed_values_and_nested_outputs():
+    x, scale = on_gpu(3, 2), on_gpu(2)
+    compiled = compiled_from(Nested(), arg_inputs=[x], kwarg_inputs={"steps": 2, "scale": scale})
+    y = x * scale * scale
+    want = [{"low": y - 1, "high": y + 1}, {"scores": {"best": y.sin()}, "none": None}]
+    loaded = reloaded(compiled)
+    largest = {"values": y.amax(0), "indices": y.argmax(0)}
+    assert_close(loaded(x, steps=2, scale=scale), (want, largest))
+    with pytest.raises(RuntimeError, match="equal to 2"):
+        loaded(x, steps=3, scale=scale)
+
+
+def test_the_inputs_given_to_save_say_which_are_keywords():
+    class Difference(nn.Module):
+        def forward(self, a, b, c):
+            return a - b * 2 + c * 3
+
+    a, b, c = on_gpu(3, 2)
+    compiled = compiled_from(Difference(), inputs=[a, b, c])
+    loaded = reloaded(compiled, arg_inputs=[a], kwarg_inputs={"c": c, "b": b})
+    assert_close(loaded(a, c=c, b=b), a - b * 2 + c * 3)
+    with pytest.raises(ValueError, match=r"the module takes \['a', 'b', 'c'\]"):
+        reloaded(compiled, arg_inputs=[a])
+
+
+def test_sizes_that_depend_on_the_data_and_a_branch():
+    def model(x):
+        y = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x * 2,))
+        return y[y > 0] + 1
+
+    loaded = reloaded(compile_model(model, (rand(6),)))
+    for x in (on_gpu(6).abs(), -on_gpu(6).abs()):
+        assert_close(loaded(x), model(x))
+
+
+@pytest.mark.once
+def test_a_fresh_process_needs_neither_the_patches_nor_transformers(tmp_path):
+    class Model(nn.Module):
+        def forward(self, x):
+            return transformers.modeling_outputs.BaseModelOutput(x.cumsum(0))
+
+    sizes = ranged((1,), (4,), (8,))  # With no GPU, only a program without engines can be loaded.
+    options = OPTIONS | {"min_block_size": 1 if DEVICE == "cuda" else 9}
+    save(torch_tensorrt.compile(Model(), inputs=[sizes], **options), tmp_path / "model.pt2")
+    script = f"""
+import sys, torch
+if torch.cuda.is_available():
+    import torch_tensorrt
+loaded = torch.export.load(sys.argv[1]).module()
+print([loaded(torch.ones(n, device="{DEVICE}"))["last_hidden_state"].tolist() for n in (1, 3)])
+assert not {{"trt_patches", "transformers"}} & sys.modules.keys()
+"""
+    assert "[[1.0], [1.0, 2.0, 3.0]]" in python("-c", script, tmp_path / "model.pt2").stdout
+
+
+def test_a_failed_save_leaves_the_older_file_whole(doubling, tmp_path):
+    path = tmp_path / "model.pt2"
+    save(doubling, path)
+    before = path.read_bytes()
+    with pytest.raises((TypeError, AssertionError)):
+        save(doubling, path, extra_files={"note": object()})
+    assert path.read_bytes() == before
+    assert os.listdir(tmp_path) == ["model.pt2"]
+
+
+def test_a_new_file_keeps_the_link_the_permissions_and_the_extra_files(doubling, tmp_path):
+    (path := tmp_path / "model.pt2").touch(0o640)
+    (link := tmp_path / "current.pt2").symlink_to(path)
+    save(doubling, str(link), extra_files={"note": "doubles"})
+    torch.export.load(path, extra_files=(extra := {"note": ""}))
+    assert (link.is_symlink(), path.stat().st_mode & 0o777, extra["note"]) == (
+        True,
+        0o640,
+        "doubles",
+    )
+    with pytest.raises(FileNotFoundError, match="there is no folder"):
+        save(doubling, tmp_path / "missing/model.pt2")
+
+
+def test_several_parts_are_refused_before_anything_is_written(tmp_path):
+    compiled = compiled_from(
+        lambda x: x * 2 if len(x) <= 4 else x + 1, inputs=[ranged((2,), (3,), (9,))]
+    )
+    with pytest.raises(trt_patches.PatchError, match=r"from 2 to 4\n.*from 5 to 9"):
+        save(compiled, tmp_path / "model.pt2")
+    assert not os.listdir(tmp_path)
+
+
+def test_a_copy_saves_too_and_saving_leaves_the_module_as_it_was(doubling):
+    code, x = doubling.code, on_gpu(3, 4)
+    assert_close(reloaded(copy.deepcopy(doubling))(x), x * 2)
+    reloaded(doubling)
+    assert doubling.code == code
+    assert_close(doubling(x), x * 2)

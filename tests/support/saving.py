@@ -1,0 +1,46 @@
+"""Saves and loads as a user does. With no GPU, a token in the file stands for each engine."""
+
+import io
+
+import torch
+
+from .harness import GPU, evaluator, torch_tensorrt
+
+_evaluators = []
+
+
+def _token(number):
+    """A C++ object that can be pickled, as an engine is, but one that needs no GPU."""
+    return torch.ops.quantized.linear_prepack_fp16(torch.ones(1, 1), torch.tensor([float(number)]))
+
+
+def _evaluate(inputs, token):
+    _, number = torch.ops.quantized.linear_unpack_fp16(token)
+    assert all(isinstance(x, torch.Tensor) and x.is_contiguous() for x in inputs)
+    return _evaluators[int(number)].tensors_for(inputs)
+
+
+def save(compiled, path, **settings):
+    modules = [m for m in compiled.modules() if isinstance(m, evaluator.Evaluator)]
+    for module in modules:
+        module.engine = _token(len(_evaluators))
+        _evaluators.append(module)
+    try:
+        torch_tensorrt.save(compiled, path, **settings)
+    finally:
+        for module in modules:
+            del module.engine
+
+
+def load(path):
+    module = torch.export.load(path).module()
+    for node in () if GPU else module.graph.nodes:
+        if str(node.target).startswith("tensorrt.execute_engine"):
+            node.target = _evaluate
+    module.recompile()
+    return module
+
+
+def reloaded(compiled, **settings):
+    save(compiled, file := io.BytesIO(), **settings)
+    return load(io.BytesIO(file.getvalue()))
