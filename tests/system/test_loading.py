@@ -40,8 +40,8 @@ def sample():
     return rand(2, 2, 8, 4), torch.tensor([5, 1]), rand(2, 2, 4)
 
 
-@pytest.mark.parametrize("retrace", [False, True])
-def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(retrace, tmp_path):
+@pytest.mark.parametrize("legacy", [False, True])
+def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(legacy, tmp_path):
     """With no GPU, PyTorch runs in the engines' place, which still shows the writes."""
     if not upstream.hook("features").torch_tensorrt_runtime:
         pytest.skip("needs Torch-TensorRT's C++ runtime")
@@ -52,9 +52,8 @@ def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(retrac
         calls.append((on_device(inputs), after, eager(*after)))
     torch.save(calls, tmp_path / "calls.pt")
     compiled = compile_model(Step(), sample(), min_block_size=1 if GPU else 1000)
-    torch_tensorrt.save(
-        compiled, str(tmp_path / "model.ep"), arg_inputs=on_device(sample()), retrace=retrace
-    )
+    settings = {"retrace": False, "use_legacy_exporter": True} if legacy else {}
+    torch_tensorrt.save(compiled, str(tmp_path / "model.ep"), **settings)
     python("-c", LOAD, tmp_path / "model.ep", tmp_path / "calls.pt")
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -122,6 +122,10 @@ def was_written(tensor: torch.Tensor) -> bool:
     return tensor.is_inference() or tensor._version > 0
 
 
+def write_count(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
@@ -143,6 +147,26 @@ def replaced_call(module: torch.nn.Module) -> Any:
 def input_layout(module: torch.nn.Module) -> Any:
     """How the example of an exported module nests its positional and keyword inputs."""
     return module._in_spec
+
+
+def argument_layouts(module: torch.nn.Module) -> list[Any]:
+    """The same for each parameter of its `forward`."""
+    positional, keywords = input_layout(module).children()
+    return [*positional.children(), *keywords.children()]
+
+
+def leaves_as_in(layouts: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+    """In the order of the example, as a compiled module reads a dict whatever its own order is.
+
+    An argument that is nested otherwise gives None for each leaf.
+    """
+    leaves: list[Any] = []
+    for layout, value in zip(layouts, arguments, strict=False):
+        try:
+            leaves += [value] if layout.is_leaf() else layout.flatten_up_to(value)
+        except ValueError:
+            leaves += [None] * layout.num_leaves
+    return leaves
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:

@@ -139,9 +139,13 @@ def test_each_path_gets_its_engines():
         (lambda x: x[:, :4] * 2, 2),
         (lambda x: x * 2 if x.shape[1] == 1 else x + 1, 2),
         (lambda x: (x * 2).squeeze(1), 2),
-        (lambda x: x.cumsum(1) if x.shape[1] > 1 else x * 1, 0),
+        (lambda x: x.cumsum(1) if x.shape[1] > 1 and x.dim() == 5 else x * 2, 0),
+        (lambda x: x.clamp(max=0) * 2 if x.shape[1] == 1 else x * 0, 2),
+        (lambda x: x / ((x.shape[1] - 1) or 1), 2),
+        (lambda x: x * int(x.shape[1] > 1) + 1, 2),
+        (lambda x: x * len(range(min(x.shape[1], 2))), 2),
     ],
-    ids=["parity", "clamped", "another path at 1", "squeezed at 1", "the same values at 1"],
+    ids="parity clamped branch squeezed same_path same_sample truth int range".split(),
 )
 def test_paths_of_other_kinds(model, count):
     assert len(parts_of(over_lengths(model, 1, 6, 9))) == count
@@ -180,6 +184,87 @@ def test_all_parts_share_one_state():
         x = torch.ones(length, device=DEVICE)
         torch.testing.assert_close(compiled(x), eager(x))
     assert model.total == 0
+
+
+class Recurrent(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.register_buffer("state", torch.zeros(2))
+        self.step = step
+
+    def forward(self, x):
+        return self.step(x, self.state)
+
+
+def prefill_or_decode(x, state):
+    if x.shape[1] == 1:
+        return x + state[:, None] * 2
+    state.copy_(x.sum(1))
+    return x + 0
+
+
+def writes_at_one_length(x, state):
+    y = sum(x[:, n] + state * 2 for n in range(x.shape[1]))
+    if x.shape[1] == 11:
+        state += 1
+    return y
+
+
+def same_as_eager(step, lengths, most):
+    eager, specs = as_module(Recurrent(step)), [ranged((2, 1), (2, 4), (2, most))]
+    compiled = torch_tensorrt.compile(as_module(eager), inputs=specs, **OPTIONS)
+    for x in (rand(2, length).to(DEVICE) for length in lengths):
+        torch.testing.assert_close(compiled(x), eager(x))
+
+
+def test_a_part_that_only_reads_sees_what_another_wrote():
+    same_as_eager(prefill_or_decode, (4, 1, 2, 1), most=6)
+
+
+def test_a_write_that_only_pytorch_makes_retires_the_engines():
+    with pytest.warns(trt_patches.PatchWarning) as said:
+        same_as_eager(writes_at_one_length, (4, 7, 11, 4), most=12)
+    assert "has written to 'state'" in str(said[-1].message)
+
+
+def test_two_questions_that_matter_only_together():
+    model = as_module(lambda x: x * (2 if x.shape[0] == 1 and x.shape[1] == 1 else 3))
+    compiled = torch_tensorrt.compile(model, inputs=[ranged((1, 1), (2, 2), (3, 3))], **OPTIONS)
+    for x in (rand(*size).to(DEVICE) for size in ((1, 1), (1, 3), (3, 1), (2, 2))):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_an_empty_input_that_takes_another_path_is_refused():
+    model = as_module(lambda past, x: torch.cat([past, x]) * (2 if past.shape[0] else 3))
+    x = rand(2).to(DEVICE)
+    compiled = torch_tensorrt.compile(model, inputs=[ranged((0,), (3,), (8,)), x], **OPTIONS)
+    torch.testing.assert_close(compiled(x[:1], x), model(x[:1], x))
+    with pytest.raises(ValueError, match="must be from 1 to 8"):
+        compiled(x[:0], x)
+
+
+def test_a_second_path_is_found_among_sizes_that_are_mostly_refused():
+    def model(x):
+        assert x.shape[0] % 8 == 0
+        return x * 2 if x.shape[0] <= 32 else x * 3
+
+    specs = [ranged((8,), (16,), (60,))]
+    compiled = torch_tensorrt.compile(as_module(model), inputs=specs, **OPTIONS)
+    for x in (rand(length).to(DEVICE) for length in (8, 48)):
+        torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_the_order_of_a_dict_does_not_choose_the_part():
+    class Longer(nn.Module):
+        def forward(self, pair):
+            return pair["a"].sum() * (2 if len(pair["a"]) > 4 else 3) + pair["b"].sum()
+
+    specs = [{"a": ranged((2,), (6,), (9,)), "b": ranged((2,), (3,), (8,))}]
+    compiled = torch_tensorrt.compile(Longer(), inputs=specs, **OPTIONS)
+    pair = {"b": torch.ones(3, device=DEVICE), "a": torch.ones(6, device=DEVICE)}
+    assert compiled(pair) == 15
+    with pytest.raises(ValueError, match="from 2 to 8"):
+        compiled(pair | {"b": torch.ones(9, device=DEVICE)})
 
 
 def test_tracing_alone_refuses_several_paths():

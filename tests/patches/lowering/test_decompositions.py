@@ -31,12 +31,8 @@ def test_in_the_engine(name):
     check(MODELS[name], samples, [{0: dim("n", 5)}], atol=1e-5)
 
 
-def test_a_long_search_stays_in_pytorch():
-    check(
-        lambda x, s: torch.searchsorted(s, x * 2),
-        [(rand(5), torch.linspace(-3, 3, 5000))],
-        pytorch=["searchsorted"],
-    )
+def test_a_long_search():
+    check(lambda x, s: torch.searchsorted(s, x * 2), [(rand(5), torch.linspace(-3, 3, 5000))])
 
 
 def test_the_final_states_of_an_lstm():

@@ -39,3 +39,10 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, is_small, monkeypatch):
         x = x.to(DEVICE, dtype)
         limit = 4 * torch.finfo(dtype).eps * block(x).abs().max().item()
         torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=limit)
+
+
+def test_ids_that_a_cast_has_wrapped_are_sorted_as_they_are():
+    def model(scores):
+        return scores.topk(2).indices.flatten().to(torch.int8).sort().values
+
+    check(model, [(rand(20, 200),)])

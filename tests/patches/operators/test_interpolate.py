@@ -50,3 +50,9 @@ def test_antialiasing(mode, to):
         return F.interpolate(x, mode=mode, antialias=True, **to)
 
     check(model, [(rand(n, 2, 11, 8),) for n in (2, 3)], [{0: dim()}], atol=1e-5)
+
+
+def test_antialiasing_keeps_a_nan_to_its_neighbours():
+    x = rand(1, 1, 16, 16)
+    x[..., 8, 8] = torch.nan
+    check(lambda x: F.interpolate(x, (7, 7), mode="bilinear", antialias=True), [(x,)], atol=1e-5)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream.calls import has_several_profiles
-from trt_patches.upstream.pytorch import expression_of, tree_flatten, value_range
+from trt_patches.upstream.pytorch import expression_of, leaves_as_in, value_range
 
 PATCH = Patch(
     fault="A size outside its range, or a wrong type or device, gets an error about some inner "
@@ -55,25 +55,19 @@ class _InputCheck(PreHook):
     def __init__(
         self, names: Sequence[str], layouts: Sequence[Any], expected: Sequence[Any], spans: Spans
     ) -> None:
-        self._arguments = list(zip(names, layouts, strict=True))
+        self._names, self._layouts = names, layouts
         self._expected, self._spans = expected, spans
         self._check = functools.lru_cache(_REMEMBERED)(self._check_anew)
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
         if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
+            arguments = [*args, *map(kwargs.get, self._names[len(args) :])]
             self._check(
                 *[
                     (t.shape, t.dtype, t.device) if isinstance(t, torch.Tensor) else None
-                    for t in self._leaves(args, kwargs)
+                    for t in leaves_as_in(self._layouts, arguments)
                 ]
             )
-
-    def _leaves(self, args: Any, kwargs: Any) -> Iterator[Any]:
-        """What is nested otherwise than in the example is left for the module to judge."""
-        for position, (name, layout) in enumerate(self._arguments):
-            value = args[position] if position < len(args) else kwargs.get(name)
-            leaves, found = ([value], layout) if layout.is_leaf() else tree_flatten(value)
-            yield from leaves if found is layout or found == layout else [None] * layout.num_leaves
 
     def _check_anew(self, *given: Any) -> None:
         pairs = [(e, g) for e, g in zip(self._expected, given, strict=True) if e and g]

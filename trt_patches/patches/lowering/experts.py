@@ -42,6 +42,7 @@ PATCH = Patch(
 aten = torch.ops.aten
 _GROUPED = "aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"
 _MOST_EXPERTS = 2048
+_EXACT = torch.int64, torch.int32, torch.float32  # which hold the number of any expert
 _MOST_PAIRS = 2**27  # of a token and an expert
 # Below both, multiplying every row with every expert should take less time than a call to one more
 # engine does.
@@ -50,7 +51,7 @@ _MOST_WEIGHT_BYTES, _MOST_MULTIPLICATIONS = 2**27, 10**10
 
 def _choices(node: Node) -> int | None:
     """The number of experts, if the node holds indices from a top-k over them."""
-    while packet_of(node) in VIEWS | {aten._to_copy}:
+    while packet_of(node) in VIEWS | {aten._to_copy} and value_of(node).dtype in _EXACT:
         node = node.all_input_nodes[0]
     if node.target is not operator.getitem or node.args[1] != 1:
         return None

@@ -18,7 +18,7 @@ from trt_patches.conversion.limits import largest_size
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import is_dynamic, value_of
-from trt_patches.network import Size, Tensor, constant, iota, maximum, scalar, take
+from trt_patches.network import Size, Tensor, constant, iota, maximum, scalar, take, where
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -116,7 +116,8 @@ def antialiased(
         weights = resized[0, :, 0].T
         places = weights.abs().topk(max(int(weights.count_nonzero(1).max()), 1)).indices
         taps = take(x, axis, constant(call.net, places.int()))
-        terms = taps * constant(call.net, weights.gather(1, places)).along(axis, taps.rank)
+        shares = constant(call.net, weights.gather(1, places)).along(axis, taps.rank)
+        terms = where(~shares.equals(0), taps * shares, 0)  # a spare tap may have read a NaN
         x = terms.sum(axis + 1).flatten(axis, axis + 2)
     return x
 
@@ -125,6 +126,8 @@ def _cannot_antialias(node: Node, settings: Any) -> str | None:
     x, size = value_of(node.args[:2])
     if not x.is_floating_point():
         return "it resizes integers"
+    if not is_dynamic(size) and size[-1] == 1:
+        return "PyTorch's own kernels disagree at a width of 1"
     is_fixed = not is_dynamic([*x.shape[2:], *size]) and not node.kwargs
     return None if is_fixed and max(x.shape[2:]) <= _LONGEST else "its images are dynamic or huge"
 

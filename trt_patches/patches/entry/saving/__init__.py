@@ -40,7 +40,8 @@ _FOR_TRACING = "inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrac
 
 
 def _save(proceed: Proceed, call: Arguments) -> Any:
-    module = getattr(call["module"], "compiled_module", call["module"])  # under CUDA graphs
+    given = call["module"]
+    module: Any = getattr(given, "compiled_module", given)  # under CUDA graphs
     _refuse_several_parts(module)
     output_format = call.get("output_format", "exported_program")
     is_ours = output_format == "exported_program" and call.get("use_legacy_exporter") is None

@@ -27,7 +27,7 @@ from trt_patches.upstream.pytorch import (
     tree_unflatten,
 )
 
-from .dispatch import Parts, joined
+from .dispatch import Parts, joined, written_buffers
 from .exporter import Exporter, explain
 from .guards import LAYING_OUT
 from .parts import Part, Plan, plan
@@ -61,14 +61,13 @@ class _Job:
         self.are_fixed = False
         self.model: Any = None
         self.plan: Plan | None = None
-        self.modules: list[Any] = []
+        self.number = 0  # of the part that is compiled next
         self.is_lowered = False  # of the part that is being compiled
 
     @property
     def part(self) -> Part:
-        """The one that is compiled next."""
         assert self.plan is not None
-        return self.plan.parts[len(self.modules)]
+        return self.plan.parts[self.number]
 
     def restored(self, examples: Any) -> Any:
         compilation.note(__name__)
@@ -115,19 +114,31 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
     order = _in_forwards_order(call)
     with compilation.holding(job := _Job(call)):
         compiled = proceed(call)
-        while job.plan and len(job.modules) < len(job.plan.parts):
-            module = proceed(call) if job.modules else compiled
-            if job.part.objects:
-                module.register_forward_hook(job.part.objects)
-            job.modules.append(module)
-            job.is_lowered = False
-    if job.plan and not job.plan.is_whole:
-        compiled = joined(job.plan, job.modules, job.model)
+        if job.plan:
+            modules = _with_other_parts(compiled, job, job.plan.parts, lambda: proceed(call))
+            compiled = compiled if job.plan.is_whole else joined(job.plan, modules, job.model)
     if job.are_fixed:
         compiled.register_forward_pre_hook(_FixedValues(job), with_kwargs=True)
     if order and isinstance(compiled, (torch.fx.GraphModule, Parts)):
         compiled.register_forward_pre_hook(order, prepend=True)
     return compiled
+
+
+def _with_other_parts(first: Any, job: _Job, parts: list[Part], compile: Inner) -> list[Any]:
+    """A module for each part. Compiling one can add another to `parts`."""
+    modules = [first]
+    while len(modules) < len(parts):
+        job.number, job.is_lowered = len(modules), False
+        modules.append(compile())
+    state = written_buffers(modules, job.model).keys() if len(modules) > 1 else set[str]()
+    for job.number, part in enumerate(parts):
+        if frozen := state and state - written_buffers([modules[job.number]], job.model).keys():
+            if part.keep_as_state(frozen):
+                job.is_lowered = False
+                modules[job.number] = compile()
+        if part.objects:
+            modules[job.number].register_forward_hook(part.objects)
+    return modules
 
 
 def _in_forwards_order(call: dict[str, Any]) -> _OnlyByKeyword | None:
@@ -214,7 +225,7 @@ def _partition(inner: Inner, gm: Any, specs: Any, *args: Any, **kwargs: Any) -> 
     if job and job.plan and not job.is_lowered:  # a partition may be split again later
         job.is_lowered = True
         job.plan.heed_lowering(job.part)
-        if not job.plan.is_whole:
+        if job.part.refuses_zero or not job.plan.is_whole:
             leaves, layout = tree_flatten(specs)
             specs = tree_unflatten(
                 [_narrowed(x, n, job.part.box) for n, x in enumerate(leaves)], layout

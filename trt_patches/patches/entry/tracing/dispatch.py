@@ -13,7 +13,7 @@ import torch
 from trt_patches.errors import warn
 from trt_patches.fx.marks import RECORD, SPANS
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream.pytorch import buffer_table, tree_leaves
+from trt_patches.upstream.pytorch import argument_layouts, buffer_table, leaves_as_in, write_count
 
 from .parts import Plan
 from .regions import Box, Region
@@ -28,6 +28,7 @@ class _Chooser(PreHook):
         self._box, self._has_rest = plan.box, plan.has_rest
         self._parameters = list(inspect.signature(modules[0].forward).parameters)
         self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
+        self._layouts = argument_layouts(modules[0])
         self._regions = [part.region for part in plan.parts]
         self._part_for = functools.lru_cache(_REMEMBERED)(self._part_anew)
         self.descriptions = [self._described(part.box, part.region) for part in plan.parts]
@@ -37,7 +38,9 @@ class _Chooser(PreHook):
             self.choose(args, kwargs)
 
     def choose(self, args: Any, kwargs: Any) -> int | None:
-        leaves = tree_leaves([*args, *map(kwargs.get, self._parameters[len(args) :])])
+        leaves = leaves_as_in(
+            self._layouts, [*args, *map(kwargs.get, self._parameters[len(args) :])]
+        )
         try:
             sizes = [leaves[place].shape[axis] for place, axis in self._box]
         except (AttributeError, IndexError):  # the first part says what is wrong with the call
@@ -84,26 +87,42 @@ class Parts(torch.nn.Module):
         self.meta: dict[str, Any] = {}
         # It is no submodule: its weights are the caller's.
         vars(self)["_model"] = _with_state(model, self._state) if self._state else model
+        self._is_stale = False  # whether the model has changed a buffer that the engines froze
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if (number := self._chooser.choose(args, kwargs)) is not None:
+        if (number := self._chooser.choose(args, kwargs)) is not None and not self._is_stale:
             return self.parts[number](*args, **kwargs)
+        model = vars(self)["_model"]
+        frozen = {n: (x, write_count(x)) for n, x in model.named_buffers() if n not in self._state}
         with torch.no_grad():
-            result = vars(self)["_model"](*args, **kwargs)
+            result = model(*args, **kwargs)
             for name, tensor in self._state.items():  # `self.state = new` is a write too
-                if (new := vars(self)["_model"].get_buffer(name)) is not tensor:
-                    _set_buffer(vars(self)["_model"], name, tensor.copy_(new))
+                if (new := model.get_buffer(name)) is not tensor:
+                    _set_buffer(model, name, tensor.copy_(new))
+        for name, (tensor, count) in frozen.items():
+            is_changed = model.get_buffer(name) is not tensor or write_count(tensor) != count
+            if is_changed and not self._is_stale:
+                self._is_stale = True
+                warn(
+                    f"the model has written to {name!r}, which its engines hold as a constant, so "
+                    "it runs in PyTorch at every size from now on"
+                )
         return result
 
 
-def _shared_state(modules: Sequence[Any], model: Any) -> dict[str, torch.Tensor]:
-    """A compiled module has its own copy of each buffer that it writes. The parts get one."""
+def written_buffers(modules: Sequence[Any], model: Any) -> dict[str, torch.Tensor]:
+    """A compiled module has its own copy of each buffer that it writes. This has the first."""
     theirs = dict(model.named_buffers())
     state: dict[str, torch.Tensor] = {}
     for module in modules:
         for name, buffer in module.named_buffers():
             if name in theirs and buffer.data_ptr() != theirs[name].data_ptr():
                 state.setdefault(name, buffer)
+    return state
+
+
+def _shared_state(modules: Sequence[Any], model: Any) -> dict[str, torch.Tensor]:
+    state = written_buffers(modules, model)
     for module in modules:
         for name in state.keys() & dict(module.named_buffers()).keys():
             _set_buffer(module, name, state[name])

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import re
-import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import sympy
@@ -16,7 +15,6 @@ from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
-from trt_patches.errors import package_of
 from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
@@ -30,6 +28,7 @@ from trt_patches.upstream.pytorch import (
 
 from .exporter import Axis, Exporter, Ranges
 from .objects import Objects
+from .questions import answering
 
 # Export keeps these whole, and an engine works their shapes out as PyTorch does, or refuses the
 # sizes. Not so a slice, a squeeze or a split, whose guards say which shape results.
@@ -99,12 +98,16 @@ def _has_ceil_mode(name: str, args: Any, kwargs: Any) -> bool:
 class Trace(NamedTuple):
     program: ExportedProgram
     guards: list[Any]  # where one is false, the program is wrong
-    doubts: list[Any]  # where one is false, the program may be wrong
+    doubts: list[Any]  # PyTorch's own: where one is false, the program may be wrong
+    choices: list[Any]  # the model's own: where one is false, it may take another path
     objects: Objects
     is_proven: bool  # whether PyTorch vouches for the whole ranges, but for sizes of 1
+    with_reversed: Callable[[Collection[Any]], Trace]  # the trace with those choices reversed
 
 
-def traced(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
+def traced(
+    exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int], reversed_: Collection[Any] = ()
+) -> Trace:
     """A trace with whatever guards it needs."""
     refusals = []
 
@@ -114,19 +117,23 @@ def traced(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Tra
         except ConstraintViolationError as error:
             refusals.append(error)
 
-    with Edits() as edits, _comparisons() as doubts:
+    with Edits() as edits, answering(reversed_) as answers:
         edits.intercept(upstream.hook("prove_guards"), accept)
         program = exporter.export(ranges, sizes)
     compilation.note(__name__, refusals)
-    guards = _kept_axes(program)
+    guards = _kept_axes(program) + answers.numbers
+    doubts: list[Any] = []
     shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
     for size in [size for shape in shapes for size in shape if refusals and is_dynamic(size)][:1]:
         for fact in assumptions_of(size):
             (doubts if _only_rules_out_one(fact) else guards).append(fact)
-    return Trace(program, guards, doubts, exporter.objects, is_proven=not refusals)
+    again = functools.partial(traced, exporter, ranges, sizes)
+    return Trace(program, guards, doubts, answers.choices, exporter.objects, not refusals, again)
 
 
-def for_any_kernel(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]) -> Trace:
+def for_any_kernel(
+    exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int], reversed_: Collection[Any] = ()
+) -> Trace:
     """The same without the guards that only pick a kernel or a layout.
 
     PyTorch also simplifies sizes by its guards, so this is the second choice.
@@ -135,30 +142,15 @@ def for_any_kernel(exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int]
         for name in LAYING_OUT:
             edits.intercept(upstream.hook(name), mode.without_guards)
         edits.intercept(upstream.hook("fix_size"), mode.fix_size)
-        trace = traced(exporter, ranges, sizes)
+        trace = traced(exporter, ranges, sizes, reversed_)
         mode.suppresses = False
-        return traced(exporter, ranges, sizes) if mode.has_fixed_a_size else trace
+        trace = traced(exporter, ranges, sizes, reversed_) if mode.has_fixed_a_size else trace
+    return trace._replace(with_reversed=functools.partial(for_any_kernel, exporter, ranges, sizes))
 
 
 def _only_rules_out_one(fact: Any) -> bool:
     """Broadcasting asks whether a size is 1, and strides ask through `max(1, size)`."""
     return isinstance(fact, sympy.Ne) and (1 in fact.args or "Max(1, " in str(fact))
-
-
-@contextlib.contextmanager
-def _comparisons() -> Iterator[list[Any]]:
-    """What the model's own code asks of sizes. Export answers without a guard that none is 1."""
-    found, thread, stock = [], threading.get_ident(), torch.SymBool.__bool__
-
-    def answer(question: torch.SymBool) -> bool:
-        result = stock(question)
-        if threading.get_ident() == thread and package_of(sys._getframe(1)) != "torch":
-            found.append(expression_of(question) if result else ~expression_of(question))
-        return bool(result)
-
-    with Edits() as edits:
-        edits.set(torch.SymBool, "__bool__", answer)
-        yield found
 
 
 def _kept_axes(program: ExportedProgram) -> list[Any]:

@@ -42,7 +42,7 @@ class Lengths:
             if is_new and is_dynamic(tensor.shape[:1]):
                 self._scopes.append(frame.f_globals)
                 raise _StartAgain
-            return stock(tensor)
+            return int(stock(tensor))
 
         while True:
             with Edits() as edits:

@@ -7,6 +7,7 @@ A saved program returns the dicts, and needs none of the classes.
 from __future__ import annotations
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
@@ -14,7 +15,7 @@ from typing import Any
 import torch
 
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream.pytorch import tree_flatten, tree_leaves, tree_unflatten
+from trt_patches.upstream.pytorch import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
 Rebuild = Callable[[Any], Any]
 _TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
@@ -77,8 +78,13 @@ def _plain_leaf(leaf: Any) -> tuple[Any, Rebuild]:
 
     def rebuild(result: Any) -> Any:
         made = object.__new__(kind)
-        own = {k: v.copy() if type(v) in (list, dict, set) else v for k, v in fixed.items()}
-        vars(made).update(own, **attributes(result))
+        vars(made).update(tree_map(_own, fixed), **attributes(result))
         return made
 
     return plain, rebuild
+
+
+def _own(leaf: Any) -> Any:
+    """So that changing one result does not change the next."""
+    is_plain = hasattr(leaf, "__dict__") and not (callable(leaf) or isinstance(leaf, ModuleType))
+    return copy.copy(leaf) if is_plain or isinstance(leaf, set) else leaf

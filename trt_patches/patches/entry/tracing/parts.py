@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import sympy
+import torch
 from torch.export import ExportedProgram
 
 from trt_patches.fx.nodes import bounds, is_dynamic, ranges_of, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
 from . import guards
-from .agreement import REFUSALS, agrees
+from .agreement import REFUSALS, agrees, takes_the_same_path
 from .exporter import Axis, Exporter, Ranges
 from .objects import Objects
 from .regions import Box, Grid, Region
@@ -30,6 +33,7 @@ class Part:
     region: Region
     box: Box
     objects: Objects
+    refuses_zero: bool = False  # although a range was declared from 0
 
     def narrow(self) -> None:
         """Profiles and input checks are read off the ranges of the program's symbols."""
@@ -41,6 +45,18 @@ class Part:
                 end = max(high, low + 1, 3)
                 ranges_of(size)[symbol] = value_range(max(low, 2), end)
                 self.program.range_constraints[symbol] = value_range(low, end)
+
+    def keep_as_state(self, buffers: Collection[str]) -> bool:
+        """A buffer that a program only reads would be frozen, so it now writes each to itself."""
+        graph, names = self.program.graph, self.program.graph_signature.inputs_to_buffers
+        inputs = graph.find_nodes(op="placeholder")
+        read = [node for node in inputs if node.users and names.get(node.name) in buffers]
+        with graph.inserting_before(graph.output_node()):
+            for node in read:
+                write = graph.call_function(torch.ops.aten.copy_.default, (node, node))
+                write.meta["val"] = value_of(node)
+        self.program.graph_module.recompile()
+        return bool(read)
 
 
 @dataclass
@@ -100,7 +116,7 @@ class _Planner:
         for part in plan.parts:
             self._left = self._left & ~self._bounded(part).region.holds(self._grid.sizes)
         while np.any(self._left):
-            trace, is_refused = self._trace_what_is_left()
+            trace, is_refused = self._trace_what_is_left(plan.parts[0].region)
             is_full = len(plan.parts) == MOST_PARTS or self._is_one_of_many(plan.parts[-1])
             if trace is None or is_full:
                 plan.has_rest = not is_refused
@@ -123,7 +139,9 @@ class _Planner:
             region = Region(self._axes(trace), [*trace.guards, *more])
             return float(np.mean(self._left & ~region.holds(self._grid.sizes)))
 
-        if trace.is_proven or (self._grid.is_complete and not lacks(trace, *trace.doubts)):
+        if trace.is_proven or (
+            self._grid.is_complete and not lacks(trace, *trace.doubts, *trace.choices)
+        ):
             return trace
         other = guards.for_any_kernel(self._exporter, ranges, sizes)
         is_wider = other.is_proven or lacks(other) < lacks(trace) - 1e-12
@@ -139,6 +157,7 @@ class _Planner:
 
     def _part(self, trace: guards.Trace) -> Part:
         axes = self._axes(trace)
+        trace = trace._replace(guards=[*trace.guards, *self._deciding(trace, axes)])
         region = Region(axes, [*trace.guards, *self._confirmed(trace, axes)])
         own = region.holds(self._grid.sizes) & self._left
         examples = tree_leaves(trace.program.example_inputs)
@@ -146,7 +165,40 @@ class _Planner:
         for at in axes:  # a grid that is only a sample may lack the example
             size = examples[at[0]].shape[at[1]]
             box[at] = min(size, *box.get(at, [size])), max(size, *box.get(at, [size]))
-        return Part(trace.program, region, box, trace.objects)
+        return Part(trace.program, region, box, trace.objects, self._refuse_zero(trace, axes))
+
+    def _deciding(self, trace: guards.Trace, axes: Mapping[Axis, Any]) -> list[Any]:
+        """The model's choices that matter. Those that are false together are reversed together."""
+        sizes = self._grid.sizes
+        truths = {choice: Region(axes, [choice]).holds(sizes) for choice in trace.choices}
+        untried = Region(axes, trace.guards).holds(sizes) & self._left
+        untried = untried & ~Region(axes, trace.choices).holds(sizes)
+        found: list[Any] = []
+        for trial in itertools.count():
+            if not np.any(untried):
+                break
+            false = _false_at(trace.choices, axes, self._grid.point(untried))
+            if trial < _MOST_DOUBTS and takes_the_same_path(trace, false):
+                alike = (~holds if choice in false else holds for choice, holds in truths.items())
+                untried = untried & ~functools.reduce(np.logical_and, alike)
+            else:
+                found += false or trace.choices
+                untried = untried & Region(axes, found).holds(sizes)
+        return found
+
+    def _refuse_zero(self, trace: guards.Trace, axes: Mapping[Axis, Any]) -> bool:
+        """No part is traced at 0. So where the model takes another path there, 0 is left out."""
+        ranges, examples = (
+            trace.program.range_constraints,
+            tree_leaves(trace.program.example_inputs),
+        )
+        from_zero = [size for size, span in ranges.items() if span.lower == 0]
+        for symbol in from_zero:
+            sizes = {at: examples[at[0]].shape[at[1]] * (n != symbol) for at, n in axes.items()}
+            false = _false_at(trace.choices, axes, sizes)
+            if false and not takes_the_same_path(trace, false):
+                ranges[symbol] = value_range(1, ranges[symbol].upper)
+        return any(ranges[symbol].lower for symbol in from_zero)
 
     def _confirmed(self, trace: guards.Trace, axes: Mapping[Axis, Any]) -> list[Any]:
         """The doubts that matter. Where one is false, a trace at that size gives other values."""
@@ -161,11 +213,10 @@ class _Planner:
                     found.append(doubt)
         return found
 
-    def _trace_what_is_left(self) -> tuple[guards.Trace | None, bool]:
+    def _trace_what_is_left(self, first: Region) -> tuple[guards.Trace | None, bool]:
         """The trace, or else whether the model itself has refused each size that was tried."""
         errors = []
-        for place in (0.5, 0, 1):
-            sizes = self._grid.point(self._left, place)
+        for sizes in self._likely_sizes(first):
             ranges = {at: dim for at, dim in self._ranges.items() if sizes[at] > 1}
             try:
                 return self._wider(
@@ -175,7 +226,22 @@ class _Planner:
                 errors.append(type(error))
         return None, set(errors) <= set(REFUSALS)
 
+    def _likely_sizes(self, first: Region) -> Iterator[dict[Axis, int]]:
+        """Three of those that are left, and one that meets the equalities of the first part.
+
+        A model may demand those of every size, such as being a multiple of 8.
+        """
+        yield from (self._grid.point(self._left, place) for place in (0.5, 0, 1))
+        demands = [guard for guard in first.guards if isinstance(guard, sympy.Eq)]
+        meets = self._left & Region(first.axes, demands).holds(self._grid.sizes)
+        if demands and np.any(meets):
+            yield self._grid.point(meets)
+
     def _is_one_of_many(self, part: Part) -> bool:
         """As where the model loops over a length. A few more fixed sizes would help nobody."""
         spans = ((part.box[at], high - low) for at, (low, high) in self._grid.box.items())
         return any(1 < low == high and width >= 2 * MOST_PARTS for (low, high), width in spans)
+
+
+def _false_at(choices: list[Any], axes: Mapping[Axis, Any], sizes: Mapping[Axis, int]) -> list[Any]:
+    return [c for c in dict.fromkeys(choices) if not np.all(Region(axes, [c]).holds(sizes))]

@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream.pytorch import tree_leaves
+from trt_patches.upstream.pytorch import argument_layouts, codegen_of, leaves_as_in, tree_leaves
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -54,7 +54,8 @@ class SharedMemoryCheck(PreHook):
     def _flattened(self, module: GraphModule, args: Any, kwargs: Any) -> list[Any]:
         if kwargs:
             args = tuple(inspect.signature(module.forward).bind(*args, **kwargs).arguments.values())
-        return tree_leaves(args)
+        is_nested = hasattr(codegen_of(module.graph), "pytree_info")
+        return leaves_as_in(argument_layouts(module), args) if is_nested else tree_leaves(args)
 
     def _compare(self, tensors: dict[int, torch.Tensor]) -> None:
         places = [(t.data_ptr(), t.shape, t.stride()) for t in tensors.values()]
