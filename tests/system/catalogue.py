@@ -60,20 +60,38 @@ SHRUNK = {
     3: "bos_token_id eos_token_id decoder_start_token_id",
     0: "num_kv_shared_layers",
 }
+_ROTARY = {"rope_type": "default", "rope_theta": 1e4}
+_COMPASS = {"rope_parameters": {"full_attention": _ROTARY}}
+_HYBRID = {"layers_block_type": ["hybrid"] * 2, "attention_hidden_size": 128, "n_mamba_heads": 2}
 # What these need besides, to be valid when they are small.
 NEEDS = {
+    "blip-2": {"image_token_index": 0},
+    "chameleon": {"vocabulary_map": {"<image>": zoo.VOCAB}},
+    "cohere_compass": {"text_config": _COMPASS},
+    "cohere_compass_text": _COMPASS,
     "dbrx": {
         "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
         "ffn_config": {"hidden_size": 64},
     },
+    "deepseek_ocr2": {"text_config": {"mlp_layer_types": ["dense", "sparse"]}},
+    "emu3": {"vocabulary_map": {"<image>": zoo.VOCAB}},
     "esmc": {"num_key_value_heads": 4, "vocab_size": zoo.VOCAB},
     "falcon_h1": {"mamba_d_head": 16},
+    "hunyuan_vl": {"text_config": {"rope_parameters": _ROTARY | {"mrope_section": [16] * 4}}},
+    "instructblip": {"image_token_index": 0},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1},
     "mamba2": {"num_heads": 8},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": zoo.VOCAB},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": zoo.VOCAB},
+    "step3p7": {"text_config": {"sliding_window": 16}},
     "xmod": {"default_language": "en_XX"},
+    "zamba": _HYBRID,
+    "zamba2": _HYBRID,
 }
 # The sections of a multimodal rotary embedding fix the width of a head.
 WIDE_HEADS = {"hidden_size": 256, "num_attention_heads": 2, "head_dim": 128}
+# These run in eager only in float32, or are chaotic in half precision.
+IN_FLOAT32 = {"fnet", "longt5", "mra"}
 SIZES = (3, 24), (1, 7), (4, 64)  # the usual batch and length, the least and the greatest
 MOST_WEIGHTS = 150e6
 
@@ -112,7 +130,7 @@ def _from_timm(family):
     return zoo.Wrap(model, zoo.plain), samples, zoo.F16
 
 
-def _shrunk(config, kept):
+def _shrunk(config, kept, needs):
     """The arguments for a small configuration of the same class, and for those inside it."""
     usual = config.to_dict()
     small = {
@@ -130,25 +148,37 @@ def _shrunk(config, kept):
     if "num_key_value_heads" in usual and "kv_lora_rank" in usual:
         small |= {"num_key_value_heads": 4, "head_dim": 8}
     small = {key: size for key, size in small.items() if not re.search(kept, key)}
-    small |= WIDE_HEADS if re.search("(vl|omni|4v_moe)(_moe)?_text$", config.model_type) else {}
+    is_multimodal = re.search("(vl|omni|4v_moe|edge|compass)(_moe)?_text$", config.model_type)
+    small |= WIDE_HEADS if is_multimodal else {}
+    small |= (
+        WIDE_HEADS | {"hidden_size": 128, "head_dim": 64}
+        if config.model_type == "glm4v_text"
+        else {}
+    )
     fields = {field.name for field in dataclasses.fields(config)}
     for name in config.sub_configs.keys() & fields:
         if (inner := getattr(config, name)) is not None:
-            small[name] = type(inner)(**_shrunk(inner, kept))
-    return small
+            small[name] = type(inner)(**_shrunk(inner, kept, needs.get(name, {})))
+    return small | {
+        key: copy.deepcopy(x) for key, x in needs.items() if key not in config.sub_configs
+    }
 
 
 def _configurations(kind):
     """The smallest first. Some models tie the number of their layers or their widths to others."""
+    needs = NEEDS.get(kind, {})
     usual = transformers.AutoConfig.for_model(kind)
     layers, heads = "layers?$", "head|^hidden_size|d_model|n_embd|mamba|_per_tok"
     for kept in ("^$", layers, heads, f"{layers}|{heads}", "."):
-        small = {"architectures": [], **_shrunk(usual, kept), **NEEDS.get(kind, {})}
-        yield lambda small=small: transformers.AutoConfig.for_model(kind, **small)
+        yield lambda kept=kept: transformers.AutoConfig.for_model(
+            kind, architectures=[], **_shrunk(usual, kept, needs)
+        )
 
 
 def _samples(task, model):
     config, batches = model.config, [batch for batch, _ in SIZES]
+    if config.model_type == "imagegpt":  # its pixels are tokens
+        return [(zoo.token_ids(*size)[0],) for size in SIZES]
     if task == "vision":
         side = getattr(getattr(config, "vision_config", config), "image_size", 224)
         sides = (side, side) if isinstance(side, int) else side
@@ -187,6 +217,7 @@ def _from_transformers(task, configuration):
         return zoo.unpadded(logits[:, : mask.shape[1]], mask)
 
     dtype = (zoo.F16, zoo.BF16, zoo.F32)[zlib.crc32(config.model_type.encode()) % 3]
+    dtype = zoo.F32 if config.model_type in IN_FLOAT32 else dtype
     return zoo.Wrap(model, call), _samples(task, model), dtype
 
 

@@ -21,13 +21,10 @@ def test_a_query_that_is_broadcast_keeps_the_digits_of_its_scores(lead):
     check(attend, [[(rand(*shape) * 6).bfloat16() for shape in shapes]])
 
 
-@pytest.mark.parametrize("fault", ["narrower values", "dynamic width"])
+@pytest.mark.parametrize("fault", ["wider values", "dynamic width"])
 def test_what_the_layer_cannot_take_is_still_right(fault):
     inputs = on_device(
-        [
-            rand(1, 2, 8, width).half()
-            for width in (32, 32, 16 if fault == "narrower values" else 32)
-        ]
+        [rand(1, 2, 8, width).half() for width in (32, 32, 48 if fault == "wider values" else 32)]
     )
     sizes = [{3: 8 * dim("n", 2, 8)}] * 3 if fault == "dynamic width" else None
     compiled = compile_model(attend, inputs, sizes)
@@ -68,3 +65,10 @@ def test_masked_heads_that_are_no_multiple_of_8_wide(width, dtype):
 
     mask = (torch.arange(64) < torch.tensor([[64], [9], [30]]))[:, None, None]
     check(model, [(rand(3, 4, 64, width, dtype=dtype), mask)], use_fp32_acc=False, atol=0.05)
+
+
+@pytest.mark.skipif(RELEASE < "2.14", reason="stock takes no groups there")
+@pytest.mark.parametrize(("heads", "width"), [(4, 16), (1, 32)], ids=["narrow values", "one head"])
+def test_latent_and_multi_query_attention_stay_in_the_engine(heads, width):
+    shapes = (2, 4, 8, 32), (2, heads, 8, 32), (2, heads, 8, width)
+    check(attend, [[rand(*shape).half() for shape in shapes]])

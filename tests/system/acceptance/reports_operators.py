@@ -224,7 +224,7 @@ def rep_image_bytes_rearranged():
 
 
 @case
-@in_pytorch("_fft_r2c abs complex view_as_real")
+@in_pytorch("_fft_r2c abs complex hypot view_as_real")
 def rep_power_spectrogram():
     """The front end of a speech model."""
 

@@ -90,6 +90,7 @@ def own_patched_operators_in_a_branch():
 
 
 @case
+@in_pytorch("index index_put")  # TensorRT indexes in 32 bits
 def own_index_beyond_int32():
     """The tensor has just over 2**31 elements."""
     x = (torch.arange(66000, device=DEVICE) % 1000).half()[:, None].repeat(1, 32768)

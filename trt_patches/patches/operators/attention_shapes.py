@@ -24,8 +24,8 @@ PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
     "wide as its keys. Two with one query can crash the builder, and through 2.14 a constant "
     "key in half precision gives wrong values.",
-    fix="Gives it four axes, pads heads in half precision to a multiple of 8, spells those two out "
-    "as products, and leaves the rest to PyTorch.",
+    fix="Gives it four axes, pads narrow values, pads heads in half precision to a multiple of 8, "
+    "spells those two out as products, and leaves the rest to PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
 
@@ -70,6 +70,21 @@ def _with_aligned_heads(
     padded = (F.pad(part, (0, -width % 8)) for part in (query, key, value))
     kwargs["scale"] = int(width) ** -0.5 if kwargs.get("scale") is None else kwargs["scale"]
     return _ATTEND(*padded, attn_mask, *args, **kwargs)[..., :width]
+
+
+def _with_like_operands(
+    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """Narrow values are padded, and one head of keys for all queries is called a group."""
+    if query.dim() != 4 or key.dim() != 4 or value.dim() != 4:
+        return NotImplemented
+    if is_dynamic([n for part in (query, key, value) for n in part.shape[1::2]]):
+        return NotImplemented
+    if (missing := key.shape[3] - value.shape[3]) > 0:
+        return _ATTEND(query, key, F.pad(value, (0, missing)), *args, **kwargs)[..., :-missing]
+    if query.shape[1] > key.shape[1] == value.shape[1] == 1 and not kwargs.get("enable_gqa"):
+        return _ATTEND(query, key, value, *args, **kwargs | {"enable_gqa": True})
+    return NotImplemented
 
 
 def _beyond_the_layer(node: Node, settings: Any) -> str | None:
@@ -119,6 +134,8 @@ def _is_same_view(a: Any, b: Any) -> bool:
 def install(edits: Edits) -> None:
     decompose_first(edits, {_ATTEND: _with_four_axes})
     decompose_first(edits, {_ATTEND: _with_aligned_heads})
+    if not upstream.does("its own fallback for attention"):
+        decompose_first(edits, {_ATTEND: _with_like_operands})
     keep_in_pytorch(edits, _beyond_the_layer)
     if upstream.is_rtx() or not upstream.does("its own fallback for attention"):
         adapt(edits, _trips_the_layer, _adapt)
