@@ -85,6 +85,7 @@ ROUNDINGS = {
 
 @DTYPES
 @DEPTHS
+@pytest.mark.sample(3)
 def test_every_fault_is_caught_and_no_rounding(layers, dtype):
     model, x = subject(layers, dtype)
     reports = {name: verify(model, make(model), x) for name, make in (FAULTS | ROUNDINGS).items()}

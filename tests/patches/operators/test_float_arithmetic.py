@@ -17,7 +17,7 @@ def test_edges():
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-@pytest.mark.sample(2)
+@pytest.mark.sample(1)
 def test_remainders_and_rounded_quotients(dtype):
     def model(a, b):
         return a % b, a.fmod(b), a // b, a % -3
@@ -61,6 +61,7 @@ def test_small_values_keep_their_digits(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.sample(1)
 def test_remainders_are_exact_for_any_quotient(dtype):
     def anything():
         return (torch.randn(4000).sign() * 2 ** (torch.rand(4000) * 227 - 100)).to(dtype)

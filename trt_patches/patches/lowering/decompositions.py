@@ -203,7 +203,8 @@ def _shifted_by(x: Tensor, count: Tensor, left: bool) -> Any:
     if (dtype := torch.result_type(x, count)) not in (torch.int32, torch.int64):
         return NotImplemented
     x, count, width = x.to(dtype), count.to(dtype), torch.iinfo(dtype).bits - (not left)
-    factor = torch.pow(2, count.clamp(0, width - 1))
+    powers = torch.pow(2, torch.arange(width, dtype=dtype, device=count.device))
+    factor = aten.index(powers, [count.clamp(0, width - 1)])
     moved, emptied = (x * factor, x * 0) if left else (x // factor, x.clamp(-1, 0))
     return torch.where((count >= 0) & (count < width), moved, emptied)
 
