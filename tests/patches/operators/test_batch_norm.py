@@ -33,7 +33,9 @@ def test_a_dynamic_batch_and_length():
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("plain", [False, True], ids=["affine", "no weights"])
 def test_halves_are_folded_into_a_convolution(dtype, plain):
-    model = nn.Sequential(nn.Conv2d(8, 16, 3, bias=not plain), nn.BatchNorm2d(16, affine=not plain))
+    model = nn.Sequential(
+        nn.Conv2d(8, 16, 3, bias=not plain), nn.BatchNorm2d(16, 0.1, affine=not plain)
+    )
     for tensor in (*model[1].parameters(), model[1].running_mean, model[1].running_var):
         tensor.uniform_(0.2, 2)
     check(model.to(dtype), [(rand(2, 8, 8, 8, dtype=dtype),)])

@@ -1014,6 +1014,7 @@ add(
     hf("Idefics3VisionTransformer", **SMALL, image_size=112, patch_size=16),
     STATES,
     images(48, 80),
+    pytorch="index",  # by a mask, so the size depends on the data
 )  # thirds and fifths of the image fall clear of the sevenths that it buckets positions by
 add(
     "patchtst",
