@@ -1,6 +1,6 @@
 """Importing this package makes Torch-TensorRT give PyTorch's answer.
 
-It imports neither torch nor TensorRT: the patches go in once `torch_tensorrt` is imported.
+It imports neither torch nor TensorRT: the patches are applied once `torch_tensorrt` is imported.
 The names in `__all__` are the whole public API.
 """
 

@@ -10,7 +10,7 @@ from .version import __version__
 
 
 def environment() -> dict[str, str | None]:
-    """Of what is imported so far. Asking for the GPU's name starts CUDA."""
+    """Describes the libraries that are imported so far. Asking for the GPU's name starts CUDA."""
     found: dict[str, str | None] = {"trt_patches": __version__, "python": platform.python_version()}
     for name in ("torch", "torch_tensorrt", "tensorrt"):
         found[name] = str(sys.modules[name].__version__) if name in sys.modules else None

@@ -14,7 +14,7 @@ _NOT_THE_CALLER = ("trt_patches", "torch_tensorrt", "torch", "wrapt", "contextli
 
 
 class PatchWarning(UserWarning):
-    """A patch is not applied, an option was translated or ignored, or nodes left an engine."""
+    """A patch is not applied, an option was translated or ignored, or nodes fell back."""
 
 
 class PatchError(RuntimeError):
@@ -65,7 +65,7 @@ def package_of(frame: FrameType) -> str:
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """By PyTorch's type for it or TensorRT's text, also further down the chain of causes."""
+    """Detects PyTorch's exception type or TensorRT's message, anywhere in the chain of causes."""
     if error is None:
         return False
     said = f"{type(error).__name__}{error}".lower().replace(" ", "")

@@ -59,7 +59,7 @@ def revert() -> None:
 
 @contextmanager
 def disabled() -> Iterator[None]:
-    """Runs a block on stock Torch-TensorRT. This holds for the whole process, and it nests."""
+    """Runs a block on unpatched Torch-TensorRT. This holds for the whole process, and it nests."""
     _suspend(+1)
     try:
         yield

@@ -1,1 +1,1 @@
-"""`python -m trt_patches check`: a small model for each fault, stock and patched."""
+"""`python -m trt_patches check`: compiles a small model for each fault, unpatched and patched."""

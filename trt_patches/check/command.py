@@ -1,4 +1,4 @@
-"""Runs every case on both sides and prints the verdicts."""
+"""Runs every case unpatched ("stock") and patched, and prints the verdicts."""
 
 from __future__ import annotations
 

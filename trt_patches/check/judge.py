@@ -24,7 +24,11 @@ from .verdict import Verdict
 
 
 class _InPlaceOfEngine(torch.nn.Module):
-    """Hides its graph, which is no fall-back, and returns sizes as tensors, as an engine does."""
+    """Runs a graph in place of an engine.
+
+    It hides the graph, which must not count as falling back to PyTorch, and returns sizes as
+    tensors, as an engine does.
+    """
 
     def __init__(self, interpreter: Any, engine: bytes) -> None:
         super().__init__()
@@ -97,7 +101,7 @@ def _compile(case: Case) -> Any:
     options |= {} if torch.cuda.is_available() else offline.options()
     if case.frontend == "torch.compile":
         reset_dynamo()
-        model = model.function if isinstance(model, Function) else model  # for stock 2.11
+        model = model.function if isinstance(model, Function) else model  # for unpatched 2.11
         return torch.compile(model, backend="torch_tensorrt", options=options)
     if case.frontend == "top":
         return torch_tensorrt.compile(model, inputs=list(inputs), **options)

@@ -37,7 +37,7 @@ class Worker:
         self._greeting: dict[str, Any] | None = None
 
     def greeting(self) -> dict[str, Any]:
-        """Waits for the start: the names of the cases, and what they run on."""
+        """Waits for the worker to start, and returns the names of its cases and its environment."""
         if self._greeting is None:
             try:
                 self._greeting = self._receive(_START_SECONDS)
@@ -79,7 +79,7 @@ class Worker:
 
 
 def _serve(pipe: Connection, patched: bool) -> None:
-    quiet = os.open(os.devnull, os.O_WRONLY)  # stock failures are loud
+    quiet = os.open(os.devnull, os.O_WRONLY)  # unpatched failures are loud
     os.dup2(quiet, 1)
     os.dup2(quiet, 2)
     try:

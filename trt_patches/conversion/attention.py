@@ -24,7 +24,10 @@ _OPERANDS = ("query", "key", "value")
 
 
 def summed_in_float32(a: Tensor, b: Tensor) -> Tensor:
-    """TensorRT takes the casts around a product of float16 for the type to add up in."""
+    """A matrix product that accumulates in float32.
+
+    TensorRT reads the casts around an fp16 product as the type to accumulate in.
+    """
     if a.dtype != torch.float16:
         return a @ b
     return (a.cast(torch.float32) @ b.cast(torch.float32)).cast(a.dtype)
@@ -33,7 +36,10 @@ def summed_in_float32(a: Tensor, b: Tensor) -> Tensor:
 def attend(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, product: Product
 ) -> Tensor:
-    """In half precision, TensorRT makes its fused kernel of this. A row that sees nothing is 0."""
+    """Computes attention. A row whose keys are all masked is 0.
+
+    In half precision, TensorRT turns these layers into its fused kernel.
+    """
     scores = _scores(q, k, scale, product)
     v = v.sized_like((*scores.shape[:2], scores.shape[3], v.shape[3]))
     if mask is None:
@@ -61,7 +67,10 @@ def can_be_spelled_out(node: Node) -> bool:
 
 
 def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
-    """What a converter would return for the current node, which `can_be_spelled_out`."""
+    """Converts the current attention node to explicit matrix products and a softmax.
+
+    The node must satisfy `can_be_spelled_out`.
+    """
     node, net = interpreter.current_node(), current_net("attention")
     operands, recorded = Operands(net, interpreter.current()), arguments(node)
     given = {
@@ -88,7 +97,7 @@ def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
 
 
 def _with_static_sizes(x: Tensor, source: Node) -> Tensor:
-    """After a reshape with -1 beside dynamic sizes, TensorRT no longer knows the heads."""
+    """After a reshape with -1 beside dynamic sizes, TensorRT no longer knows the head sizes."""
     _, heads, _, width = value_of(source).shape
     return x.reshape((x.shape[0], int(heads), x.shape[2], int(width)))
 

@@ -75,12 +75,12 @@ def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:
 
 
 def _place_of_indices(axes: Sequence[int]) -> int:
-    """PyTorch puts their axes where the indexed axes were, or first if those are apart."""
+    """Where the index axes go: where the indexed axes were, or first if those are not adjacent."""
     return axes[0] if axes[-1] - axes[0] + 1 == len(axes) else 0
 
 
 def _position(index: Tensor, size: Size) -> Tensor:
-    """Counts from the front. An index that is out of range becomes `size`."""
+    """Makes an index non-negative. An index that is out of range becomes `size`."""
     if index.dtype != torch.int64:
         index = index.cast(position_type(size))
     index = where(index < 0, index + size, index)
@@ -88,7 +88,7 @@ def _position(index: Tensor, size: Size) -> Tensor:
 
 
 def _scatter_rows(x: Tensor, positions: Mapping[int, Tensor], values: Tensor, at: int) -> Tensor:
-    """One scatter into `x` as it lies: a reshape or transpose around it costs a second copy."""
+    """Scatters once into `x` as it is: a reshape or transpose around it costs a second copy."""
     depth = max(positions) + 1
     grid = values.shape[: depth - len(positions) + 1]  # the leading free axes, and the count
     places = iter(axis for axis in range(len(grid)) if axis != at)
@@ -187,7 +187,7 @@ def aligned_sizes(indices: Iterable[torch.Tensor]) -> Iterator[tuple[Any, ...]]:
 
 
 def cannot_accumulate(x: torch.Tensor, indices: Mapping[int, torch.Tensor]) -> str | None:
-    """Of the example values for `put`."""
+    """Says why an engine cannot accumulate, given the example values of `put`'s operands."""
     axes = aligned_sizes(indices.values())
     count = math.prod(max(bounds(size)[1] for size in sizes) for sizes in axes)
     if count > MAX_KEYS:

@@ -18,7 +18,7 @@ MAX_VOLUME = 2**31 - 1
 
 
 def unholdable(node: Node, settings: Any) -> str | None:
-    # Torch-TensorRT rewrites complex tensors as real ones, and the records may lag behind.
+    # Torch-TensorRT rewrites complex tensors as real ones, and node metadata may lag behind.
     held = set(HELD) | {torch.complex64}
     if getattr(settings, "truncate_double", False):
         held.add(torch.float64)
@@ -49,10 +49,10 @@ def largest_volume(shape: Iterable[int | torch.SymInt]) -> float:
 
 
 def largest_size(size: int | torch.SymInt) -> float:
-    """A size with no upper bound counts as in the example.
+    """The upper bound of a size, or the example's value if it has no upper bound.
 
-    Its profile's end is only a guess, and a few of those multiply to more than any GPU holds.
-    Positions are int64 wherever the profile allows more than int32 does.
+    The profile's maximum is then only a guess, and a few such guesses multiply to more than any GPU
+    holds. Positions are int64 wherever the profile allows more than int32 does.
     """
     low, high = bounds(size)
     return high if high < math.inf else hint_of(size) or max(low, 1)

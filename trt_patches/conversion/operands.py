@@ -1,4 +1,4 @@
-"""Turns what the interpreter hands a converter into tensors and sizes of the algebra."""
+"""Turns the arguments that the interpreter passes a converter into `Tensor` and `Size` objects."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ class Operands:
         return self._as_recorded(tensor, recorded) if isinstance(recorded, torch.Tensor) else tensor
 
     def _as_recorded(self, tensor: Tensor, recorded: torch.Tensor) -> Tensor:
-        """Stock converters give argmax as int32 and scalars with one axis, among other things."""
+        """Restores the type and rank that PyTorch recorded.
+
+        Upstream converters return argmax as int32 and scalars with one axis, among other things.
+        """
         if engine_dtype(recorded.dtype) in HELD - BYTES:
             tensor = tensor.cast(engine_dtype(recorded.dtype))
         if tensor.rank != recorded.dim():

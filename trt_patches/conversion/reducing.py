@@ -20,6 +20,6 @@ def dropped(x: Tensor, axes: Sequence[int], keepdim: bool) -> Tensor:
 
 
 def keeping_nans(how: Callable[..., Tensor], x: Tensor, *axes: int) -> Tensor:
-    """A maximum or a minimum, which in TensorRT passes over a NaN."""
+    """A maximum or minimum that propagates NaN, which TensorRT's own reduction ignores."""
     has_nan = x.unary("ISNAN").cast(x.dtype).max(*axes)
     return where(has_nan.equals(0), how(x, *axes), math.nan)

@@ -34,7 +34,7 @@ class Call:
 
     @property
     def dtype(self) -> torch.dtype:
-        """The type in which to make the (first) result: PyTorch's, or int32 for bytes."""
+        """The type in which to make the (first) result: PyTorch's, or int32 for uint8."""
         dtype = engine_dtype(tensors_of(self.node)[0].dtype)
         return torch.int32 if dtype in BYTES else dtype
 
@@ -60,13 +60,16 @@ def register(
     """`function(call, *args, **kwargs)` mirrors the operator's ATen signature.
 
     It converts every node of the operator, or just those that `takes` picks. A node of ours runs in
-    PyTorch if TensorRT cannot hold its tensors or `declines` gives a reason. The stock converters
-    have the first try at the nodes that `stock` picks. `any_volume` says that the function has
-    run right beyond 2**31 elements.
+    PyTorch if TensorRT cannot hold its tensors or `declines` gives a reason. The upstream
+    converters have the first try at the nodes that `stock` picks. `any_volume` says that the
+    function has run right beyond 2**31 elements.
     """
 
     def is_ours(node: Node) -> bool:
-        """A graph that was not exported may lack the records by which we judge."""
+        """Whether we convert the node.
+
+        A graph that was not exported may lack the metadata that we need to decide.
+        """
         judged = _is_recorded(node) or not (declines or takes)
         return judged and (takes is None or takes(node))
 
@@ -104,7 +107,10 @@ def register(
 
 
 def current_net(role: str) -> Net:
-    """For layers that are added beside a stock converter's. `role` keeps their names apart."""
+    """The `Net` for layers that are added beside an upstream converter's layers.
+
+    `role` keeps their names distinct.
+    """
     return _net(f"{interpreter.current_name()}_{role}")
 
 

@@ -17,7 +17,10 @@ from .register import current_net
 
 
 def with_static_sizes(role: str, raw: Any, argument: Any) -> Any:
-    """`raw` is what the interpreter has for that argument of the current node."""
+    """Restores static sizes.
+
+    `raw` is the interpreter's value for that argument of the current node.
+    """
     recorded = value_of(argument)
     if not isinstance(raw, trt.ITensor) or recorded is None or recorded.dim() != len(raw.shape):
         return raw

@@ -1,7 +1,7 @@
-"""Products with the digits of float32, from kernels that keep only those of TF32.
+"""Products with float32 precision, from kernels that have only TF32 precision.
 
-Each factor is cut into a head, which TF32 holds exactly, and a rest. Laid side by side along the
-axis that is summed over, the parts make one product add up
+Each operand is split into a head, which TF32 represents exactly, and a rest. The parts are
+concatenated along the reduction axis, so that one product computes
 `head * head + head * rest + rest * whole`.
 """
 
@@ -21,7 +21,11 @@ def must_avoid_tf32(settings: Any) -> bool:
 
 
 def parts_of(x: Tensor, is_left: bool) -> list[Tensor]:
-    """An infinity is all in the first head, or it would meet a rest of 0."""
+    """Splits an operand for an exact product.
+
+    An infinity goes only into the first head, since it would otherwise be multiplied by a rest of
+    0.
+    """
     head = x.cast(torch.bfloat16).cast(torch.float32)
     is_finite = head.unary("ABS") < math.inf
     rest = where(is_finite, x - head, 0)

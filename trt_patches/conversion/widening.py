@@ -1,4 +1,4 @@
-"""A stock convolution on float32 copies of its operands."""
+"""Runs the upstream convolution converter on float32 copies of its operands."""
 
 from __future__ import annotations
 

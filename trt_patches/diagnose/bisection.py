@@ -22,7 +22,7 @@ from .ranges import exported, has_specs, over_ranges
 from .samples import Sample, however_spelled
 from .trials import FORCED, Outcome, Trials
 
-# They say where a model runs, or only ever make it more exact.
+# These options say where a model runs, or can only make it more exact.
 _INNOCENT = (
     "device",
     "target_compute_capabilities",
@@ -67,7 +67,11 @@ def locate(
 def program_and_samples(
     caller: str, model: Any, inputs: Any, sizes: bool | None
 ) -> tuple[ExportedProgram, list[Sample]]:
-    """Unless `sizes` says otherwise, specs stand for all their sizes, and tensors for their own."""
+    """Returns the exported program and the samples to try.
+
+    Unless `sizes` says otherwise, `Input` specs are tried over their ranges, and tensors at their
+    own sizes.
+    """
     if inputs is None:
         raise TypeError(f"{caller} needs the model's inputs: one sample, or its `Input` ranges")
     given = Sample.of(inputs)
@@ -129,14 +133,20 @@ def find(
 
 
 def is_about_precision(option: str) -> bool:
-    """Such an option is wanted, so the question is which node cannot bear it."""
+    """Whether the option sets the precision.
+
+    The user wants such an option, so the search looks for the node that cannot tolerate it.
+    """
     return "autocast" in option or "precision" in option
 
 
 def _guilty_options(
     trials: Trials, program: ExportedProgram, samples: Sequence[Sample], options: Mapping[str, Any]
 ) -> tuple[str, ...]:
-    """As few as must go for the model to be right. None, if it is wrong without them all."""
+    """The fewest options that must be dropped for the model to be right.
+
+    There are none if the model is still wrong with all of them dropped.
+    """
     suspects = [name for name in options if name not in _INNOCENT and name not in FORCED]
     precision = tuple(filter(is_about_precision, suspects))  # these make sense only together
     groups = [*((name,) for name in suspects if name not in precision), *filter(None, [precision])]

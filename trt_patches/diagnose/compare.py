@@ -22,8 +22,8 @@ class Comparison:
     what: str  # such as "output[1]", "input[0]" or "buffer keys"
     problem: str | None = None
     max_error: float | None = None
-    ratio: float | None = None  # its error against a wider run, as a multiple of eager's own
-    estimated: bool = False  # the wider run was of no use for it, so rounding was estimated
+    ratio: float | None = None  # its error against a higher-precision run, as a multiple of eager's
+    estimated: bool = False  # the higher-precision run was unusable, so rounding was estimated
 
 
 def compare(
@@ -44,7 +44,10 @@ def compare(
 
 
 def compare_by(function: Callable[[Any, Any], Any], want: Any, got: Any) -> Comparison:
-    """By the user's function, which may assert, or return a truth value or what is wrong."""
+    """Compares with the user's function.
+
+    It may assert, or return a truth value or a description of what is wrong.
+    """
     try:
         verdict = function(want, got)
     except AssertionError as error:

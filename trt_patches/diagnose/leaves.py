@@ -20,7 +20,7 @@ class Leaf:
 
 
 def leaves_of(result: Any) -> list[Leaf]:
-    """With copies of the tensors, and in an order that does not depend on that of the keys."""
+    """Flattens a result, copying its tensors. The order does not depend on that of dict keys."""
     return sorted(_walk(result, "", (), frozenset()), key=lambda leaf: leaf.names)
 
 
@@ -42,5 +42,5 @@ def _walk(tree: Any, path: str, names: tuple[str, ...], above: frozenset[int]) -
 
 
 def _is_a_record(value: Any) -> bool:
-    """Such as a dataclass or a cache, whose `==` would not look at its tensors' values."""
+    """Whether it is an object, such as a dataclass or a cache, whose `==` ignores tensor values."""
     return hasattr(value, "__dict__") and not callable(value) and not isinstance(value, enum.Enum)

@@ -38,7 +38,10 @@ def _copy(node: Node, graph: Graph, copies: dict[Node, Node]) -> None:
 
 
 def prefix(program: ExportedProgram, last: Node) -> ExportedProgram:
-    """Returns every value that the rest would read, so that an error stays in sight."""
+    """The prefix as a program.
+
+    It returns every value that later operators would read, so that an error stays visible.
+    """
     graph, copies = Graph(), dict[Node, Node]()
     beyond = False
     for node in program.graph.nodes:
@@ -64,7 +67,7 @@ def prefix(program: ExportedProgram, last: Node) -> ExportedProgram:
 
 
 def _distinct(graph: Graph, node: Node) -> Node:
-    """Stock engines can lose an output that is also an input or another output."""
+    """Unpatched engines can lose an output that is also an input or another output."""
     value = value_of(node)
     if value.dtype in (torch.uint8, torch.int8):  # an engine computes with neither
         widened = graph.call_function(aten._to_copy.default, (node,), {"dtype": torch.float32})

@@ -1,4 +1,4 @@
-"""Compiles a program again and again, each time around one more fault, until it is right."""
+"""Recompiles a program, working around one more fault each time, until it is right."""
 
 from __future__ import annotations
 
@@ -97,7 +97,7 @@ class _Search:
     def _remedies(
         self, node: Node, operators: tuple[str, ...], options: Options
     ) -> Iterator[tuple[str, Options]]:
-        """The cheapest first."""
+        """The changes of options to try, cheapest first."""
         in_pytorch = extended(options, "torch_executed_ops", operators)
         in_pytorch.pop("require_full_compilation", None)
         if not (options.get("enable_autocast") or options.get("enabled_precisions")):

@@ -1,4 +1,4 @@
-"""Calls a model, its compiled form and the reference runs, each with a history of its own."""
+"""Calls a model, its compiled form and the reference runs, each with its own state."""
 
 from __future__ import annotations
 
@@ -32,7 +32,10 @@ class Effects:
 
 
 class Runs:
-    """The sides may share buffers, so each one's state is put in place before its call."""
+    """Each variant of the model is a "side".
+
+    Sides may share buffers, so each one's state is restored before its call.
+    """
 
     def __init__(self, eager: Model, compiled: Model) -> None:
         self._eager, self._compiled = eager, compiled
@@ -53,7 +56,7 @@ class Runs:
         self._states.clear()
 
     def trial(self, side: Side, sample: Sample, probe: Any = None) -> None:
-        """A call that is no part of the side's history."""
+        """Makes a call that does not change the side's saved state."""
         self._states.get(side, self._start).restore()
         inputs = sample.copy()
         with probe or contextlib.nullcontext():
@@ -80,7 +83,7 @@ class Runs:
         return {k: t for k, t in named if t in written or not isinstance(t, torch.nn.Parameter)}
 
     def _level(self) -> Snapshot:
-        """Earlier calls may have parted the two modules' states."""
+        """Earlier calls may have made the two modules' states differ."""
         own = state_of(self._compiled)
         for name, tensor in self._state().items():
             if name in own and own[name].shape == tensor.shape:

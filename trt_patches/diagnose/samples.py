@@ -1,4 +1,4 @@
-"""Inputs as people pass them."""
+"""Parses sample inputs in the forms that users pass."""
 
 from __future__ import annotations
 

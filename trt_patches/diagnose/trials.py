@@ -58,7 +58,7 @@ class Trials:
         compiled, problem = self.compile(program, samples[0], {**options, **FORCED}, lowered)
         crashed, failing = problem is not None, 0
         if not crashed:
-            if options.get("enable_autocast"):  # the stock one may return half precision
+            if options.get("enable_autocast"):  # the upstream one may return half precision
                 for module in (eager, compiled):
                     module.register_forward_hook(lambda _, args, result: tree_map(_widened, result))
             limits: dict[str, Any] = {"rtol": self._tolerance.rtol, "atol": self._tolerance.atol}

@@ -46,12 +46,13 @@ def verify(
     """Compares outputs, inputs after the call, buffers and written parameters with eager PyTorch.
 
     `samples` is a list, each item a tuple of arguments, a dict of keywords or one tensor. They run
-    in order, so state carries over, and afterwards everything is as it was. In their place
-    it takes the `Input` specs that the model was compiled with, and makes data up. An exported
-    program needs neither: it has its example. `sizes` adds the smallest, the largest and an odd
-    size, and is on unless there are samples. Both kinds of TensorRT-RTX's kernels are judged.
+    in order, so state carries over, and afterwards everything is as it was. In their place it takes
+    the `Input` specs that the model was compiled with, and generates data. An exported program
+    needs neither: it has its example. `sizes` adds the smallest, the largest and an odd size, and
+    is on unless there are samples. On TensorRT-RTX, both the general and the shape-specialized
+    kernels are checked.
 
-    Integers must be equal. The error of floats against a run in wider precision may be about twice
+    Integers must be equal. The error of floats against a run in higher precision may be about twice
     eager's own, unless `rtol` and `atol` set a limit as in `torch.isclose`. For the output,
     `compare(expected, actual)` may decide instead: it asserts, or returns a truth value or what is
     wrong.
@@ -123,7 +124,7 @@ class _Judge:
         return own + self._basis
 
     def survey(self, sample: Sample, weights: Weights) -> Placement:
-        """Trial calls show what runs where, how coarse the arithmetic is, and what is written."""
+        """Trial calls show what runs where, the lowest precision used, and what is written."""
 
         def attempt() -> None:
             with contextlib.suppress(Exception):  # the real run reports it
@@ -162,7 +163,7 @@ class _Judge:
         self._basis = f"an estimate of rounding from the types and the depth, since {reason}"
 
     def run_all(self, samples: Sequence[Sized], kind: str) -> list[SampleResult]:
-        """From the state at the start."""
+        """Runs every sample, starting from the initial state."""
         self._runs.rewind()
         return [
             SampleResult(each.label, str(each.sample), skipped=each.refusal)

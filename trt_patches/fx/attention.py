@@ -18,7 +18,7 @@ _SAME_IF_WHOLE = {aten.clone: 0, aten.slice: 0, aten.expand: 0, aten.slice_scatt
 
 @dataclass(frozen=True)
 class Attention:
-    """Of four axes, with no dropout and no mask but `mask`."""
+    """Attention over 4-D operands, with no dropout and no mask other than `mask`."""
 
     result: Node
     query: Node
@@ -37,7 +37,7 @@ class Attention:
 
 
 def origin(node: Node) -> Node:
-    """Past clones, and slices and expansions that change nothing."""
+    """The node's source, looking through clones and through no-op slices and expansions."""
     if (place := _SAME_IF_WHOLE.get(packet_of(node))) is None:
         return node
     source: Node = node.args[place]  # type: ignore[assignment]
@@ -97,7 +97,7 @@ def only_result(node: Node) -> Node | None:
 
 
 def regrouped(x: torch.Tensor, heads: int) -> torch.Tensor:
-    """Gives [batch, heads, rows, width] that many heads, and rows to make up for the change."""
+    """Reshapes [batch, heads, rows, width] to that many heads, changing the rows to match."""
     batch, before, rows, width = x.shape
     if heads == (before := int(before)):
         return x

@@ -1,4 +1,4 @@
-"""Adding single nodes to a graph, with the records that later passes and converters read."""
+"""Adding single nodes to a graph, with the metadata that later passes and converters read."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ from .nodes import tensors_of, value_of
 
 @contextmanager
 def recording(like: Node) -> Iterator[Any]:
-    """Operators then make example values, in the fake mode of that node's own."""
+    """A context in which operators make example values, in the fake mode of that node."""
     mode: Any = tensors_of(like)[0].fake_mode  # type: ignore[attr-defined]
-    # What PyTorch assumes of a size here only lays a record out, and must not narrow a range.
+    # What PyTorch assumes of a size here only picks a layout, and must not narrow a range.
     unguarded = mode.shape_env.suppress_guards() if mode.shape_env else nullcontext()
     with mode, enable_python_dispatcher(), unguarded:
         yield mode
@@ -46,7 +46,7 @@ def cast(x: Node, dtype: torch.dtype) -> Node:
 
 
 def spell_views_in_aten(graph: Graph) -> None:
-    """For an exporter that takes the graph as it is, without tracing it."""
+    """Rewrites views as ATen operators, for an exporter that takes the graph without tracing it."""
     for node in graph.nodes:
         if name := node.meta.pop(VIEW_IN_ATEN, None):
             if node.target is operator.getitem:

@@ -13,7 +13,7 @@ def packets(names: str) -> frozenset[Any]:
 
 
 def overloads(names: str) -> list[Any]:
-    """Such as "add.Tensor neg", where no overload stands for the default one."""
+    """Parses names such as "add.Tensor neg". A name without an overload means the default one."""
     parts = (name.partition(".") for name in names.split())
     return [getattr(getattr(torch.ops.aten, op), which or "default") for op, _, which in parts]
 
@@ -47,7 +47,7 @@ _FUSED = "_convolution attention rnn lstm gru transformer trilinear conv_transpo
 
 
 def multiplies_matrices(op: Any) -> bool:
-    """Also of the fused operators that only eager PyTorch has."""
+    """Whether the operator multiplies matrices, counting fused ones that only eager PyTorch has."""
     packet = getattr(op, "overloadpacket", None)
     name = getattr(packet, "__name__", "")
     return packet in PRODUCTS or any(word in name for word in _FUSED)

@@ -1,4 +1,4 @@
-"""Reading what PyTorch recorded on the nodes of an FX graph."""
+"""Reads a node's "record": the example value and other metadata that PyTorch stored on it."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ def bounds(size: int | torch.SymInt) -> tuple[float, float]:
 
 
 def extremes(size: int | torch.SymInt) -> set[int]:
-    """Values that it really takes, at the ends of the ranges. `bounds` can be wider than any."""
+    """The values that a size really takes at the ends of the ranges. `bounds` can be wider."""
     if isinstance(size, int):
         return {size}
     expression = expression_of(size)
@@ -99,7 +99,7 @@ def example_size(tensor: torch.Tensor) -> int:
 
 
 def is_dynamic(size: Any) -> bool:
-    """Of a size, or of any in a shape."""
+    """Whether a size, or any size in a shape, is dynamic."""
     if isinstance(size, (tuple, list)):
         return any(map(is_dynamic, size))
     return isinstance(size, torch.SymInt) and not expression_of(size).is_number
@@ -122,7 +122,7 @@ def brief(value: Any) -> str:
 
 
 def describe(node: Node) -> str:
-    """Such as `cumsum = aten.cumsum.default(float32[s0, 4], 1)`."""
+    """Formats a node, as in `cumsum = aten.cumsum.default(float32[s0, 4], 1)`."""
     parts = [brief(value) for value in value_of(node.args)]
     parts += [f"{name}={brief(value)}" for name, value in value_of(node.kwargs).items()]
     return f"{node.name} = {node.target}({', '.join(parts)})"
@@ -160,7 +160,7 @@ def is_alike(a: Any, b: Any) -> bool:
 
 
 def _have_one_shape(x: torch.Tensor, y: torch.Tensor) -> bool:
-    """One dynamic size has many spellings, so those are compared for the example."""
+    """One dynamic size can have many expressions, so sizes are compared by their example values."""
     return known_equal(x.shape, y.shape) or _example_shape(x) == _example_shape(y)
 
 

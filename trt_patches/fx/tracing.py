@@ -93,7 +93,7 @@ class Traced:
         self.value = value_of(self._graph.output_node().args[0])
 
     def splice(self, old: Node, readers: Sequence[Node] = ()) -> None:
-        """Has the readers of `old` read the result instead."""
+        """Makes the users of `old` use the result instead."""
         graph, place = old.graph, readers[0] if readers else old.next
         readers = readers or list(old.users)
         inputs = self._graph.find_nodes(op="placeholder")
@@ -115,7 +115,10 @@ class Traced:
 
 
 def _without_layouts(graph: Graph) -> None:
-    """Tracing can read a size off an equal stride, which an engine lacks, so it is worked out."""
+    """Replaces reads of strides, which an engine lacks, by computed values.
+
+    Tracing can read a size from a stride that equals it.
+    """
     sizes = (node for node in graph.find_nodes(op="placeholder") if is_dynamic(value_of(node)))
     known = {expression_of(value_of(node)): node for node in sizes}
 

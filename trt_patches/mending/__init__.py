@@ -1,1 +1,1 @@
-"""Finding the nodes at which an engine goes wrong, and compiling around them."""
+"""Finds the nodes at which an engine goes wrong, and recompiles with those nodes in PyTorch."""

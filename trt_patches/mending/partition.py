@@ -1,4 +1,4 @@
-"""The graph behind one engine: parts of it for trial builds, and all of it split anew."""
+"""The subgraph of one engine, which can be cut into parts for trial builds or partitioned again."""
 
 from __future__ import annotations
 
@@ -21,7 +21,10 @@ from trt_patches.upstream.pytorch import limit_symbol, tree_leaves
 
 @dataclass(frozen=True)
 class Partition:
-    """What `convert_module` is given. A build deletes folded weights, so each one gets a copy."""
+    """The arguments of `convert_module`.
+
+    A build deletes folded weights, so each build gets a copy.
+    """
 
     module: GraphModule
     specs: Sequence[Any]  # an `Input` for each placeholder
@@ -46,7 +49,7 @@ class Partition:
     def part(self, calls: Iterable[Node]) -> tuple[Partition, list[Node]]:
         """Some operators on their own, and the nodes whose values they take as inputs.
 
-        The part returns every tensor that the rest would read, so that an error stays in sight.
+        The part returns every tensor that the rest would read, so that an error stays visible.
         """
         chosen = _completed(calls)
         nodes = list(self.module.graph.nodes)
@@ -107,7 +110,7 @@ class Partition:
 
 
 def _completed(calls: Iterable[Node]) -> set[Node]:
-    """With the elements of their results, their weights, and the arithmetic for their sizes."""
+    """Adds the nodes that these need: result elements, weights and size arithmetic."""
     chosen = set(calls)
     chosen |= {user for node in chosen for user in node.users if user.target is operator.getitem}
     pending = list(chosen)

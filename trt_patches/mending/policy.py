@@ -1,4 +1,4 @@
-"""When a fault is to be raised rather than mended."""
+"""Decides when a fault raises an error instead of falling back to PyTorch."""
 
 from __future__ import annotations
 

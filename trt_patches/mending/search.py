@@ -40,6 +40,6 @@ def first_failing(operators: Sequence[Node], fails: Callable[[int], bool | None]
 
 
 def named_in(message: str, nodes: Iterable[Node]) -> list[Node]:
-    """Those that a message of TensorRT's names: layers are named after their nodes."""
+    """The nodes that a TensorRT message names. Layers are named after their nodes."""
     words = set(re.findall(r"(?<=[\[/])\w+", message))
     return [n for n in nodes if any(re.fullmatch(rf"{n.name}(_[^\d].*)?", w) for w in words)]

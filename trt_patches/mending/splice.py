@@ -1,4 +1,4 @@
-"""Puts the parts of a partition that was split again in its place, so that none is nested."""
+"""Inlines the parts of a re-partitioned subgraph into its parent, so that none is nested."""
 
 from __future__ import annotations
 
@@ -18,7 +18,10 @@ class Split(torch.nn.Module):
         self.parts = parts
 
     def set_output_tensors_as_unowned(self, enabled: bool) -> None:
-        """Stock calls these two on an engine. The parts have had theirs called."""
+        """Upstream calls this method and the next on an engine.
+
+        They have already been called on the parts.
+        """
 
     def setup_engine(self) -> None:
         pass
@@ -38,7 +41,7 @@ def splice(compiled: GraphModule) -> None:
 
 
 def _copy_in(compiled: GraphModule, call: Node, parts: GraphModule) -> Any:
-    """Stock tells engines by their names, and when saving it matches nodes by name too."""
+    """Upstream recognizes engines by their names, and when saving it matches nodes by name too."""
     graph, suffix = compiled.graph, str(call.target).removeprefix("_run_on_acc")
     copies: dict[Node, Any] = dict(
         zip(parts.graph.find_nodes(op="placeholder"), call.args, strict=True)

@@ -1,7 +1,7 @@
-"""A small algebra over TensorRT's INetworkDefinition. It knows TensorRT, not ATen.
+"""Tensor and size arithmetic on TensorRT's INetworkDefinition, independent of ATen.
 
-A `Size` is an int or a run-time integer with the same operators, so one piece of code serves
-static and dynamic shapes. A `Tensor` has Python's operators and knows its shape as sizes.
+A `Size` is an int or a run-time integer with the same operators, so one piece of code serves static
+and dynamic shapes. A `Tensor` has Python's operators and knows its shape as sizes.
 """
 
 from .dtypes import BYTES, HALVES, HELD, accumulator

@@ -21,7 +21,7 @@ HALVES = frozenset({torch.float16, torch.bfloat16})
 
 
 def accumulator(dtype: torch.dtype) -> torch.dtype:
-    """The type in which values of `dtype` are added up."""
+    """The type in which values of `dtype` are accumulated."""
     if dtype.is_floating_point:
         return torch.float32
     return torch.int64 if dtype == torch.int64 else torch.int32

@@ -58,7 +58,10 @@ def running_sum(x: Tensor, dim: int, fanned_out: bool = True) -> Tensor:
 
 
 def _affords_copies(x: Tensor) -> bool:
-    """Moving or blocking takes two copies, which are reserved for the end of the profile."""
+    """Whether there is memory for the two copies that transposing or blocking takes.
+
+    They are reserved at the profile's maximum size.
+    """
     most = math.prod(map(highest, x.shape))
     return most <= max(_MODEST, 4 * math.prod(map(typical, x.shape)))
 

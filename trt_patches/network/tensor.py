@@ -29,7 +29,7 @@ class Tensor:
 
     @property
     def is_held(self) -> bool:
-        """Whether `dtype` has an answer: quantized types pass through layout changes unnamed."""
+        """Whether `dtype` is defined. Quantized types pass through layout changes without one."""
         return self.raw.dtype in FROM_TRT
 
     @property
@@ -70,7 +70,7 @@ class Tensor:
         return x.result(x.net.raw.add_cast(x.raw, TO_TRT[dtype]))
 
     def widened(self) -> Tensor:
-        """Bytes as int32, since few layers other than casts take them."""
+        """Casts uint8 to int32, since few layers other than casts accept uint8."""
         return self.cast(torch.int32) if self.is_held and self.dtype in BYTES else self
 
     def copy(self) -> Tensor:
@@ -182,7 +182,7 @@ class Tensor:
         return self.result(layer, (1 if i in dims else n for i, n in enumerate(self.shape)))
 
     def top(self, dim: int, count: int, largest: bool) -> tuple[Tensor, Tensor]:
-        """The values, in order, and their places. It needs two axes, and gives a NaN no rank."""
+        """The top values in order, and their indices. It needs two axes, and does not order NaN."""
         op = trt.TopKOperation.MAX if largest else trt.TopKOperation.MIN
         layer = self.net.raw.add_topk(self.raw, op, count, bits([dim]))
         values = self.result(layer, self.resized(dim, count))
@@ -262,7 +262,7 @@ class Tensor:
         return self.result(layer)
 
     def __matmul__(self, other: Tensor) -> Tensor:
-        """Of matrices, or of stacks of them with one shape."""
+        """Multiplies matrices, or batches of matrices with the same batch shape."""
         plain = trt.MatrixOperation.NONE
         layer = self.net.raw.add_matrix_multiply(self.raw, plain, other.raw, plain)
         return self.result(layer, (*self.shape[:-1], other.shape[-1]))
@@ -285,7 +285,7 @@ def wrap(net: Net, raw: trt.ITensor) -> Tensor:
 
 
 def constant(net: Net, value: torch.Tensor, name: str | None = None) -> Tensor:
-    """Bytes become int32, as in `Tensor.widened`."""
+    """Adds a constant. uint8 becomes int32, as in `Tensor.widened`."""
     value = value.int() if value.dtype in BYTES else value
     if value.numel() == 0:
         return full(net, tuple(value.shape), 0, value.dtype)

@@ -37,7 +37,7 @@ class Function(nn.Module):
 
 
 def rows() -> list[tuple[Tensor]]:
-    """Matrices of several lengths, for `length()`."""
+    """Sample matrices of several lengths, for use with `length()`."""
     return [(torch.randn(n, 4),) for n in (6, 3, 40)]
 
 
@@ -46,7 +46,7 @@ def length(most: int = 4096) -> tuple[dict[int, Any]]:
 
 
 def grids() -> list[tuple[Tensor]]:
-    """For `batch_and_length()`."""
+    """Samples for use with `batch_and_length()`."""
     return [(torch.randn(*sizes, 4),) for sizes in ((2, 7), (5, 3))]
 
 

@@ -44,7 +44,7 @@ def record(name: str) -> Patch:
 
 
 def parse(names: Names, source: str) -> list[str]:
-    """Names as people spell them. `source` says where they were given."""
+    """Parses patch names as users write them. `source` says where they were given."""
     words = re.split(r"[,\s]+", names) if isinstance(names, str) else map(str, names)
     parsed = [word.strip().lower().replace("-", "_") for word in words if word.strip()]
     for name in parsed:

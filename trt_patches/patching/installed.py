@@ -22,7 +22,7 @@ def active() -> list[str]:
 
 
 def reconcile(wanted: Sequence[str], caveats: Sequence[str], on_change: Callable[[], None]) -> None:
-    """Leaves just the wanted patches in. In strict mode, any problem leaves all as it was."""
+    """Leaves only the wanted patches applied. In strict mode, any problem leaves all unchanged."""
     added = [name for name in wanted if name not in applied and _install(name)]
     problems = [*caveats, *(f"{n} is not applied: {failed[n]}" for n in wanted if n in failed)]
     if problems and strict():
@@ -63,7 +63,7 @@ def _install(name: str) -> bool:
 
 
 def _stand_by(name: str) -> None:
-    """A patch whose fault the self-check cannot see refuses the models that need it."""
+    """Lets a failed patch reject models that need it, if the self-check cannot see its fault."""
     edits = _standing_by[name] = Edits(_RANK, name)
     try:
         getattr(catalog.load(name), "stand_by", lambda edits: None)(edits)

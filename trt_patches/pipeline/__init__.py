@@ -1,4 +1,4 @@
-"""The route of a compile, and the ways in which a patch joins one of its stages.
+"""The stages of a compile, and the ways in which a patch adds a step to one.
 
 `route.py` lists the stages. An upstream function that several patches need is intercepted here,
 once, on behalf of its stage.

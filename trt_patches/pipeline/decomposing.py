@@ -1,4 +1,4 @@
-"""Changes to the table of decompositions, by which operators are spelled as others in tracing."""
+"""Changes to the table of decompositions that tracing uses."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from . import route
 
 
 def change_decompositions(edits: Edits, changes: Mapping[Any, Callable[[Any], Any]]) -> None:
-    """Each change maps the stock decomposition to the new one. None leaves the operator whole."""
+    """Each change maps the upstream decomposition to the new one.
+
+    None leaves the operator whole.
+    """
     edits.intercept(upstream.hook("decompositions"), _table)
     route.DECOMPOSE.add(edits, changes)
 
@@ -29,7 +32,7 @@ def _table(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[Any, An
 
 
 def _noting(patch: str, change: Callable[[Any], Any], stock: Any) -> Any:
-    """The changed decomposition. It counts as the patch's work unless it hands over to stock."""
+    """The changed decomposition. It counts as the patch's work unless it hands over to upstream."""
     handed_over = False
 
     def theirs(*args: Any, **kwargs: Any) -> Any:

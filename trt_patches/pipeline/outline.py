@@ -58,7 +58,7 @@ def _computes(node: Node) -> bool:
 
 
 def dynamic_engines(compiled: object) -> list[torch.nn.Module]:
-    """Those of a partitioned module whose inputs can have more than one size."""
+    """The engines of a partitioned module whose inputs can have more than one size."""
     if not isinstance(compiled, GraphModule):
         return []
     return [

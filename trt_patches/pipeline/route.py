@@ -6,7 +6,8 @@ wrap a function, the first is the outermost. Where they rewrite a graph, the fir
 
 from .stage import Stage
 
-# Take a turn, pick the frontend, translate the options, export the model and fill in defaults.
+# Wait for other compiles, pick the frontend, translate the options, export the model and fill in
+# defaults.
 ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
@@ -14,7 +15,7 @@ ENTRY = Stage(
     "size_ranges write_back self_check safety_net saving",
 )
 
-# Spell operators as others. Only these patches change the same operator, which is attention.
+# Decompose operators. Only these patches change the same operator, which is attention.
 DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attention")
 
 # Read the graph as it was traced, before casts stand between its nodes.
@@ -37,7 +38,8 @@ AFTER_STOCK_PASSES = GUARD_LOWERED, FINISH_LOWERING
 # Decide which nodes may be in an engine. One objection is enough, so the order does not matter.
 PLACE = Stage("converter_lookup")
 # Partition the graph and build its engines. On the way out, innermost first: splice in what fell
-# back, check against PyTorch, mend the edges, put the writes back and keep the record.
+# back, check against PyTorch, fix the partitions' inputs and outputs, put the writes back and keep
+# the record.
 ASSEMBLE = Stage(
     "compile_module convert_module size_range",
     "compile_record tracing input_checks empty_inputs write_back devices partition_edges "

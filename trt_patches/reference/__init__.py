@@ -1,1 +1,1 @@
-"""PyTorch's answer for a graph: data to run it on, and how far rounding can move it."""
+"""PyTorch's reference result for a graph: data to run it on, and tolerances for rounding."""

@@ -1,4 +1,4 @@
-"""Runs of a model in other arithmetic: wider than its own, or as coarse as an engine's."""
+"""Runs a model in higher precision than its own, or in precision as low as an engine's."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _TF32_DROPS = 13  # bits of a float32
 
 
 class Wider(TorchFunctionMode):
-    """Each narrower tensor gives way to a wide twin, so the model itself stays as it is.
+    """Replaces each tensor by a higher-precision copy, its "twin", leaving the model unchanged.
 
     A twin belongs to the storage and outlasts the call, so views and state work as they did.
     """
@@ -77,7 +77,7 @@ class Coarser(TorchDispatchMode):
         return tree_map_only(Tensor, self._rounded, result)
 
     def _rounded(self, x: Tensor) -> Tensor:
-        """Only digits go, never range: an overflow is a fault."""
+        """Reduces the precision but keeps the range, since an overflow counts as a fault."""
         if x.dtype != torch.float32:
             return x
         if self._half is None:  # some kernels round, and others just cut
@@ -110,5 +110,5 @@ def _folded(
 
 
 def _is_an_outer_product(func: Any, args: Any) -> bool:
-    """Rotary angles are made so, and rounding them is a fault."""
+    """Rotary angles are computed as an outer product, and rounding them counts as a fault."""
     return func.overloadpacket.__name__ in ("mm", "bmm", "matmul") and args[0].shape[-1] == 1

@@ -1,4 +1,4 @@
-"""Inputs for a graph at any of its sizes: the user's examples resized, or else made up."""
+"""Inputs for a graph at any of its sizes: the user's examples resized, or else generated data."""
 
 from __future__ import annotations
 
@@ -20,12 +20,16 @@ _OPERANDS = ("remainder", "fmod", "floor_divide", "bitwise_left_shift", "bitwise
 _COMPARISONS = ("lt", "le", "gt", "ge")
 _COUNTS = ("cumsum", "sum")  # of a mask, whose own values are no indices
 _ANY_OPERAND = 30
-# Each attempt is more timid than the last: whether floats are positive, and the integers' range.
+# Each attempt is more conservative than the last: whether floats are positive, and the integers'
+# range.
 _ATTEMPTS = ((False, 0, math.inf), (True, 0, math.inf), (True, 0, 2), (True, 0, 1), (True, 1, 2))
 
 
 def example_in(given: Any) -> Tensor | None:
-    """Of a tensor or an `Input`. Torch-TensorRT fills the latter from 0 to 1, unless it got one."""
+    """The example value of a tensor or an `Input`.
+
+    Torch-TensorRT fills an `Input` with values from 0 to 1, unless it was given an example.
+    """
     if isinstance(given, Tensor):
         return given
     held = getattr(given, "torch_tensor", None)
@@ -59,7 +63,10 @@ class Data:
         return any(map(_is_constant, self.examples))
 
     def attempts(self, sizes: Sizes, as_given: bool = False) -> Iterator[list[Any]]:
-        """Inputs to try in turn, until the graph takes some. The first keep the most."""
+        """Inputs to try in turn, until the graph accepts some.
+
+        Earlier attempts keep more of the examples.
+        """
         varied = [None if _is_constant(example) else example for example in self.examples]
         kept = [] if as_given or not self.has_dull_examples else [varied]
         for examples in [*kept, self.examples] if self.has_examples else []:
@@ -157,7 +164,7 @@ def _holds_integers(value: Any) -> bool:
 
 
 def _natural_stop(recorded: Tensor) -> int:
-    """Bytes are taken for an image, and other integers that index nothing for a mask."""
+    """Treats 8-bit integers as an image, and other integers that index nothing as a mask."""
     return torch.iinfo(recorded.dtype).max + 1 if recorded.dtype in (torch.uint8, torch.int8) else 2
 
 

@@ -1,4 +1,7 @@
-"""Tells a gross fault of an engine from rounding, ties and overflow that PyTorch shares."""
+"""Tells a gross fault of an engine from rounding, ties and overflow that PyTorch also has.
+
+Its "peers" are other valid PyTorch runs of the same graph: see `peers.py`.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ from trt_patches.fx.nodes import brief, tensors_of
 from .peers import Peers
 from .tolerance import bands, rms
 
-LIMIT = 10  # times PyTorch's own error. Honest engines stay below 4, and faults are far above.
+LIMIT = 10  # times PyTorch's own error. Correct engines stay below 4, and faults are far above.
 _TF32_EPSILON = 2**-10
 _LEAST_EPSILON = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded
 _FAR_OFF = 0.1
@@ -24,7 +27,7 @@ _FEW = 64  # elements
 
 
 def epsilon_of(module: GraphModule, also_in: Sequence[torch.dtype] = ()) -> float:
-    """That of the coarsest arithmetic in an engine, which multiplies float32 matrices in TF32."""
+    """The epsilon of an engine's least precise arithmetic. Float32 products count as TF32."""
     nodes = list(module.graph.nodes)
     types = {*also_in, *(tensor.dtype for tensor in tensors_of(nodes))}
     found = [torch.finfo(t).eps for t in types if t.is_floating_point and t.itemsize > 1]
@@ -33,7 +36,7 @@ def epsilon_of(module: GraphModule, also_in: Sequence[torch.dtype] = ()) -> floa
 
 
 def random_nodes(module: GraphModule) -> set[Node]:
-    """Those whose values depend on random numbers."""
+    """The nodes whose values depend on random numbers."""
     found: set[Node] = set()
     for node in module.graph.nodes:
         if _draws(node) or not found.isdisjoint(node.all_input_nodes):
@@ -74,7 +77,11 @@ def difference(
 
 
 def _without_peers(want: Tensor, got: Tensor, epsilon: float) -> str | None:
-    """Rounding and ties then have no measure, so only what is far off on the whole is wrong."""
+    """Compares without reference runs.
+
+    Rounding and ties cannot be measured then, so only a result that is far off overall counts as
+    wrong.
+    """
     if not want.is_floating_point():
         wrong = (want != got).float()
         return _described(want, got, wrong) if wrong.mean() > _FAR_OFF else None
@@ -94,7 +101,10 @@ def _results(runs: Sequence[Sequence[Any]], place: int, like: Tensor) -> list[Te
 
 
 def _of_integers(want: Tensor, got: Tensor, peers: Peers, place: int) -> str | None:
-    """The peers flip far more than an engine does, but not always the very same."""
+    """Compares integers.
+
+    The peers change far more elements than an engine does, but not always the same ones.
+    """
     wrong, most = want != got, 0
     for result in _results([peers.coarse, *peers.pushed], place, want):
         wrong &= result == want
@@ -145,7 +155,7 @@ def _of_floats(want: Tensor, got: Tensor, peers: Peers, place: int, epsilon: flo
 
 
 def _same_item(marked: Tensor) -> Tensor:
-    """An engine spreads what is not finite in its own way, but not across the batch."""
+    """An engine may spread inf and NaN differently from PyTorch, but not across the batch."""
     return (
         marked.any(tuple(range(1, marked.dim())), keepdim=True)
         if marked.dim() > 1

@@ -1,8 +1,8 @@
-"""Other honest runs of a graph, which show how far its results can move without a fault.
+"""Other valid runs of a graph ("peers"), which show how far its results can move without a fault.
 
 Rounding moves most results a little. A decision, such as a comparison or the choice of the top k,
 turns the least error into a jump. So the runs that measure rounding all take the same decisions,
-and further runs push the operands of each decision both ways, to see what can jump.
+and further runs perturb the operands of each decision in both directions, to see what can jump.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ _VALUES_AND_PLACES = packets(
 )
 _WRITES = (aten.index_put.default, aten.scatter.src)
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_PUSH = 24  # times the median error of a decision's operand: well beyond an honest engine's
+_PUSH = 24  # times the median error of a decision's operand: well beyond a correct engine's
 _PAIRS = 6  # of pushed runs
 _SHAKES = 3
 
@@ -74,7 +74,7 @@ class _Decisions:
 
 
 class Peers:
-    """For one call. Each run is made when it is first asked for."""
+    """The peer runs for one call. Each run is made when it is first asked for."""
 
     def __init__(
         self, module: GraphModule, inputs: Sequence[Any], also: Sequence[Node], device: Any
@@ -88,26 +88,29 @@ class Peers:
 
     @cached_property
     def coarse(self) -> list[Any]:
-        """In the graph's own types, and rounded wherever an engine may round."""
+        """A run in the graph's own types, rounded wherever an engine may round."""
         with Coarser(None):
             return self._run(_Decides)
 
     @cached_property
     def exact(self) -> list[Any]:
-        """In a wider type, with the decisions of the coarse run."""
+        """A run in higher precision, with the decisions of the `coarse` run."""
         assert self.coarse is not None
         return self._run(_Wide)
 
     @cached_property
     def shaken(self) -> list[list[Any]]:
-        """Coarse runs with other roundings. For a small result, one run is a poor sample."""
+        """Variants of `coarse` that round differently.
+
+        For a small result, one run is a poor sample.
+        """
         assert self.coarse is not None
         with Coarser(None):
             return [self._run(_Shaken, seed) for seed in range(_SHAKES)]
 
     @cached_property
     def pushed(self) -> list[list[Any]]:
-        """Wide runs that take other decisions where an honest engine might."""
+        """Higher-precision runs that take other decisions where a correct engine might."""
         assert self.exact is not None
         return list(self._pushed()) if any(map(_may_jump, self._nodes)) else []
 
@@ -163,7 +166,10 @@ class _Shaken(_Peer):
         return super().compute(node, map_aggregate(args, self._shaken), kwargs)
 
     def _shaken(self, value: Any) -> Any:
-        """A part of the values moves to a neighbour. Whole numbers, as in a mask, are exact."""
+        """Moves some of the values to a neighbouring float.
+
+        Whole numbers, as in a mask, stay exact.
+        """
         if not _floats_in([value]):
             return value
         moved = value * (1 + self.noise(value) * torch.finfo(value.dtype).eps / 2)

@@ -1,4 +1,4 @@
-"""Watching an eager run for how coarse its arithmetic is."""
+"""Watches an eager run to find the lowest precision that it computes in."""
 
 from __future__ import annotations
 

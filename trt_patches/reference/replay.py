@@ -72,7 +72,7 @@ class Replay(Interpreter):
         return [*tree_leaves(outputs), *kept.values()]
 
     def values(self, inputs: Sequence[Any], wanted: Sequence[Node]) -> list[Any]:
-        """Those of some nodes. It runs no further than it must."""
+        """The values of some nodes. It runs no more of the graph than it must."""
         self.start(inputs)
         kept = {node: self.env[node] for node in wanted if node in self.env}
         for node in self.graph.nodes:
@@ -138,7 +138,7 @@ def _as_recorded(value: Any, recorded: Any) -> Any:
 
 
 def _unfolds_cheaply(x: Tensor, weight: Tensor) -> bool:
-    """PyTorch's own kernels then do. cuDNN takes seconds and much memory to load its own."""
+    """Whether PyTorch's own kernels are enough. cuDNN takes seconds and much memory to load."""
     return x[:1].numel() * weight[0, 0].numel() <= _MOST_UNFOLDED or weight.shape[1] == 1
 
 

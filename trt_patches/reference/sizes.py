@@ -19,7 +19,7 @@ _NO_REAL_BOUND = 2**30
 
 
 def symbolic_sizes(recorded: Iterable[Any]) -> list[Any]:
-    """Of the values that a graph has recorded for its inputs."""
+    """The symbolic sizes of the values that a graph has recorded for its inputs."""
     shapes = (value.shape if isinstance(value, torch.Tensor) else [value] for value in recorded)
     return [n for shape in shapes for n in shape if is_dynamic(n) and hint_of(n) is not None]
 
@@ -29,7 +29,7 @@ def evaluated(size: Any, sizes: Sizes) -> int:
 
 
 def usual_sizes(recorded: Sequence[Any], examples: Sequence[Any]) -> Sizes:
-    """Those of the examples, and where there are none, those of the trace."""
+    """The sizes of the examples or, where there are none, those of the trace."""
     sizes = {
         symbol: example_of(size, symbol)
         for size in symbolic_sizes(recorded)
@@ -72,7 +72,7 @@ def spans_of(ranges: Mapping[Any, Any]) -> Spans:
 
 
 def nearest_allowed(recorded: Sequence[Any], wanted: Sizes, usual: Sizes) -> Sizes:
-    """By the guards of the trace, which may hold only for even lengths, say."""
+    """The nearest sizes that the trace's guards allow. They may allow only even lengths, say."""
     facts = [fact for size in symbolic_sizes(recorded)[:1] for fact in assumptions_of(size)]
     facts = [fact for fact in facts if fact.free_symbols <= usual.keys() and _holds(fact, usual)]
     facts = [fact for fact in facts if not _only_excludes_one(fact)]
@@ -95,5 +95,8 @@ def _holds(fact: Any, sizes: Sizes) -> bool:
 
 
 def _only_excludes_one(fact: Any) -> bool:
-    """A trace assumes that of every size, also where the range that was declared starts at 1."""
+    """Whether a guard only says that a size is not 1.
+
+    A trace assumes that of every size, even if the declared range starts at 1.
+    """
     return isinstance(fact, sympy.Ne) and fact.rhs == 1

@@ -1,6 +1,7 @@
 """Tells a fault from rounding.
 
-The compiled model's error against a wider run may be about twice eager's own against that run.
+The compiled model's error against a higher-precision run may be about twice eager's own against
+that run.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from torch import Tensor
 _LIMIT = 2  # on the ratio of the two errors, as RMS
 _LEAST_RELATIVE = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded
 _AROUND_ZERO = 1e-6  # where there is no value to give a scale
-_NO_REFERENCE = 0.3  # if eager is this far from the wider run, more than digits has changed
+_NO_REFERENCE = 0.3  # if eager is this far from the wider run, more than precision differs
 _LEAST_FILL = 256
 _FILL_GAP = 8
 
@@ -86,14 +87,14 @@ def _against(own: Tensor, error: Tensor, slack: Tensor, tail: float = 1) -> Find
 
 
 def _effective_count(errors: Tensor) -> float:
-    """All of them if they are normally distributed, and fewer if a few outweigh the rest."""
+    """The number of errors that count: all if they are normal, and fewer if a few dominate."""
     squares = (errors / (errors.max().item() or 1)).square()
     fourth = squares.square().sum().item()
     return min(len(errors), 3 * squares.sum().item() ** 2 / fourth) if fourth else len(errors)
 
 
 def bands(sizes: Tensor) -> Iterator[Tensor]:
-    """Huge values that stand apart, as a mask's do, are judged apart: they would hide the rest."""
+    """Separates huge values, such as a mask's fill, which would hide errors in the other values."""
     rest = torch.ones_like(sizes, dtype=torch.bool)
     while rest.any():
         top = sizes[rest].max()

@@ -17,7 +17,7 @@ _only_if_allowed = False
 
 
 def eligible(node: Node) -> bool:
-    """Whether the stock converter would do this write in place, and do it right."""
+    """Whether the upstream converter would do this write in place, and do it right."""
     if not has("will_alias"):
         return False
     cache = node.args[0].meta.get("val") if node.args and isinstance(node.args[0], Node) else None  # type: ignore[union-attr]
@@ -31,7 +31,10 @@ def eligible(node: Node) -> bool:
 
 
 def only_if_allowed(edits: Edits) -> None:
-    """For whoever finds the model's writes. Until then any eligible node may be one."""
+    """Called by the patch that finds the model's writes.
+
+    Until then, any eligible node may be such a write.
+    """
     edits.set(sys.modules[__name__], "_only_if_allowed", True)
 
 

@@ -1,4 +1,4 @@
-"""The stock autocast's rules that need calibration data."""
+"""The upstream autocast's rules that need calibration data."""
 
 from __future__ import annotations
 

@@ -16,12 +16,12 @@ from .versions import is_rtx
 
 
 def is_engine(path: str) -> bool:
-    """Of a submodule, by its name."""
+    """Whether a submodule is an engine, judged by its name."""
     return path.rpartition(".")[2].startswith("_run_on_acc")
 
 
 def holds_engine(module: Any) -> bool:
-    """Of a module under any name, as `require_full_compilation` returns one."""
+    """Whether a module of any name is an engine, as `require_full_compilation` can return."""
     return "serialized_engine" in vars(module)
 
 
@@ -31,12 +31,12 @@ def engines_in_script(module: Any) -> int:
 
 
 def runs_engine(node: Node) -> bool:
-    """Of a node in a saved program."""
+    """Whether a node of a saved program runs an engine."""
     return str(node.target).startswith("tensorrt.execute_engine")
 
 
 def half_type(owner: Any) -> torch.dtype | None:
-    """The type that autocast uses, of an engine module or of settings."""
+    """The fp16 or bf16 type that autocast uses, given an engine module or its settings."""
     settings = getattr(owner, "settings", owner)
     if not getattr(settings, "enable_autocast", False):
         return None
@@ -61,7 +61,7 @@ def number_rank(engine_module: Any, place: int) -> int:
 
 
 def allocates_outputs(engine_module: Any) -> bool:
-    """As TensorRT asks for them, which it does where their sizes depend on the data."""
+    """Whether outputs are allocated on TensorRT's request, as for data-dependent sizes."""
     return bool(getattr(engine_module, "requires_output_allocator", False))
 
 
@@ -72,12 +72,15 @@ def shape_inputs(engine: Any) -> list[tuple[int, str]]:
 
 
 def could_not_start(error: BaseException) -> bool:
-    """Of an engine that was built. Some runtimes start it at once, and others at its first call."""
+    """Whether the error is from starting an engine that was built.
+
+    Some runtimes start an engine at once, and others at its first call.
+    """
     return bool(re.search(r"to create (TensorRT )?execution context", str(error)))
 
 
 def why_it_cannot_run(settings: Any) -> str | None:
-    """Of the engines that are built with these settings, in this process."""
+    """Why engines that are built with these settings cannot run in this process."""
     if not torch.cuda.is_available():
         return "there is no GPU"
     targets = [tuple(t) for t in getattr(settings, "target_compute_capabilities", None) or ()]
@@ -99,7 +102,7 @@ def device_of(settings: Any) -> torch.device:
 
 
 def gpu_of(engine: Any) -> int:
-    """Of an engine module, or of an engine in the Python runtime."""
+    """The GPU of an engine module, or of an engine in the Python runtime."""
     found = getattr(engine, "target_device_id", None)
     return int(engine.settings.device.gpu_id if found is None else found)
 

@@ -32,7 +32,11 @@ def mode_query() -> Callable[[], bool]:
 
 
 def may_capture(engine_module: Any, dynamic: bool) -> bool:
-    """Not if its memory or its kernels can change behind a graph, or it makes its own."""
+    """Whether an engine can be captured.
+
+    It cannot if its memory or kernels can change after the capture, or if it makes its own CUDA
+    graph.
+    """
     settings = getattr(engine_module, "settings", None)
     runtime = getattr(engine_module, "runtime_settings", settings)
     moving = ("enable_weight_streaming", "dynamically_allocate_resources")
@@ -46,7 +50,7 @@ def may_capture(engine_module: Any, dynamic: bool) -> bool:
 
 
 def context_of(engine_module: Any) -> Any:
-    """Of the Python runtime, which makes a new one when its settings change."""
+    """The Python runtime's execution context, which is replaced when its settings change."""
     engine = vars(engine_module).get("engine")
     return vars(engine).get("_context") if hasattr(engine, "has_context") else None
 

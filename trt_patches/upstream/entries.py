@@ -107,12 +107,12 @@ def plain_options() -> dict[str, type]:
 
 
 def has_weak_typing() -> bool:
-    """Through 2.12."""
+    """Whether this release has weak typing, as releases through 2.12 do."""
     return "use_explicit_typing" in _fields()
 
 
 def serves_quantized(point: Entry, options: Mapping[str, Any], asked: set[str]) -> bool:
-    """Whether stock acts on `enabled_precisions` with a quantized type."""
+    """Whether upstream acts on `enabled_precisions` with a quantized type."""
     weak = options.get("use_explicit_typing") is False and not options.get("enable_autocast")
     weak = weak and not is_rtx()  # which is always strongly typed
     return has_weak_typing() and (point.name == "mutable_module" or weak or asked == {"fp4"})

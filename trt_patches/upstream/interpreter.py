@@ -37,7 +37,7 @@ def current_node() -> Node:
 
 
 def current_name() -> str:
-    """Of the node, and unique in the network: the branches of `torch.cond` repeat names."""
+    """The node's name, made unique in the network: the branches of `torch.cond` repeat names."""
     return compilation.current().branch + current_node().name
 
 
@@ -74,7 +74,7 @@ def aliased_tensors(interpreter: Any) -> list[trt.ITensor]:
 
 
 def arose_in_setting_up(error: BaseException) -> bool:
-    """Of the builder, from the options. No node is to blame for that."""
+    """Whether the error arose while configuring the builder, so that no node is to blame."""
     frames = traceback.walk_tb(error.__traceback__)
     return any(frame.f_code.co_name == hook("builder_config").__name__ for frame, _ in frames)
 

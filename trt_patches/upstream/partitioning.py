@@ -29,7 +29,7 @@ def is_named_for_pytorch(node: Any, settings: Any) -> bool:
 
 
 def hold_folded_weights_on_cpu(partition: Any) -> None:
-    """Stock frees them once their engine is built, so nothing else has them on the GPU."""
+    """Upstream frees them once their engine is built, so nothing else has them on the GPU."""
     with real_tensors():
         for name, weight in list(partition.named_parameters(recurse=False)):
             if name.startswith("_frozen_param") and weight.is_cuda:

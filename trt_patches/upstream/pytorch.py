@@ -118,7 +118,7 @@ def share_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 
 def was_written(tensor: torch.Tensor) -> bool:
-    """In inference mode PyTorch keeps no count, so it may have been."""
+    """Whether the tensor may have been written. In inference mode PyTorch keeps no count."""
     return tensor.is_inference() or tensor._version > 0
 
 
@@ -136,7 +136,7 @@ def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
 
 
 def replace_call(module: torch.nn.Module, call: Callable[..., Any] | None) -> None:
-    """As `Module.compile` does. None takes it back."""
+    """Replaces the module's call, as `Module.compile` does. None restores it."""
     module._compiled_call_impl = call
 
 
@@ -174,7 +174,7 @@ def hooks_of(module: torch.nn.Module) -> list[Any]:
 
 
 def current_stream_handle(gpu: int) -> int:
-    """Without the several microseconds that `torch.cuda.current_stream` takes."""
+    """The current stream's handle, without the microseconds of `torch.cuda.current_stream`."""
     return int(torch._C._cuda_getCurrentRawStream(gpu))
 
 

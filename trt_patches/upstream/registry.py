@@ -19,15 +19,15 @@ Picks = Callable[[Node], bool]
 class _Overrides:
     """What the patches have done to one operator's list of converters.
 
-    Ours take the place of the stock ones rather than the front. That leaves the user's converters
-    where they were, so one of high priority wins whenever it was registered.
+    Our converters replace the upstream ones instead of going to the front of the list. That leaves
+    the user's converters where they were, so one of high priority wins whenever it was registered.
     """
 
     def __init__(self, target: Any) -> None:
         self._target, self._table = target, hook("converters")
         self.stock = [entry for entry in self._table.get(target, ()) if _is_stock(entry)]
         self._shown = self.stock
-        self.members: list[tuple[Any, Picks]] = []  # an entry, and what it leaves to stock
+        self.members: list[tuple[Any, Picks]] = []  # an entry, and what it leaves to upstream
 
     def show(self) -> None:
         """Brings the registry into line with `members`."""
@@ -56,7 +56,7 @@ def override_converter(
     validator: Validator,
     stock: Picks,
 ) -> None:
-    """The stock converters see a node first, but only if every override's `stock` picks it."""
+    """The upstream converters see a node first, but only if every override's `stock` picks it."""
     entry = hook("converter_entry")(
         converter_implementation=implementation,
         capability_validator=validator,

@@ -19,13 +19,16 @@ _STRATEGY = "dynamic_shapes_kernel_specialization_strategy"
 
 
 def kinds_of(engine_modules: Iterable[Any]) -> tuple[str, ...]:
-    """For dynamic engines. There is one kind, with no name, unless they change their kernels."""
+    """The kinds of kernels that dynamic engines run.
+
+    There is one kind, with no name, unless the engines change their kernels.
+    """
     return (FIRST, SPECIALIZED) if any(map(_changes_kernels, engine_modules)) else ("",)
 
 
 @contextlib.contextmanager
 def kernels(engine_modules: Iterable[Any], kind: str) -> Iterator[None]:
-    """Every call inside runs that kind."""
+    """A context in which every call runs that kind of kernel."""
     with contextlib.ExitStack() as stack:
         for module in filter(_changes_kernels, engine_modules if kind else ()):
             if settings := getattr(module, "runtime_settings", None):  # from 2.13

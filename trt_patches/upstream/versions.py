@@ -58,7 +58,7 @@ def always_takes_tf32() -> bool:
 
 
 def is_rtx_on_hopper() -> bool:
-    """The one stack on which this library's rewrites for speed have been timed."""
+    """Whether this is the only setup on which this library's rewrites for speed have been timed."""
     return is_rtx() and importlib.import_module("torch").cuda.get_device_capability()[0] == 9
 
 
@@ -71,7 +71,7 @@ def at_least(version: str) -> bool:
 
 
 def is_prerelease() -> bool:
-    """As are the branches in NVIDIA's containers, with versions such as 2.14.0a0."""
+    """Whether it is a pre-release, such as the 2.14.0a0 builds in NVIDIA's containers."""
     try:
         return Version(str(importlib.import_module("torch_tensorrt").__version__)).is_prerelease
     except InvalidVersion:
@@ -101,7 +101,7 @@ def binds_uint8(settings: Any) -> bool:
 
 
 def guessed_maximum(least: float) -> int:
-    """Where a stock profile ends for a size that has no upper bound."""
+    """Where an upstream profile ends for a size that has no upper bound."""
     return max(int(least), 1) * (2**12 if at_least("2.12") else 2**16)
 
 

@@ -24,8 +24,8 @@ from trt_patches.upstream.pytorch import tree_leaves
 PATCH = Patch(
     fault="A tensor that the model makes on the CPU, or moves there, is on the GPU when an engine "
     "returns it. The C++ runtime gives wrong values for inputs that are not contiguous, and fails "
-    "on one that is on the CPU.",
-    fix="Moves such a result back, and gives that runtime contiguous tensors on its own GPU.",
+    "on an input that is on the CPU.",
+    fix="Moves such a result back, and gives the C++ runtime contiguous tensors on its own GPU.",
     reports=("https://github.com/pytorch/TensorRT/pull/4247",),
 )
 

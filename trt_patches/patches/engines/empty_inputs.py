@@ -1,7 +1,8 @@
-"""Lets a size be 0 where it only says how much is joined on, as with a cache that grows.
+"""Lets a size be 0 where the tensor is only concatenated, as a growing KV cache is.
 
 Export traces every size as at least 2, and profiles then start at 1. Since `min=0` is also the
-default of a `Dim`, and some layers refuse an empty tensor, 0 is let in only where none can get one.
+default of a `Dim`, and some layers refuse an empty tensor, 0 is allowed only where no such layer
+can get an empty tensor.
 """
 
 from __future__ import annotations

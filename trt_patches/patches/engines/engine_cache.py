@@ -30,7 +30,7 @@ def _key(inner: Callable[..., str], gm: GraphModule, *args: Any, **kwargs: Any) 
     parts: list[Any] = [inner(gm, *args, **kwargs), version.__version__, installed.active()]
     for node in gm.graph.nodes:
         wiring = map_arg((node.args, node.kwargs), numbers.__getitem__)
-        # The names of symbols differ between traces; the stock key has their ranges.
+        # The names of symbols differ between traces; the upstream key has their ranges.
         types = [
             (t.dtype, [n if isinstance(n, int) else -1 for n in t.shape]) for t in tensors_of(node)
         ]

@@ -17,7 +17,7 @@ from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="A float64 or int16 tensor anywhere in a model, even inside a decomposition, stops the "
-    "compile, as do more than 8 axes through 2.14, and uint8 in their C++ runtime.",
+    "compile. Through 2.14, so do more than 8 axes and, in the C++ runtime, uint8.",
     fix="Runs those nodes in PyTorch.",
     symptoms=(
         "TensorRT does not support float64 (double) precision",

@@ -1,7 +1,7 @@
-"""An engine that TensorRT refuses to launch, which the stock runtimes do not notice.
+"""Handles an engine that TensorRT refuses to launch, which the unpatched runtimes do not notice.
 
-One cause is an empty output: PyTorch gives it the address 0, which TensorRT takes for unbound.
-Only the Python runtime can be mended from here, so the C++ one gets no such output.
+One cause is an empty output: PyTorch gives it the address 0, which TensorRT takes for unbound. Only
+the Python runtime can be patched from Python, so the C++ runtime gets no such output.
 """
 
 from __future__ import annotations
@@ -30,7 +30,7 @@ from trt_patches.pipeline import around, keep_in_pytorch, leave_to_pytorch
 PATCH = Patch(
     fault="When TensorRT refuses to launch an engine, as it does if an output is empty, the "
     "outputs are garbage and nothing is raised.",
-    fix="In the Python runtime, binds empty outputs and raises on a refusal. For the C++ "
+    fix="In the Python runtime, binds empty outputs and raises if the launch fails. For the C++ "
     "runtime, leaves a result that can be empty to PyTorch.",
     last="2.14",
     reports=("https://github.com/pytorch/TensorRT/pull/4662",),
@@ -51,7 +51,7 @@ def _somewhere(device: int) -> torch.Tensor:
 
 
 def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **rest: Any) -> Any:
-    """The nodes before an empty result become results in turn, until none is empty."""
+    """Moves empty outputs to PyTorch. Their inputs become outputs in turn, until none is empty."""
     outputs = module.graph.output_node().all_input_nodes
     empty = [node for node in outputs if _may_be_empty(node) and node.op == "call_function"]
     is_skipped = 0 < len(empty) < len(outputs) and upstream.runs_in_cpp(settings)

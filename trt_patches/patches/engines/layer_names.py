@@ -19,9 +19,9 @@ from trt_patches.pipeline import observe
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
-    fault="Where a converter gives two layers one name, TensorRT logs an error, and refit takes "
-    "one constant for the other.",
-    fix="Numbers the later ones.",
+    fault="Where a converter gives two layers one name, TensorRT logs an error, and refit confuses "
+    "their constants.",
+    fix="Adds a number to each repeated name.",
     symptoms=("as the new name is already in use",),
 )
 

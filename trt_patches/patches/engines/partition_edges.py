@@ -28,7 +28,8 @@ PATCH = Patch(
     fault="A clone or cast at the edge of an engine aborts the build or falls back. Through "
     "2.14 a scalar output gains an axis, a size reaches PyTorch as a tensor, and an "
     "output that repeats or is an input is lost.",
-    fix="Converts them, and gives every output a tensor of its own, with PyTorch's type and rank.",
+    fix="Converts such clones and casts, and gives every output a tensor of its own, with "
+    "PyTorch's type and rank.",
     symptoms=(
         "Expected a value of type 'number' for argument",
         "aten::clone not currently supported!",
@@ -44,7 +45,11 @@ def same_values(call: Call, x: Tensor, **options: Any) -> Tensor:
 
 
 def _only_moves(node: Node, settings: Any) -> str | None:
-    """A cast that also moves is let in, since the stock converter takes it inside an engine."""
+    """Whether a cast only changes the device.
+
+    One that also changes the type is accepted, since the upstream converter takes it inside an
+    engine.
+    """
     moves = value_of(node).device != value_of(node.args[0]).device
     return "it moves a tensor to another device" if moves and "dtype" not in node.kwargs else None
 
@@ -106,7 +111,7 @@ def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 
 def _recorded(node: Any) -> Any:
-    """The call of an engine has a list of its results, and what picks one has no record."""
+    """An engine call records a list of results, and the node that picks one has no metadata."""
     if node.target is operator.getitem and "val" not in node.meta:
         results = value_of(node.args[0])
         return results[node.args[1]] if isinstance(results, list) else None
@@ -115,7 +120,7 @@ def _recorded(node: Any) -> Any:
 
 
 def _constants_aside(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """The stock code takes every output for a node, though None and numbers are not."""
+    """The upstream code assumes that every output is a node, but None and numbers are not."""
     outputs: Any = gm.graph.output_node().args[0]
     nodes = gm.graph.output_node().all_input_nodes
     if not nodes or isinstance(outputs, Node) or all(isinstance(o, Node) for o in outputs):
@@ -140,7 +145,7 @@ def _from_engine(node: Any) -> bool:
 
 
 def install(edits: Edits) -> None:
-    # The stock validators change their verdict once partitioning has put a node at an edge.
+    # The upstream validators change their verdict once partitioning has put a node at an edge.
     aten = torch.ops.aten
     register(edits, aten.clone.default, same_values, stock=lambda node: True, any_volume=True)
     register(

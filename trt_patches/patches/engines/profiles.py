@@ -29,10 +29,11 @@ from trt_patches.upstream.pytorch import (
 )
 
 PATCH = Patch(
-    fault="An inner engine's profile is too narrow or negative when its sizes derive from the "
-    "inputs'. Under torch.compile, a size beyond a silent ceiling of 4096 crashes.",
-    fix="Works each profile out from the inputs' own. Beyond a ceiling, torch.compile compiles "
-    "again for one four times as high.",
+    fault="The optimization profile of an intermediate engine is too narrow or negative when its "
+    "sizes are derived from the model's input sizes. Under torch.compile, a size beyond an "
+    "implicit limit of 4096 crashes.",
+    fix="Derives each profile from the ranges of the model's inputs. Beyond the limit, "
+    "torch.compile recompiles with a limit four times as high.",
     symptoms=("TensorRT refused shape", "'Infinity' object has no attribute '_mpf_'"),
     reports=("https://github.com/pytorch/TensorRT/issues/3306",),
 )
@@ -42,7 +43,7 @@ _MOST_DERIVED = 2**20  # a product of guessed ceilings would reserve memory for 
 
 
 def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None) -> Any:
-    """The stock code fails or is too narrow for derived sizes, and guesses if `max` is None."""
+    """The upstream code fails or is too narrow for derived sizes, and guesses if `max` is None."""
     expression, example = expression_of(size), hint_of(size)
     if example is None or not isinstance(size, torch.SymInt) or expression.is_number:
         return inner(size, *filter(None, [user_symbol_bounds]))
@@ -54,7 +55,7 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
             most = _ceiling(_MOST_DERIVED, example)
         if in_dynamo_backend():
             guard_at_most(size, most)
-    # Only size 1, for which export does not vouch, would make it empty: some layers refuse that.
+    # Only size 1, which export does not check, would make it empty. Some layers refuse that.
     floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
     span = {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
     if ones := compilation.current().usually_one & spans.keys():
@@ -103,7 +104,7 @@ def _extremes(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> tuple[in
 
 
 def _is_true(record: logging.LogRecord) -> bool:
-    """From 2.14 stock warns that a range starts at 2, where its profile does start at 1."""
+    """From 2.14 upstream warns that a range starts at 2, even where its profile starts at 1."""
     return "The compiled engine's min will be 2" not in str(record.msg)
 
 

@@ -1,4 +1,4 @@
-"""Gives the results of stock converters PyTorch's type and rank."""
+"""Gives the results of upstream converters PyTorch's type and rank."""
 
 from __future__ import annotations
 

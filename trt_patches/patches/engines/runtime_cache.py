@@ -1,4 +1,7 @@
-"""An engine's kernels are saved when it is collected, which can be in the middle of any trace."""
+"""Keeps the saving of an engine's kernels out of traces.
+
+The kernels are saved when the engine is garbage-collected, which can happen during any trace.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +18,9 @@ from trt_patches.patching.patch import Patch
 from trt_patches.upstream.pytorch import real_tensors, without_function_modes
 
 PATCH = Patch(
-    fault="On TensorRT-RTX, an earlier engine that is collected during an export saves its kernels "
-    "into that graph, and the export can crash.",
-    fix="Saves them outside the trace.",
+    fault="On TensorRT-RTX, an earlier engine that is garbage-collected during an export saves its "
+    "kernels into that graph, and the export can crash.",
+    fix="Saves the kernels outside the trace.",
     first="2.13",
     symptoms=("of Node '_assert_tensor_metadata_default' was used before it has been defined",),
 )

@@ -16,7 +16,7 @@ from trt_patches.upstream.compiled import shape_inputs
 
 PATCH = Patch(
     fault="The Python runtime frees each size that it passes to an engine before TensorRT reads "
-    "it. With several, one takes another's value: a reshape fails, or the result is wrong.",
+    "it. With several sizes, one takes another's value: a reshape fails, or the result is wrong.",
     fix="Passes copies that outlast the call.",
     last="2.14",
 )

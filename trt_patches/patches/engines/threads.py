@@ -21,10 +21,11 @@ from trt_patches.upstream.compiled import gpu_of, uses_cpp_runtime
 from trt_patches.upstream.pytorch import current_stream_handle
 
 PATCH = Patch(
-    fault="In the Python runtime, threads that call one compiled module get each other's answers, "
-    "and in the C++ runtime from 2.13 streams can. Threads that compile at once raise.",
-    fix="Takes turns at each engine and at compiling, and makes a new stream wait for the one "
-    "before it.",
+    fault="In the Python runtime, threads that call one compiled module get each other's results. "
+    "In the C++ runtime from 2.13, CUDA streams can do the same. Threads that compile at the same "
+    "time raise an error.",
+    fix="Allows one call at a time for each engine and one compile at a time, and makes a new "
+    "stream wait for the previous one.",
 )
 
 

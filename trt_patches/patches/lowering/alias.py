@@ -1,7 +1,7 @@
 """Drops aten.alias after tracing instead of during it.
 
-The stock decomposition returns its argument. That is no view, and PyTorch refuses it when it takes
-the view again after a write.
+The upstream decomposition returns its argument. That is no view, and PyTorch refuses it when it
+takes the view again after a write.
 """
 
 from __future__ import annotations

@@ -20,9 +20,9 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Pass, Purpose, leave_to_pytorch, rewrite, route
 
 PATCH = Patch(
-    fault="The stock rewrite of complex tensors crashes on dynamic sizes and around an FFT, as in "
-    "`stft`, and on 2.11 for most models.",
-    fix="Real arithmetic on the two parts. FFTs run in PyTorch.",
+    fault="The upstream rewrite of complex tensors crashes on dynamic sizes and around an FFT, as "
+    "in `stft`, and on 2.11 for most models.",
+    fix="Uses real arithmetic on the real and imaginary parts. FFTs run in PyTorch.",
     symptoms=(
         "Cannot call numel() on tensor with symbolic sizes/strides",
         "permute(sparse_coo): number of dimensions in the tensor input does not match",
@@ -146,7 +146,7 @@ def _rewrite(graph: Graph) -> None:
 
 
 def _is_ours(graph: Graph) -> bool:
-    """From 2.12 stock takes complex inputs and outputs into its engines, so those stay with it."""
+    """From 2.12 upstream handles complex inputs and outputs in its engines, so we leave those."""
     nodes = [node for node in graph.nodes if _is_complex(node)]
     edges = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
     has_fft = any("fft" in str(node.target) for n in nodes for node in (n, *n.users))

@@ -44,7 +44,7 @@ def _float_from_data(node: Node) -> bool:
 
 
 def _unbounded(node: Node) -> bool:
-    """No profile can be made for such a size: the stock guess for its maximum is 0."""
+    """No profile can be made for such a size: the upstream guess for its maximum is 0."""
     value = node.meta.get("val")
     sizes = value.shape if isinstance(value, torch.Tensor) else [value]
     return any(

@@ -1,4 +1,4 @@
-"""Spells operators that have no converter in terms of those that have one."""
+"""Decomposes operators that have no converter into operators that have one."""
 
 from __future__ import annotations
 
@@ -23,12 +23,12 @@ from trt_patches.upstream.pytorch import decomposition_of
 from trt_patches.upstream.registry import has_stock_converter
 
 PATCH = Patch(
-    fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, `erfc`, shifts, the "
-    " `*_copy` views, `fmax`, "
-    "`copysign` and others run in PyTorch, which splits the engine. `unfold` of a scalar crashes, "
-    "and through 2.14 that of a view is wrong. The final states of an LSTM gain an axis. `var`, "
-    "`std` and instance norm over a dynamic size divide by the example's, or refuse other sizes.",
-    fix="PyTorch's own decompositions, or short ones where those would not convert.",
+    fault="`all`, `var_mean`, `isin`, `bucketize`, `searchsorted`, `erfc`, shifts, the `*_copy` "
+    "views, `fmax`, `copysign` and others run in PyTorch, which splits the engine. `unfold` of a "
+    "scalar crashes, and through 2.14 `unfold` of a view is wrong. The final states of an LSTM "
+    "gain an axis. `var`, `std` and instance norm over a dynamic size divide by the example's "
+    "size, or refuse other sizes.",
+    fix="Uses PyTorch's own decompositions, or short custom ones where those would not convert.",
 )
 
 aten = torch.ops.aten
@@ -101,7 +101,7 @@ def _std_mean(x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _var(x: Tensor, dims: Any, correction: Any = 1, output_dtype: Any = None) -> Any:
-    """The stock one makes a plain float of the count, which fixes it at the example's."""
+    """The upstream decomposition makes the count a float, which fixes it at the example's value."""
     if not is_dynamic([x.shape[axis] for axis in dims or range(x.dim())]):
         return NotImplemented
     both = _var_mean(x, dims, correction=correction)
@@ -109,7 +109,7 @@ def _var(x: Tensor, dims: Any, correction: Any = 1, output_dtype: Any = None) ->
 
 
 def _instance_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
-    """The stock one is a group norm, whose number of groups fixes the channels."""
+    """The upstream decomposition is a group norm, whose group count makes the channels static."""
     running_mean, _, use_input_stats, _, eps, _ = rest
     if not is_dynamic(x.shape[1]) or running_mean is not None or not use_input_stats:
         return NotImplemented
@@ -170,7 +170,7 @@ def _glu(x: Tensor, dim: int = -1) -> Any:
 
 
 def _erfc(x: Tensor) -> Any:
-    """`1 - erf(x)` has no digits left beyond 4. This has a relative error of 1.2e-7 everywhere."""
+    """`1 - erf(x)` loses all precision beyond 4. This has a relative error of 1.2e-7 everywhere."""
     if (x := _as_float(x)).dtype == torch.float64:
         return NotImplemented
     wide = x.float()
@@ -181,7 +181,7 @@ def _erfc(x: Tensor) -> Any:
 
 
 def _unfold(x: Tensor, dimension: int, size: int, step: int) -> Any:
-    """Before 2.15 it is an `as_strided`, which of a slice or of windows reads other elements."""
+    """Before 2.15 `unfold` becomes `as_strided`, which misreads a slice or overlapping windows."""
     if not x.dim():
         return x.unsqueeze(0)[:size]
     if upstream.does("unfold of a view"):

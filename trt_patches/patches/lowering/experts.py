@@ -35,8 +35,8 @@ from trt_patches.pipeline import (
 PATCH = Patch(
     fault="A mixture of experts is cut into several engines for each layer, with `sort`, `histc` "
     "and the grouped matrix products in PyTorch between them.",
-    fix="Sorts and counts in the engine. Small experts are one matrix product there, and large "
-    "ones run in PyTorch as one part of each layer.",
+    fix="Sorts and counts tokens in the engine. Small experts become one matrix product in the "
+    "engine, and large ones run as one PyTorch partition in each layer.",
 )
 
 aten = torch.ops.aten

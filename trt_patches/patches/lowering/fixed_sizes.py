@@ -27,7 +27,7 @@ from trt_patches.upstream.pytorch import expression_of
 PATCH = Patch(
     fault="The size of a chunk of a padded sequence, as in Mamba, counts as dynamic, which fails "
     "the build.",
-    fix="Tries every size of the ranges, and finds it fixed.",
+    fix="Evaluates the size over the whole input ranges, and makes it static if it never changes.",
     symptoms=("host_instr.cpp",),
 )
 

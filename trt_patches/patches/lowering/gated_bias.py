@@ -1,8 +1,8 @@
 """Keeps TensorRT from a fusion that loses a linear layer's bias.
 
-Where the result of `relu(linear(x))` or `gelu(linear(x))` is multiplied, its compiler moves the
-bias and the activation into the product, and leaves the bias with a factor of 0. Negating twice in
-between is exact and costs nothing, and the compiler does not see through it.
+Where the result of `relu(linear(x))` or `gelu(linear(x))` is multiplied, TensorRT's compiler moves
+the bias and the activation into the product, and leaves the bias with a factor of 0. Negating twice
+in between is exact and costs nothing, and the compiler does not see through it.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 PATCH = Patch(
     fault="A linear layer loses its bias where its ReLU or GELU is then multiplied, as in GEGLU, "
     "ReGLU and squared ReLU.",
-    fix="Keeps TensorRT from that fusion.",
+    fix="Prevents the TensorRT fusion that loses the bias.",
     symptoms=("expected 'header' saw ''", "Failed to create execution context"),
 )
 

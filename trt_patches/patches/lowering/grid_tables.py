@@ -22,7 +22,8 @@ from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 from trt_patches.pipeline.outline import lowered_nodes
 
 PATCH = Patch(
-    fault="Joining tables that are expanded over a grid, as for video rotary angles, is slow.",
+    fault="Concatenating tables that are expanded over a grid, as for video rotary angles, is "
+    "slow.",
     fix="Stores each table once, and selects among them.",
 )
 

@@ -24,8 +24,8 @@ from trt_patches.pipeline.outline import lowered_nodes
 PATCH = Patch(
     fault="A decode step with grouped-query attention copies the whole cache for each head of a "
     "group.",
-    fix="For up to 16 tokens, makes the heads of a group the rows of one query. One token keeps "
-    "its float32 sums.",
+    fix="For up to 16 tokens, stacks the heads of a group as the rows of one query. A single token "
+    "still accumulates in float32.",
     first="2.12",
 )
 
@@ -74,7 +74,7 @@ RULE = Rule(calls_of(ATTENTION), _check, _stacked, Purpose.SPEED)
 
 
 def _loses_digits(node: Node) -> bool:
-    """TensorRT-RTX's attention layer adds up in float16, unless the query has a single row."""
+    """TensorRT-RTX's attention layer accumulates in fp16, unless the query has a single row."""
     is_half = value_of(node).dtype == torch.float16
     return bool(node.meta.get(_ONE_TOKEN)) and is_half and upstream.is_rtx()
 

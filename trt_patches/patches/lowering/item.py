@@ -1,4 +1,4 @@
-"""Keeps torch.compile from taking a number that can change for a constant."""
+"""Keeps torch.compile from treating a number that can change as a constant."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from trt_patches.patching.patch import Patch
 from trt_patches.upstream.pytorch import guard_on_value
 
 PATCH = Patch(
-    fault="Under torch.compile, a Python float that varies, or a captured `.item()` of an "
-    "input, a buffer or a parameter, keeps one value for good.",
-    fix="Compiles again for another float, and reads `.item()` at each call.",
+    fault="Under torch.compile, a Python float that varies, or a captured `.item()` of an input, a "
+    "buffer or a parameter, is frozen at one value.",
+    fix="Recompiles when the float changes, and reads `.item()` at each call.",
     first="2.12",
 )
 

@@ -25,12 +25,15 @@ from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 PATCH = Patch(
     fault="With dynamic sizes, the first calls are wrong where a convolution's result is combined "
     "with its own input, as in `x + conv(x) * scale`.",
-    fix="Combines it with a copy.",
+    fix="Combines the result with a copy of the input.",
 )
 
 
 def _epilogue(node: Node) -> Iterator[Node]:
-    """It ends at a result that has several readers, since that must be stored."""
+    """The pointwise nodes that are fused after a convolution.
+
+    They end at a result that has several users, since that result must be stored.
+    """
     while len(readers := [user for user in node.users if user.users]) == 1:
         node = readers[0]
         if not joins_an_epilogue(node.target):

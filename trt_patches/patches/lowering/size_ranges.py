@@ -24,7 +24,7 @@ from trt_patches.upstream import entries
 PATCH = Patch(
     fault="Writing to a slice, as in `y[:, 1:] = 0`, narrows the exported range of a size, so"
     " the engine refuses inputs for which the slice is short.",
-    fix="Forgets what tracing assumes only to lay tensors out.",
+    fix="Discards the assumptions that tracing makes only to choose memory layouts.",
 )
 
 Inner = Callable[..., Any]

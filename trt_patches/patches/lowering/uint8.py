@@ -1,4 +1,4 @@
-"""Works on uint8 tensors as int32, since an engine holds bytes only at its edges."""
+"""Works on uint8 tensors as int32, since an engine holds uint8 only at its inputs and outputs."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ class _Widening:
             self._replace(node, self._widened(source), wraps=value_of(source).dtype != torch.bool)
 
     def _replace(self, node: Node, wide: Node, wraps: bool) -> None:
-        """The bytes are made too, and dropped later if only widened nodes read them."""
+        """The uint8 result is made too, and dropped later if only int32 replacements read it."""
         dtype = value_of(node).dtype
         if dtype != torch.uint8:
             node.replace_all_uses_with(cast(wide, dtype))
@@ -140,7 +140,7 @@ def _computes_in_bytes(node: Node, settings: Any) -> str | None:
 
 
 def _refused_by_stock(inner: Callable[..., bool], node: Node) -> bool:
-    """It would leave the cast that makes an output to PyTorch."""
+    """Upstream would leave the cast that produces an output to PyTorch."""
     last = packet_of(node) is aten._to_copy and all(user.op == "output" for user in node.users)
     return not last and inner(node)
 

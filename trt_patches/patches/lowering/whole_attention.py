@@ -20,7 +20,7 @@ from trt_patches.pipeline import change_decompositions
 PATCH = Patch(
     fault="Half-precision attention, once traced to one of PyTorch's kernels, can give an "
     "engine that does not launch.",
-    fix="Converts it whole, as later releases do.",
+    fix="Converts attention as one operator, as later releases do.",
     last="2.11",
 )
 

@@ -21,9 +21,9 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="With symbolic bounds: wrong lengths and types, and failed builds for half types, "
-    "fractional steps and values beyond int32.",
-    fix="An exact length, and values computed in int64 or float32.",
+    fault="With symbolic bounds, `arange` gives wrong lengths and types, and fails the build for "
+    "fp16, bf16, fractional steps and values beyond int32.",
+    fix="Computes the exact length, and computes the values in int64 or float32.",
     symptoms=("Could not get tensor shape",),
     reports=(
         "https://github.com/pytorch/TensorRT/issues/2894",
@@ -98,7 +98,7 @@ def _rounds_alike(start: Any, end: Any, step: float) -> bool:
 
 
 def _fits_int32(node: Node) -> bool:
-    """The stock converters do arithmetic on sizes in int32."""
+    """The upstream converters do arithmetic on sizes in int32."""
     if not is_size_arithmetic(node):
         return True
     sizes = value_of((node, *node.args))

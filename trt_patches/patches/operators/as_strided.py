@@ -1,4 +1,4 @@
-"""aten.as_strided of a tensor that fills its memory, in any order of axes, or of a view of one"""
+"""aten.as_strided of a tensor that is dense in memory, in any order of axes, or of a view of one"""
 
 from __future__ import annotations
 
@@ -28,10 +28,11 @@ from trt_patches.pipeline import (
 from trt_patches.upstream.pytorch import hint_of
 
 PATCH = Patch(
-    fault="It reads a permuted or sliced tensor as if it were contiguous, which is silently wrong. "
-    "With dynamic shapes it runs in PyTorch, on a contiguous copy, which is wrong as well.",
-    fix="Goes to the whole tensor, puts its axes in the order of memory, and gathers. "
-    "A view for which that cannot be done stays in PyTorch.",
+    fault="`as_strided` reads a permuted or sliced tensor as if it were contiguous, which is "
+    "silently wrong. With dynamic shapes it runs in PyTorch, on a contiguous copy, which is wrong "
+    "as well.",
+    fix="Gathers from the base tensor, with its axes put in memory order. A view for which that "
+    "cannot be done stays in PyTorch.",
 )
 
 
@@ -73,7 +74,7 @@ def _fills_its_memory(x: torch.Tensor) -> bool:
 
 
 def _check(node: Node) -> Match | None:
-    """The strides count in the memory behind a view, of which an engine has only the view."""
+    """The strides refer to the storage behind a view, but an engine has only the view itself."""
     given = arguments(node)
     whole = view = given["self"]
     while getattr(whole.target, "is_view", False):
@@ -99,7 +100,7 @@ RULE = Rule(calls_of({torch.ops.aten.as_strided.default}), _check, _on_the_whole
 
 
 def _keep_views(view: Node, whole: Node) -> None:
-    """Only PyTorch's own views know where they start. An engine would give `whole` by rows."""
+    """Only PyTorch's own views know where they start. An engine would return `whole` row-major."""
     if whole.op != "placeholder" and _memory_order(value_of(whole)) != [
         *range(value_of(whole).dim())
     ]:

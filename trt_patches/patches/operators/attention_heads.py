@@ -1,4 +1,4 @@
-"""Static sizes for the attention layer, which refuses operands that differ in what it knows."""
+"""Restores static sizes for the attention layer, which needs its operands to agree on them."""
 
 from __future__ import annotations
 

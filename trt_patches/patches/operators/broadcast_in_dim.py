@@ -14,8 +14,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="With dynamic shapes it runs in PyTorch, which splits the engine.",
-    fix="A reshape and a broadcast.",
+    fault="With dynamic shapes `broadcast_in_dim` runs in PyTorch, which splits the engine.",
+    fix="Converts it to a reshape and a broadcast.",
 )
 
 

@@ -15,8 +15,9 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="An empty tensor among the parts, as a growing cache has at first, splits the engine.",
-    fix="Leaves it out.",
+    fault="An empty input to `cat`, such as a growing KV cache at its first step, splits the "
+    "engine.",
+    fix="Leaves the empty input out.",
     last="2.14",
 )
 

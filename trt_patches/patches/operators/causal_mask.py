@@ -29,7 +29,10 @@ PATCH = Patch(
 
 
 def _is_aligned_at_the_start(node: Node) -> bool:
-    """And that matters. PyTorch's flash kernel, called by name, aligns at the end."""
+    """Whether the mask is aligned at the first key, in a case where the alignment matters.
+
+    PyTorch's flash kernel, when called directly, aligns at the last key.
+    """
     kernel = packet_of(node)
     if kernel not in ATTENTION or kernel is torch.ops.aten._scaled_dot_product_flash_attention:
         return False

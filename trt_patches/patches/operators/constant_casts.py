@@ -1,4 +1,4 @@
-"""Lets the stock converters cast an operand that constant folding has made a weight."""
+"""Lets the upstream converters cast an operand that constant folding has made a weight."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="Half-precision attention with a constant bias, as windowed attention has, crashes.",
-    fix="Puts a constant into the network before casting it.",
+    fix="Adds the constant to the network before casting it.",
     last="2.13",
     symptoms=("add_cast(): incompatible function arguments",),
 )

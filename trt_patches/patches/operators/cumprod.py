@@ -18,12 +18,12 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="It has no converter, which splits the engine.",
-    fix="Up to a length of 128, each round multiplies every element with the one twice as far "
-    "before it as in the last.",
+    fault="`cumprod` has no converter, which splits the engine.",
+    fix="Up to a length of 128, converts it to a parallel scan that doubles its reach in each "
+    "round.",
 )
 
-# TensorRT fuses the rounds into one kernel, whose work for each element grow with the length.
+# TensorRT fuses the rounds into one kernel, whose work for each element grows with the length.
 _LONGEST = 128
 
 
@@ -34,7 +34,7 @@ def cumprod(call: Call, x: Tensor, dim: int, dtype: torch.dtype | None = None) -
     x, dim = x.cast(accumulator(call.dtype)), dim % x.rank
     if not x.dtype.is_floating_point:
         return _multiplied(x, dim)
-    # The product of a stretch can overflow where no product from the start does. So each of those
+    # The product of a sub-range can overflow even if no prefix product does. So each prefix product
     # is scaled to about 1 by a power of two, which is exact.
     logs = x.unary("ABS").unary("LOG") * math.log2(math.e)
     logs = where(logs.unary("ABS") < math.inf, logs, 0)

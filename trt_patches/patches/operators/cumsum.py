@@ -17,10 +17,11 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Through 2.14 a float32 loop: inexact, mistyped and slow. On 2.15 the input is not "
-    "rounded to `dtype` first, and long rows and other axes are slow.",
-    fix="The cumulative layer in PyTorch's types: blocked for long rows, transposed for "
-    "other axes, and plain sums for small tensors.",
+    fault="Through 2.14 `cumsum` is a float32 loop, which is inexact, returns the wrong type and "
+    "is slow. On 2.15 the input is not rounded to `dtype` first, and long rows and other axes are "
+    "slow.",
+    fix="Uses TensorRT's cumulative layer in PyTorch's types. Long rows are scanned in blocks, "
+    "other axes are transposed first, and small tensors use plain sums.",
     symptoms=("IndexError: Out of bounds",),
     reports=(
         "https://github.com/pytorch/TensorRT/pull/4706",

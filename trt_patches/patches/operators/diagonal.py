@@ -13,8 +13,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="With dynamic shapes it runs in PyTorch, which splits the engine.",
-    fix="Indexes both axes.",
+    fault="With dynamic shapes `diagonal` runs in PyTorch, which splits the engine.",
+    fix="Converts it to indexing on both axes.",
 )
 
 

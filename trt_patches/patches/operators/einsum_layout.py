@@ -20,8 +20,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Where several `einsum` project one tensor of dynamic size, as in XLNet, TensorRT stores "
-    "their results transposed and reads them as if it had not.",
+    fault="Where several `einsum` calls project one tensor of dynamic size, as in XLNet, TensorRT "
+    "stores their results transposed and reads them as if it had not.",
     fix="Permutes without the axes of size 1 that `einsum` leaves for its sums.",
 )
 
@@ -49,7 +49,10 @@ def _has_a_filler(node: Node) -> bool:
 
 
 def _split_heads(inner: Callable[..., Node], *args: Any) -> Node:
-    """From 2.15, stock keeps a batch of 1 apart on purpose, or TensorRT 11.3 and 11.4 are wrong."""
+    """From 2.15, upstream keeps a batch of 1 apart on purpose.
+
+    TensorRT 11.3 and 11.4 are wrong otherwise.
+    """
     merged = inner(*args)
     merged.all_input_nodes[0].meta[_KEPT] = True
     return merged

@@ -21,9 +21,9 @@ from trt_patches.pipeline import Pass, Purpose, calls_of, rewrite, route
 from trt_patches.pipeline.placement import may_choose
 
 PATCH = Patch(
-    fault="`padding_idx` is ignored, which is silently wrong. With frozen weights it runs in "
-    "PyTorch, which splits the engine.",
-    fix="A gather and a masked reduction.",
+    fault="`padding_idx` is ignored, which is silently wrong. With frozen weights `embedding_bag` "
+    "runs in PyTorch, which splits the engine.",
+    fix="Converts it to a gather and a masked reduction.",
 )
 
 _TARGETS = overloads("_embedding_bag _embedding_bag_forward_only")

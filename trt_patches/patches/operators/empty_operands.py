@@ -27,7 +27,10 @@ PATCH = Patch(
 def _broadcast(
     inner: Callable[..., Any], ctx: Any, target: Any, ir: Any, name: str, *pair: Any
 ) -> Any:
-    """The stock code takes the greater size, which is wrong for 0 and 1. The layer manages."""
+    """Upstream broadcasts to the greater size, which is wrong for 0 and 1.
+
+    The layer itself broadcasts those correctly.
+    """
     if not any(0 in tuple(raw.shape) for raw in pair):
         return inner(ctx, target, ir, name, *pair)
     compilation.note(__name__)
@@ -39,7 +42,7 @@ def _broadcast(
 def _prepend_ones(
     inner: Callable[..., Any], ctx: Any, tensor: Any, name: str, num_prepend_ones: int
 ) -> Any:
-    """In the stock reshape, a size of 0 stands for the input's size at that place."""
+    """In the upstream reshape, a size of 0 stands for the input's size at that place."""
     if 0 not in tuple(tensor.shape):
         return inner(ctx, tensor, name, num_prepend_ones)
     compilation.note(__name__)

@@ -15,7 +15,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="A size that is 1 only at run time is not broadcast.",
-    fix="The stride is chosen at run time.",
+    fix="Chooses the stride at run time.",
     last="2.14",
     symptoms=("infer_shapes error code: -1",),
 )

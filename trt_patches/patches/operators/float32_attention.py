@@ -1,4 +1,4 @@
-"""Float32 attention with all its digits, on a GPU whose kernels keep only those of TF32."""
+"""Attention with full float32 precision, on a GPU whose kernels have only TF32 precision."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream import interpreter
 
 PATCH = Patch(
-    fault="On Hopper, TensorRT-RTX multiplies in TF32 even with `disable_tf32`, and attention "
-    "makes an error of several percent of that where scores are large.",
-    fix="With that option on that GPU, adds up each of its two products from three.",
+    fault="On Hopper, TensorRT-RTX multiplies in TF32 even with `disable_tf32`, which gives "
+    "attention an error of several percent where scores are large.",
+    fix="With that option on that GPU, computes each of attention's two matrix products as a sum "
+    "of three TF32 products.",
     first="2.12",
 )
 
@@ -41,7 +42,7 @@ def install(edits: Edits) -> None:
 
 
 def _is_near(case: Case, compile: Compile) -> str | None:
-    """`verify` allows for TF32."""
+    """Checks the error directly, since `verify` would tolerate TF32."""
     error = (compile(case)(*case.samples[0]) - case.model(*case.samples[0])).abs().max()
     return None if error < 5e-3 else f"it is off by {error:.2g}"
 

@@ -1,4 +1,4 @@
-"""Float32 matrix products and convolutions with all their digits, where TF32 is always on."""
+"""Float32 matrix products and convolutions in full precision, where TF32 is always on."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from trt_patches.upstream import interpreter
 PATCH = Patch(
     fault="On Hopper, TensorRT-RTX multiplies float32 matrices and convolves in TF32 even with "
     "`disable_tf32`.",
-    fix="With that option on that GPU, adds up each result from three products.",
+    fix="With that option on that GPU, computes each result as a sum of three TF32 products.",
 )
 
 
@@ -94,7 +94,7 @@ def install(edits: Edits) -> None:
 
 
 def _is_near(case: Case, compile: Compile) -> str | None:
-    """`verify` allows for TF32."""
+    """Checks the error directly, since `verify` would tolerate TF32."""
     exact = case.model(*(x.double() for x in case.samples[0]))
     error = (compile(case)(*case.samples[0]) - exact).abs().max()
     return None if error < 1e-3 else f"it is off by {error:.2g}"

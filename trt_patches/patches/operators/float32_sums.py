@@ -1,4 +1,4 @@
-"""Adds up float16 products, convolutions and attention in float32, as PyTorch does."""
+"""Accumulates fp16 products, convolutions and attention in float32, as PyTorch does."""
 
 from __future__ import annotations
 
@@ -23,16 +23,17 @@ from trt_patches.pipeline import Convert, Pass, Purpose, adapt, rewrite, route, 
 from trt_patches.upstream import entries, interpreter
 
 PATCH = Patch(
-    fault="Float16 matrix products, convolutions and attention add up in float16, for two to "
-    "eight times eager's error.",
-    fix="`use_fp32_acc` is on unless you pass it or the model is quantized. On TensorRT-RTX it "
-    "also covers convolutions of over 512 terms, and on 1.6 attention.",
+    fault="Matrix products, convolutions and attention in fp16 accumulate in fp16, which gives two "
+    "to eight times eager's error.",
+    fix="Turns `use_fp32_acc` on unless you set it or the model is quantized. On TensorRT-RTX the "
+    "option also covers convolutions that sum more than 512 terms, and on 1.6 it covers attention.",
 )
 
 aten = torch.ops.aten
-# It counts as False until lowering is over, which would widen all of a decomposed attention.
+# None counts as False until lowering is over. True would upcast all of a decomposed attention.
 _UNSAID = {"use_fp32_acc": None}
-# In one sum of a convolution. Tensor cores add 16 at a time exactly, so fewer lose little.
+# The most terms that a convolution may accumulate in fp16. Tensor cores add 16 at a time exactly,
+# so short sums lose little.
 _MOST_HALF_TERMS = 512
 
 
@@ -69,7 +70,7 @@ def _is_a_long_convolution(node: Node) -> bool:
 
 
 def _loses_digits(node: Node) -> bool:
-    """The attention layer adds up in float32 only for a single query."""
+    """The attention layer accumulates in float32 only for a single query."""
     return can_be_spelled_out(node) and not known_equal(value_of(node.args[0]).shape[2], 1)
 
 

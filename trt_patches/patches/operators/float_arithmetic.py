@@ -1,4 +1,4 @@
-"""Pointwise operators on floats whose stock formula holds only for ordinary values."""
+"""Pointwise operators on floats whose upstream formula holds only for ordinary values."""
 
 from __future__ import annotations
 
@@ -22,10 +22,10 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` make NaN of an "
-    "infinity, and `remainder`, `fmod` and rounded divisions in fp16 round the quotient first. "
+    fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` turn an infinity "
+    "into NaN, and `remainder`, `fmod` and rounded divisions in fp16 round the quotient first. "
     "`log1p` and `expm1` lose small values.",
-    fix="Formulas that hold everywhere, in float32.",
+    fix="Uses formulas that hold for all values, in float32.",
 )
 
 Operand = Tensor | float | Dim
@@ -83,12 +83,15 @@ def atan2(call: Call, y: Operand, x: Operand) -> Tensor:
 
 
 def _is_negative(x: Tensor) -> Tensor:
-    """Minus zero too."""
+    """Whether the value is negative, counting -0.0."""
     return (x < 0) | (x.unary("RECIP") < 0)
 
 
 def _in_two(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Parts of 12 bits, whose products are exact. They are cut at a scale that cannot overflow."""
+    """Splits a value into parts of 12 bits, whose products are exact.
+
+    The split is made at a scale that cannot overflow.
+    """
     is_large = x.unary("ABS") > 2.0**100
     scaled = where(is_large, x * 2.0**-16, x)
     shifted = scaled * 2**12
@@ -100,7 +103,7 @@ def _in_two(x: Tensor) -> tuple[Tensor, Tensor]:
 def _steps_in(
     size: Tensor, step: Tensor, parts: tuple[Tensor, Tensor], rounding: str
 ) -> tuple[Tensor, Tensor]:
-    """How many, to about 22 bits, and exactly what they leave. `parts` are the step's."""
+    """How many steps fit, to about 22 bits, and the exact remainder. `parts` is the split step."""
     count, rest = (size / step).unary(rounding), size
     for times, part in itertools.product(_in_two(count), parts):
         rest = rest - times * part
@@ -132,7 +135,7 @@ def _part(number: int, floor: bool, call: Call, a: Operand, b: Operand) -> Tenso
 
 
 def _within_reach(a: Tensor, b: Tensor, given: Operand) -> Tensor:
-    """With the same remainder, after taking away ever smaller multiples of the divisor."""
+    """Reduces the dividend by ever smaller multiples of the divisor, which keeps the remainder."""
     is_known = isinstance(given, (int, float)) and 0 < abs(given) < math.inf
     least = math.log2(abs(given)) if is_known else 0 if isinstance(given, Dim) else -126  # type: ignore[arg-type]
     multiples = [b]

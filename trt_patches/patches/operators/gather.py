@@ -11,8 +11,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="With dynamic shapes it runs in PyTorch, which splits the engine.",
-    fix="The gather layer for any shape.",
+    fault="With dynamic shapes `gather` runs in PyTorch, which splits the engine.",
+    fix="Uses the gather layer for any shape.",
     last="2.14",
     reports=("https://github.com/pytorch/TensorRT/pull/4704",),
 )

@@ -16,7 +16,7 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="Using the mean or rstd crashes, the affine step runs in half precision, and "
     "groups of one element fail the build.",
-    fix="Statistics and affine step in float32.",
+    fix="Computes the statistics and the affine step in float32.",
 )
 
 
@@ -65,7 +65,10 @@ def group_norm(
 
 
 def _suits_group_kernel(x: Tensor, groups: int) -> bool:
-    """It is faster than the general layer, but precompiled, and wrong in fp16 if dynamic."""
+    """The group norm kernel is faster than the general layer.
+
+    But it is precompiled, and is wrong in fp16 with dynamic sizes.
+    """
     grouped = x.rank > 2 and isinstance(product(x.shape), int) and 1 < groups < highest(x.shape[1])
     return grouped and hasattr(x.net.raw, "add_normalization_v2") and upstream.builds_for_this_gpu()
 

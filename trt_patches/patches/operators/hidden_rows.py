@@ -22,9 +22,9 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt, change_decompositions
 
 PATCH = Patch(
-    fault="Float32 attention gives NaN for a query that may see no key, and the next layer spreads "
-    "it to the real tokens.",
-    fix="Gives 0 there, as PyTorch does.",
+    fault="Float32 attention gives NaN for a query whose keys are all masked, and the next layer "
+    "spreads it to the real tokens.",
+    fix="Returns 0 for such a query, as PyTorch does.",
     last="2.14",
 )
 

@@ -17,7 +17,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="With several index tensors, a negative index reads the wrong element.",
-    fix="Counts each index from the front before merging them.",
+    fix="Makes each index non-negative before combining them.",
 )
 
 

@@ -81,7 +81,10 @@ def _declines(node: Node, settings: Any) -> str | None:
 
 
 def _suits_the_plugin(node: Node) -> bool:
-    """Upstream's ScatterAdd plugin calls PyTorch, but forgets gaps and holds only floats."""
+    """Upstream's ScatterAdd plugin calls PyTorch, but takes only floats.
+
+    It also ignores gaps between indices.
+    """
     x, indices, _, accumulate = value_of(list(arguments(node).values()))
     plain = all(index is not None and index.dtype in _INDEX_TYPES for index in indices)
     suits = accumulate and plain and x.is_floating_point()

@@ -23,7 +23,7 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="`remainder`, `fmod`, `pow` and divisions of integers pass through float32 or overflow, "
     "and `floor`, `isinf`, arithmetic on booleans and a number beyond int32 fail the build.",
-    fix="Exact integer arithmetic in PyTorch's types.",
+    fix="Uses exact integer arithmetic in PyTorch's types.",
     reports=("https://github.com/pytorch/TensorRT/issues/3230",),
 )
 
@@ -128,7 +128,7 @@ _FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     "le.Tensor le.Scalar": lambda a, b: ~(a > b),
     "ge.Tensor ge.Scalar": lambda a, b: ~(a < b),
 }
-# The stock converters take these for booleans.
+# The upstream converters take these for booleans.
 _BITWISE: dict[str, Callable[..., Tensor]] = {
     "bitwise_not": lambda x: -x - 1,
     "bitwise_and.Tensor bitwise_and.Scalar": functools.partial(_bitwise, both=1, one=0),
@@ -207,7 +207,7 @@ def install(edits: Edits) -> None:
         for op in overloads(names):
             converter = functools.partial(_on_truths, function)
             register(edits, op, converter, takes=_not_of_booleans, any_volume=True)
-    for name in ("and", "or", "xor"):  # the stock converters refuse to broadcast
+    for name in ("and", "or", "xor"):  # the upstream converters refuse to broadcast
         [op] = overloads(f"bitwise_{name}.Tensor")
         converter = functools.partial(_on_truths, _LOGICAL[f"logical_{name}"])
         register(edits, op, converter, takes=_of_booleans, stock=_of_booleans, any_volume=True)

@@ -1,4 +1,4 @@
-"""PyTorch's rule for pointwise operators that make floats of integers and booleans."""
+"""PyTorch's rule for pointwise operators that promote integers and booleans to floats."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream.registry import converts_by_stock
 
 PATCH = Patch(
-    fault="`sin`, `sqrt`, `sigmoid` and their like fail the build for integers and booleans.",
+    fault="`sin`, `sqrt`, `sigmoid` and similar operators fail the build for integers and "
+    "booleans.",
     fix="Casts such operands to the result's type first.",
     symptoms=("input has type Int64 but must have type Float, Half, BFloat16",),
 )

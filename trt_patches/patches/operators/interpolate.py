@@ -24,8 +24,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Resizing to a dynamic size crashes, and a scale factor that gives no whole size samples "
-    "other places than PyTorch does. Antialiasing runs in PyTorch.",
+    fault="Resizing to a dynamic size crashes, and a scale factor that gives a fractional size "
+    "samples different positions than PyTorch does. Antialiasing runs in PyTorch.",
     fix="Computes PyTorch's coordinates, and gathers and blends along each axis.",
     symptoms=("int() argument must be a string, a bytes-like object or a real number, not",),
 )
@@ -36,7 +36,10 @@ _LONGEST = 4096  # side of an image that is resized with antialiasing
 
 
 def _ratio(x: Tensor, a: Size, b: Size) -> Tensor:
-    """`a / b` as float32, rounded right: an engine's division can be a bit off, and so a pixel."""
+    """`a / b` as a correctly rounded float32.
+
+    An engine's division can be slightly off, which can pick the wrong pixel.
+    """
     if isinstance(a, int) and isinstance(b, int):
         return scalar(x.net, a / b, torch.float32)
     wide, divisor = (

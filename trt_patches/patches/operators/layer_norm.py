@@ -15,7 +15,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="Using the mean or rstd crashes, and float32 weights of an fp16 input are rounded.",
-    fix="The normalization layer with float32 arithmetic, and real statistics.",
+    fix="Uses the normalization layer with float32 arithmetic, and computes the mean and rstd.",
     symptoms=("Cannot convert None to TRT constant",),
 )
 

@@ -12,9 +12,9 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import change_decompositions
 
 PATCH = Patch(
-    fault="It is the logarithm of a softmax, which underflows: a logit 17 below the largest gives "
-    "-inf in float16, and one 104 below in float32.",
-    fix="Subtracts the largest and the logarithm of the sum, in float32.",
+    fault="`log_softmax` is computed as the logarithm of a softmax, which underflows: a logit 17 "
+    "below the largest gives -inf in float16, and one 104 below in float32.",
+    fix="Subtracts the maximum and the logarithm of the sum of exponentials, in float32.",
 )
 
 

@@ -1,4 +1,4 @@
-"""Maxima and minima of floats, which in TensorRT pass over a NaN."""
+"""Propagates NaN through maxima and minima of floats, which in TensorRT ignore it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="`maximum`, `minimum`, `clamp`, `hardsigmoid`, `amax` and `amin` turn a NaN into a "
     "number, which hides it, and `sign` does the opposite.",
-    fix="Selects the NaN where PyTorch has one.",
+    fix="Returns NaN wherever PyTorch does.",
 )
 
 Bound = Tensor | float | Dim | None

@@ -162,7 +162,7 @@ def _are_short(*lengths: Any) -> bool:
 
 
 def _suits_the_layer(rank: int, node: Node) -> bool:
-    """The stock validators go on to look at the other options."""
+    """The upstream validators go on to look at the other options."""
     x, given = value_of(node.args[0]), arguments(node)
     if x is None:
         return True
@@ -173,7 +173,7 @@ def _suits_the_layer(rank: int, node: Node) -> bool:
 
 
 def _may_lose_nans(node: Node) -> bool:
-    """The layer does, so it gets only integers and those nodes whose NaN is put back."""
+    """The pooling layer drops NaN, so it gets only integers and nodes whose NaN we restore."""
     return _NANS_PUT_BACK in node.meta or not any(
         x.is_floating_point() for x in tensors_of(node.args[0])
     )
@@ -198,7 +198,10 @@ def _check(node: Node) -> Match | None:
 def _with_nans(
     pooled: torch.Tensor, x: torch.Tensor, is_rectified: bool, window: Any
 ) -> torch.Tensor:
-    """An average keeps a NaN. Without a ReLU before it, that of both infinities is one too."""
+    """Restores NaN with an average pool, which propagates it.
+
+    Without a ReLU before it, the average of +inf and -inf would be NaN too.
+    """
     average = F.avg_pool2d if x.dim() == 4 else F.avg_pool3d
     return pooled + average(x if is_rectified else x.relu(), *window).neg().relu()
 
@@ -220,7 +223,7 @@ def _without_idle_rounding(
     ceil_mode: bool = False,
     *rest: Any,
 ) -> Any:
-    """Where the windows fit exactly, the pooling layer can have the node."""
+    """Drops `ceil_mode` where the windows fit exactly, so that the pooling layer can be used."""
     if not ceil_mode or is_dynamic(tuple(x.shape[-rank:])):
         return NotImplemented
     options = _for_each_axis(x.dim(), rank, kernel_size, stride or kernel_size, padding)

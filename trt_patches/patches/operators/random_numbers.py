@@ -1,4 +1,4 @@
-"""Random numbers, which the stock converters draw once, when the engine is built."""
+"""Random numbers, which the upstream converters draw once, when the engine is built."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="`randperm` gives the same order at every call, and `rand` and `randn` fail the build "
-    "or, with `truncate_double`, do the same.",
-    fix="Draws them in PyTorch.",
+    "or, with `truncate_double`, repeat their values.",
+    fix="Generates random numbers in PyTorch.",
     last="2.14",
 )
 

@@ -1,4 +1,4 @@
-"""Reductions of integers, booleans and scalars, and the places of maxima and minima."""
+"""Reductions of integers, booleans and scalars, and the indices of maxima and minima."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ PATCH = Patch(
     fault="Reductions of integers pass through float32 or int32, those of booleans and scalars "
     "fail, `argmax` and `argmin` miss a NaN and keep a vector's axis, and `max` and `min` with "
     "`dim` run in PyTorch.",
-    fix="Reduces in PyTorch's types, and finds the first place of an extreme.",
+    fix="Reduces in PyTorch's types, and returns the first index of a maximum or minimum.",
 )
 
 
@@ -50,7 +50,7 @@ def any_(call: Call, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tens
 def extreme(
     how: Callable[..., Tensor], call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> tuple[Tensor, Tensor]:
-    """The value and its first place. A NaN wins."""
+    """The maximum or minimum and its first index. A NaN wins."""
     axes, shape = axes_of(x, dim), x.shape
     flat = x.flatten() if dim is None or not x.rank else x
     axis, flat = axes[0] if dim is not None and axes else 0, flat.cast(accumulator(x.dtype))
@@ -68,7 +68,7 @@ def extreme(
 
 
 def _place(how: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    """Not the top-k layer, whose answer beside a NaN depends on the order of its comparisons."""
+    """Avoids the top-k layer, whose result with a NaN depends on the order of its comparisons."""
     return extreme(how, *args, **kwargs)[1]
 
 

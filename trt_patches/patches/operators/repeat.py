@@ -15,7 +15,7 @@ from trt_patches.pipeline import change_decompositions
 
 PATCH = Patch(
     fault="Dynamic repeat counts crash, and through 2.13 so do more than four axes.",
-    fix="A broadcast and a reshape.",
+    fix="Converts `repeat` to a broadcast and a reshape.",
     symptoms=("set_shape(): incompatible function arguments",),
     reports=("https://github.com/pytorch/TensorRT/issues/3974",),
 )

@@ -15,9 +15,9 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="The fused form squares in half precision, which overflows through 2.14, and takes "
+    fault="The fused RMS norm squares in half precision, which overflows through 2.14, and takes "
     "1e-5 for the default epsilon.",
-    fix="PyTorch's own float32 formula.",
+    fix="Uses PyTorch's own float32 formula.",
 )
 
 

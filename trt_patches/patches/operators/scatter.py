@@ -39,7 +39,7 @@ from trt_patches.upstream import aliasing
 PATCH = Patch(
     fault="Slice, select, masked and scalar assignment fail with dynamic sizes or steps, and "
     "from 2.14 an out-of-place cache write changes the caller's tensor.",
-    fix="Converters for `slice_scatter`, `select_scatter`, `index_copy`, `scatter`, "
+    fix="Adds converters for `slice_scatter`, `select_scatter`, `index_copy`, `scatter`, "
     "`scatter_add`, `masked_scatter`, `copy` and `empty`.",
     symptoms=("array is too big",),
     reports=(
@@ -143,7 +143,7 @@ def _too_many(node: Node, settings: Any) -> str | None:
 
 
 def _unroll_large_static(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    """The stock decomposition is a loop along the axis: right for static shapes of any size."""
+    """The upstream decomposition is a loop along the axis: right for static shapes of any size."""
 
     def decompose(x: torch.Tensor, dim: int, index: torch.Tensor, src: torch.Tensor) -> Any:
         static = all(isinstance(n, int) for n in (*x.shape, *index.shape, *src.shape))
@@ -158,7 +158,7 @@ def _unroll_large_static(stock: Callable[..., Any] | None) -> Callable[..., Any]
 
 
 def _any_layout(size: Sequence[int], layout_hint: Sequence[int], **options: Any) -> torch.Tensor:
-    """The stock decompositions lose the dtype or the device."""
+    """The upstream decompositions lose the dtype or the device."""
     return aten.empty.memory_format(size, **options)  # type: ignore[no-any-return]
 
 

@@ -16,7 +16,8 @@ from trt_patches.pipeline import change_decompositions
 PATCH = Patch(
     fault="`mean` is rounded to whole numbers, and scalars, `include_self=False` and an index "
     "smaller than the source crash.",
-    fix="Sums and means are a `scatter_add`. PyTorch runs what the stock loop gets wrong.",
+    fix="Converts sums and means to `scatter_add`. Cases that the upstream converter's loop gets "
+    "wrong fall back to PyTorch.",
     symptoms=("include_self False for scatter reduce not yet supported",),
     reports=("https://github.com/pytorch/TensorRT/pull/3153",),
 )

@@ -26,7 +26,8 @@ PATCH = Patch(
     fault="A negative size's `%` has the wrong sign. Through 2.14 `size / 3` is silently rounded "
     "to an integer, and a float made from a size, as in a resize by 0.6, cannot enter an engine. "
     "Neither can a comparison of sizes. Filling a dynamic shape with an integer can fail.",
-    fix="Python's rules. A float that decides a size is computed in PyTorch, in float64.",
+    fix="Follows Python's rules. A float that determines a size is computed in PyTorch, in "
+    "float64.",
     symptoms=("is of type : <class 'torch.SymBool'>",),
 )
 

@@ -15,8 +15,8 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="The greater or lesser of two sizes is found in PyTorch, which splits the engine.",
-    fix="Finds it in the engine.",
+    fault="The maximum or minimum of two sizes is computed in PyTorch, which splits the engine.",
+    fix="Computes it in the engine.",
 )
 
 

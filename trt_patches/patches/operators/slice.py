@@ -19,7 +19,8 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="Negative and out-of-range bounds fail or read out of bounds on dynamic axes. "
     "Through 2.14 `x[n // 2]` crashes.",
-    fix="Python's clamping, at run time where the size ranges do not decide it.",
+    fix="Clamps the bounds as Python does, at run time where the size ranges do not settle the "
+    "result.",
     symptoms=("Could not get tensor shape",),
     reports=(
         "https://github.com/pytorch/TensorRT/issues/4607",

@@ -17,20 +17,20 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="`sort` and `topk` give a NaN no rank, and disorder the numbers beside it. Through 2.14, "
-    "a vector crashes or runs in PyTorch. Through 2.13, sorting a scalar or along the default axis "
+    fault="`sort` and `topk` do not order NaN, and misorder the numbers around it. Through 2.14, a "
+    "vector crashes or runs in PyTorch. Through 2.13, sorting a scalar or along the default axis "
     "crashes.",
-    fix="Ranks a NaN above infinity, and a vector as a row.",
+    fix="Sorts NaN above infinity, and sorts a vector as a matrix of one row.",
 )
 
 _MOST = 3840  # results of the top-k layer
 
 
 def _keys(x: Tensor) -> Tensor:
-    """Numbers in PyTorch's order, in float32. Infinity steps down to make room for NaN.
+    """Float32 sort keys in PyTorch's order. Infinity steps down to make room for NaN.
 
-    A widened half leaves room for that. In float32, each positive number steps down to the one
-    before it, as far as the least normal number, which then has two.
+    Values upcast from fp16 or bf16 leave room for that. In float32, each positive number steps down
+    to the one before it, as far as the smallest normal number, which two values then share.
     """
     limits, wide = torch.finfo(torch.float32), x.cast(torch.float32)
     if x.dtype == torch.float32:

@@ -17,7 +17,7 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="Splitting along a dynamic axis, or into dynamic lengths, crashes or runs in PyTorch.",
-    fix="A slice for each part.",
+    fix="Uses one slice for each part.",
     symptoms=("Can't chunk on dynamic shape dimension!",),
     reports=("https://github.com/pytorch/TensorRT/issues/3347",),
 )

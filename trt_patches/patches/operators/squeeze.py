@@ -15,9 +15,9 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Naming a dynamic axis, as `squeeze()` with no argument does, or that of a scalar, "
-    "crashes.",
-    fix="Drops the named axes that PyTorch recorded as of size 1.",
+    fault="`squeeze` crashes on a scalar, and on a dynamic axis, which includes calling "
+    "`squeeze()` with no argument.",
+    fix="Drops those of the named axes that have size 1 in PyTorch's recorded shape.",
     symptoms=("We don't support squeeze dynamic dim",),
     reports=("https://github.com/pytorch/TensorRT/pull/2994",),
 )

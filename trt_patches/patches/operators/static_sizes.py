@@ -1,4 +1,4 @@
-"""Static sizes for the operators whose stock converters need them."""
+"""Static sizes for the operators whose upstream converters need them."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ _NARROWED = {torch.int64, torch.bfloat16}
 
 
 def _promote(inner: Callable[..., Any], ctx: Any, lhs: Any, rhs: Any, name: str) -> Any:
-    """The stock rule makes int32 of whatever it does not know as a float."""
+    """The upstream rule promotes to int32 every type that it does not recognize as a float."""
     if packet_of(interpreter.current_node()) is torch.ops.aten.where:
         net = current_net("promote")
         a, b = wrap(net, lhs), wrap(net, rhs)

@@ -1,8 +1,8 @@
-"""Decides for each call whether to run it plainly, capture it or replay it.
+"""Decides for each call whether to run it without a CUDA graph, capture one or replay one.
 
 A graph holds addresses. Small inputs that are only read are copied to tensors of its own. All
-others are used where they lie, so each placement of them has its own graph. The first call with a
-placement runs plainly: that is the warm-up, and no write is ever made twice or for nothing.
+others are used in place, so each set of their addresses has its own graph. The first call with new
+addresses runs without a graph: that is the warm-up, and no write is ever made twice or for nothing.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class _Capture:
             self.own = {i: inputs[i].detach().clone() for i in copied}
 
     def keep(self, result: Any, inputs: Sequence[Any], state: Sequence[Tensor]) -> None:
-        """An input or a buffer that the model returns is not held, but noted by its place."""
+        """An input or a buffer that the model returns is stored as its position only."""
         outputs, self._layout = tree_flatten(result)
         places = {id(t): i for i, t in enumerate((*inputs, *state)) if isinstance(t, Tensor)}
         self._outputs = [(places[id(t)], None) if id(t) in places else (None, t) for t in outputs]

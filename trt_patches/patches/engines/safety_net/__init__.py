@@ -1,4 +1,4 @@
-"""Runs the nodes that could not be converted or built in PyTorch, and the rest in engines."""
+"""Falls back to PyTorch for nodes that fail to convert or build, and keeps the rest in engines."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ from .models import cases as cases
 PATCH = Patch(
     fault="A converter that raises or a build that fails stops the compile. After an error that "
     "TensorRT only logs, or a result of the wrong shape or type, the engine can be wrong.",
-    fix="Runs just those nodes in PyTorch, with a warning.",
+    fix="Runs just the failing nodes in PyTorch, with a warning.",
 )
 
 Inner = Callable[..., Any]
-_MOST_SEARCHES = 8  # beyond that, the fault is hardly one node's
+_MOST_SEARCHES = 8  # after this many, the fault is unlikely to be in a single node
 _MOST_SHOWN = 5
 
 

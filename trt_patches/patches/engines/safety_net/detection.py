@@ -1,4 +1,4 @@
-"""Notices the nodes that were not converted right, most of which stock lets pass."""
+"""Detects nodes that were converted wrongly, most of which unpatched Torch-TensorRT accepts."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _Raised(list[Exception]):
 
 
 class _Mismatch(RuntimeError):
-    """A converter, of whoever, gave another shape or type than PyTorch."""
+    """A converter, ours or any other, gave a different shape or type than PyTorch."""
 
 
 class FailedNodes(ConversionError):
@@ -55,7 +55,7 @@ class FailedNodes(ConversionError):
 
 
 def _is_ours(error: BaseException) -> bool:
-    """Whether this library's own code raised it, with no word from TensorRT."""
+    """Whether this library's own code raised it, with no error from TensorRT."""
     if "TensorRT says" in str(error):
         return False
     if error.__cause__:
@@ -157,7 +157,7 @@ def _mismatch(owner: Any, result: Any, recorded: Any) -> str | None:
         return next(filter(None, found), None)
     if not isinstance(result, trt.ITensor) or not isinstance(recorded, torch.Tensor):
         return None
-    if recorded.is_complex():  # it is held as pairs
+    if recorded.is_complex():  # a complex tensor is held as pairs of reals
         return None
     shape, dtype = tuple(result.shape), FROM_TRT.get(result.dtype)
     sizes = zip(shape, recorded.shape, strict=False)
@@ -167,7 +167,10 @@ def _mismatch(owner: Any, result: Any, recorded: Any) -> str | None:
 
 
 def _stand_in(owner: Any, name: str, recorded: Any) -> Any:
-    """An input of the network, which will never be built. Raises if there can be none."""
+    """Adds a network input in place of a failed node's result, or raises if that is impossible.
+
+    The network will never be built.
+    """
     if isinstance(recorded, (tuple, list)):
         return [_stand_in(owner, f"{name}.{i}", part) for i, part in enumerate(recorded)]
     shape = [-1 if is_dynamic(size) else int(size) for size in recorded.shape]

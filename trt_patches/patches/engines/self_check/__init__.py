@@ -30,10 +30,10 @@ from .checker import Checker
 from .models import cases as cases
 
 PATCH = Patch(
-    fault="TensorRT turns about one right network in a hundred into an engine that is silently "
-    "wrong, or that dies at its first call.",
-    fix="Runs each engine beside PyTorch when it is compiled, and moves the fewest nodes to "
-    "PyTorch that make it right.",
+    fault="TensorRT miscompiles about one correct network in a hundred into an engine that is "
+    "silently wrong, or that crashes at its first call.",
+    fix="Compares each engine with PyTorch at compile time, and moves to PyTorch the fewest nodes "
+    "that make the result correct.",
     symptoms=("Failed to create execution context",),
 )
 
@@ -41,7 +41,7 @@ Inner = Callable[..., Any]
 
 
 class _Refusals(list[Exception]):
-    """The errors that the stock backend would answer with the uncompiled graph."""
+    """Errors that the upstream torch.compile backend would hide by running the graph uncompiled."""
 
 
 def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -110,7 +110,10 @@ def _needs_other_ranks(gm: GraphModule) -> str | None:
 
 @contextmanager
 def _in_eager(device: torch.device) -> Iterator[None]:
-    """Whatever modes the caller or torch.compile are in. The random state stays as it was."""
+    """Runs eagerly, whatever modes the caller or torch.compile are in.
+
+    The random state stays as it was.
+    """
     gpus = [device] if device.type == "cuda" else []
     with (
         real_tensors(),
@@ -128,7 +131,7 @@ def _convert(inner: Inner, module: GraphModule, inputs: Any, settings: Any, **re
     checker = compilation.held(Checker)
     if checker is None:
         return inner(module, inputs, settings=settings, **rest)
-    for earlier in checker.partitions.values():  # stock has freed these by now
+    for earlier in checker.partitions.values():  # upstream has freed these by now
         hold_folded_weights_on_cpu(earlier.module)
     partition = Partition(module, inputs, settings, rest.get("engine_cache")).copy()
     engine = inner(module, inputs, settings=settings, **rest)

@@ -1,4 +1,4 @@
-"""Finds the nodes that must leave an engine that is wrong."""
+"""Finds the nodes of a wrong engine that must fall back to PyTorch."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class Finding:
     nodes: Sequence[Node]
     failure: Failure
     script: str
-    is_whole: bool = False  # no fewer nodes were found that would do
+    is_whole: bool = False  # no smaller set of nodes was found
 
 
 @dataclass

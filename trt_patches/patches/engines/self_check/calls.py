@@ -38,7 +38,10 @@ _GUESSED = 4096  # under torch.compile, a bound beyond this is a guard of some k
 
 
 def traced_spans(recorded: Sequence[Any]) -> Spans:
-    """Under torch.compile. A build makes the ranges finite, so they are read before it."""
+    """The size ranges under torch.compile.
+
+    A build makes them finite, so they are read before it.
+    """
     sizes = symbolic_sizes(recorded)
     symbols = {symbol: size for size in sizes for symbol in expression_of(size).free_symbols}
     spans = {symbol: expression_bounds(symbol, ranges_of(size)) for symbol, size in symbols.items()}
@@ -88,7 +91,7 @@ def _is_bounded(symbol: Any, spans: Spans) -> bool:
 
 
 def _is_beyond_a_guess(sizes: Sizes, spans: Spans, profiles: Profiles) -> bool:
-    """As the product of two sizes with no upper bound can be."""
+    """Whether a size exceeds a guessed maximum, as the product of two unbounded sizes can."""
     return any(
         evaluated(size, sizes) > high
         for size, (_, _, high) in profiles
@@ -108,7 +111,7 @@ def _as_taken(compiled: GraphModule, inputs: Sequence[Any]) -> list[Any]:
 
 
 def _opposite(inputs: Sequence[Any]) -> list[Any]:
-    """It may lead into the other branch of a `torch.cond`."""
+    """Inverts the data, which may reach the other branch of a `torch.cond`."""
 
     def opposite(x: Tensor) -> Tensor:
         return ~x if x.dtype == torch.bool else -x if x.is_floating_point() else x
@@ -119,9 +122,10 @@ def _opposite(inputs: Sequence[Any]) -> list[Any]:
 def _first_valid(
     compiled: GraphModule, engines: Mapping[Node, Partition], attempts: Iterator[Call], own: bool
 ) -> Call:
-    """The first that PyTorch takes. Made-up data that ends in NaN shows less, so it is last.
+    """The first inputs that PyTorch accepts.
 
-    If it takes none, the first still serves the engines before the node that refuses it.
+    Generated data that yields NaN shows less, so it is the last choice. If PyTorch accepts none,
+    the first inputs still serve for the engines before the node that rejects them.
     """
     valid, refused = list[Call](), list[Call]()
     for call in attempts:

@@ -13,7 +13,7 @@ from trt_patches.patching.edits import Edits
 
 
 def _is_mended(case: Case, compile: Compile) -> str | None:
-    """The converter of sigmoid is that of tanh for a while."""
+    """Temporarily converts sigmoid as tanh, to see whether the self-check corrects the result."""
     aten, converters = torch.ops.aten, upstream.hook("converters")
     with Edits() as edits, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

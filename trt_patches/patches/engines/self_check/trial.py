@@ -1,4 +1,4 @@
-"""Runs one engine beside the graph that it replaces."""
+"""Runs one engine and compares it with the graph that it replaces."""
 
 from __future__ import annotations
 
@@ -78,7 +78,7 @@ class Trial:
             )
 
     def outputs(self, call: Call) -> Any:
-        """PyTorch's, in the form that the engine gives them."""
+        """PyTorch's outputs, in the form in which the engine returns them."""
         results = self.expected[call][: len(self.expected[call]) - len(self._writes)]
         results = [value.contiguous() if isinstance(value, Tensor) else value for value in results]
         return results[0] if len(results) == 1 else tuple(results)

@@ -1,4 +1,4 @@
-"""Reads a cache that a step has written to as the old cache and the new entries, apart."""
+"""Reads a KV cache that a step has just written as two parts: the old cache and the new entries."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from .updates import Write, layer, layer_of_a_cache, overlaid, taken_apart, writ
 PATCH = Patch(
     fault="With TensorRT-RTX on Hopper, a step that writes a few positions of a cache and "
     "then attends to it copies the whole cache, twice.",
-    fix="Multiplies with the old cache where it lies, and mends the result for the new entries.",
+    fix="Reads the old cache in place, and corrects the result for the new entries.",
     first="2.12",
 )
 
@@ -36,7 +36,7 @@ _LEAST_LENGTH = 256  # a shorter cache is copied in less time than a kernel take
 
 
 def _cache_write(cache: Node, rows: Node) -> Write | None:
-    """If so few rows meet each head of the cache that a copy of it would be the greater cost."""
+    """The write behind a cache read, if each head has so few query rows that a copy costs more."""
     (_, heads, tokens, _), (_, groups, length, width) = shape_of(rows), shape_of(cache)
     if is_dynamic((heads, groups, width)) or bounds(length)[1] < _LEAST_LENGTH:
         return None
@@ -59,7 +59,7 @@ def _attention_to_a_write(node: Node) -> Match | None:
 
 
 def _factors(node: Node) -> list[Node]:
-    """Of a product of four axes, which torch.compile flattens to three."""
+    """The operands of a 4-D matrix product, which torch.compile flattens to 3-D."""
     factors: list[Any] = list(node.args)
     if node.target is aten.bmm.default and {*map(packet_of, factors)} <= RESHAPES:
         wholes = [factor.args[0] for factor in factors]
@@ -71,7 +71,7 @@ def _factors(node: Node) -> list[Node]:
 
 
 def _product_with_a_write(node: Node) -> Match | None:
-    """Of attention that the model spells out."""
+    """Matches a product with a written cache, in attention that the model writes out explicitly."""
     if not (factors := _factors(node)):
         return None
     left, right = factors
@@ -84,7 +84,10 @@ def _product_with_a_write(node: Node) -> Match | None:
 
 
 def _is_only_reduced(node: Node) -> bool:
-    """Perhaps after arithmetic on each element: TensorRT makes one kernel of all that."""
+    """Whether the tensor is only reduced, perhaps after pointwise arithmetic.
+
+    TensorRT fuses all of that into one kernel.
+    """
 
     def reduces(user: Node) -> bool:
         tags = getattr(user.target, "tags", ())

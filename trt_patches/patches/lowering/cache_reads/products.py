@@ -76,7 +76,7 @@ def _product(weights: Tensor, values: Tensor) -> Tensor:
 
 
 def _mixed_blocks(weights: Tensor, values: Update) -> Tensor:
-    """The product for each block. One that was written to is made again from a small copy.
+    """The product for each block. A block that was written to is recomputed from a small copy.
 
     A weight of 0 for the old value would not do, as that may be a NaN from uninitialised memory.
     """
@@ -117,7 +117,7 @@ def _at_least(x: Tensor, least: float) -> Tensor:
 
 
 def _softmax(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """The softmax and its log-sum-exp, in one kernel. It is 0 where all keys are hidden."""
+    """The softmax and its log-sum-exp, in one kernel. It is 0 where all keys are masked."""
     top = _at_least(x, torch.finfo(torch.float32).min).amax(axis, keepdim=True)
     powers = (x - top).exp()
     total = powers.sum(axis, keepdim=True)  # at least 1, or else 0
@@ -138,6 +138,6 @@ def attended(
         result = (_mixed_blocks(weights.to(query.dtype), taken_apart(values)) * shares).sum(2)
     else:
         factors = [_softmax(logits, 3)[0].to(query.dtype), values]
-        # TensorRT takes casts around a product of float16 for the type to add up in.
+        # TensorRT reads the casts around an fp16 product as the type to accumulate in.
         result = _product(*(map(_wide, factors) if query.dtype == torch.float16 else factors))
     return regrouped(result.to(query.dtype), int(query.shape[1]))

@@ -17,7 +17,7 @@ _MOST_POSITIONS = 16
 
 
 class Write(NamedTuple):
-    """It holds nodes, for which a replacement gets tensors."""
+    """A write to a cache. Its fields are nodes, for which a replacement function gets tensors."""
 
     op: Any
     old: Any
@@ -37,7 +37,7 @@ class Update(NamedTuple):
 
 
 def write_behind(node: Node, axis: int) -> Write | None:
-    """Of a few positions along that axis, to an input that nothing needs back."""
+    """Finds a write of a few positions along that axis, to an input that nothing needs back."""
     views: list[Any] = []
     while True:
         node = origin(node)

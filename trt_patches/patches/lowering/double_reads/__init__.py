@@ -1,8 +1,8 @@
-"""Keeps a reduction's kernel from taking two elements of a tensor for one.
+"""Keeps a reduction's kernel from confusing two different reads of one tensor.
 
 With static sizes, TensorRT's compiler loads a tensor once for all the reads in such a kernel that
 start at the same offset, whatever their strides, broadcasts and concatenations. It does not share
-loads behind a gather, and one that picks the only entry of an axis moves no data.
+loads across a gather, and a gather that picks the only entry of an axis moves no data.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .clashes import clashes
 PATCH = Patch(
     fault="With static sizes, a sum, softmax or norm is wrong if its operand reads one tensor in "
     "two ways, as do `x * x[:, :1]`, a rotary embedding, and a softmax over a few classes.",
-    fix="Puts a gather that moves nothing before the reduction.",
+    fix="Inserts a gather that moves no data before the reduction.",
 )
 
 

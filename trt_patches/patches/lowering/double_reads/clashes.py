@@ -29,7 +29,8 @@ _NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_
 _PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS
 _POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 _REDUCTIONS = _SUMS | _NORMS | _PRODUCTS | _POOLS
-# A short axis is spelt out as slices: always up to the first length, at times up to the second.
+# TensorRT unrolls a short axis into slices: always up to the first length, and sometimes up to the
+# second.
 _UNROLLED, _MAYBE_UNROLLED = 4, 6
 _FARTHEST = 32  # operators that are looked back through
 
@@ -65,7 +66,7 @@ def _reduced_length(node: Node) -> int:
 
 
 def _is_reducing_kernel(node: Node) -> bool:
-    """A product is one only if its result is a single column."""
+    """Whether the node runs as a reduction. A product does only if its result is one column."""
     length = _reduced_length(node)
     if length == 1:  # there is nothing to spell out, and a product becomes a multiplication
         return packet_of(node) not in _PRODUCTS
@@ -76,7 +77,7 @@ def _is_reducing_kernel(node: Node) -> bool:
 
 
 def _start(node: Node) -> int | None:
-    """Of a part of a tensor, along its axis."""
+    """The offset at which a part of a tensor starts along its axis."""
     if node.target is operator.getitem:
         whole, number = node.all_input_nodes[0], value_of(node.args[1])
         if packet_of(whole) not in _SPLITS:
@@ -144,7 +145,7 @@ def _clash(node: Node, reads: dict[_Read, int]) -> bool:
 
 
 def clashes(graph: Graph) -> list[Node]:
-    """Once each of these is behind a gather, no reduction has such reads."""
+    """The nodes whose results need a gather, so that no reduction has conflicting reads."""
     fused: set[Node] = set()
     for node in reversed(graph.nodes):
         is_taken = any(user in fused or _is_reducing_kernel(user) for user in node.users)

@@ -1,7 +1,7 @@
-"""Mixed precision on strong typing, in place of the stock autocast.
+"""Mixed precision on strong typing, in place of the upstream autocast.
 
-The casts go in after decomposition, so every entry point shares them, and before constant
-folding, so weights are stored in half precision. Inputs and outputs keep their types.
+The casts go in after decomposition, so every entry point shares them, and before constant folding,
+so weights are stored in half precision. Inputs and outputs keep their types.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ from .rules import declared_float32, half_nodes
 PATCH = Patch(
     fault="Autocast crashes on dynamic sizes, casts indices, and rounds rotary angles and the"
     " inputs of norms.",
-    fix="Half precision for matrix products, convolutions and attention, found by data flow.",
+    fix="Runs matrix products, convolutions and attention in half precision, choosing the nodes by "
+    "data flow.",
     symptoms=("'SymInt' object has no attribute 'to'",),
 )
 

@@ -41,7 +41,7 @@ def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:
     dequantized = _dequantized(calls)
     while True:
         links = _between(products, links)
-        # A cast behind a dequantizer would keep TensorRT from running the product quantized.
+        # A cast after a dequantizer would keep TensorRT from running the product quantized.
         spoilt = {n for n in products if dequantized.intersection(float_inputs(n)) - links}
         if not spoilt:
             break
@@ -51,9 +51,10 @@ def half_nodes(graph: Graph, excluded: Callable[[Node], bool]) -> set[Node]:
 
 
 def _between(products: set[Node], links: set[Node]) -> set[Node]:
-    """A link is half only if all its inputs and readers are, so none feeds a norm or a sum.
+    """The nodes between two products that can stay in half precision.
 
-    The parts of a tuple have the type of the tuple in any case.
+    A node qualifies only if all its inputs and users do, so none feeds a norm or a sum. The
+    elements of a tuple always have the type of the tuple.
     """
     links, pending = set(links), list(links)
     while pending:
@@ -121,7 +122,7 @@ def declared_float32(graph: Graph, inputs: Iterable[str]) -> set[Node]:
 
 
 def float_inputs(node: Node) -> list[Node]:
-    """Without a quantizer's scales, which keep their type."""
+    """The floating-point inputs, except a quantizer's scales, which keep their type."""
     sources = node.all_input_nodes[: 1 if _is_fake_quantizer(node) else None]
     return [n for n in sources if any(t.is_floating_point() for t in tensors_of(n)[:1])]
 
@@ -139,7 +140,7 @@ def _position_arithmetic(calls: list[Node]) -> set[Node]:
 
 
 def _upcast_regions(calls: list[Node]) -> set[Node]:
-    """Float32 values that derive from half ones: the model chose their type."""
+    """Float32 values that derive from fp16 or bf16 values: the model chose their type."""
     found: set[Node] = set()
     for node in calls:
         sources = float_inputs(node)
@@ -155,7 +156,10 @@ def _is_float32(node: Node) -> bool:
 
 
 def _is_part(node: Node, wholes: set[Node]) -> bool:
-    """Whether the node takes a half tensor out of a tuple. Attention's other results are not."""
+    """Whether the node takes an fp16 or bf16 tensor out of a tuple.
+
+    Attention's other results do not have those types.
+    """
     if node.target is not operator.getitem or node.args[0] not in wholes:
         return False
     return bool(node.args[1] == 0) or packet_of(node.all_input_nodes[0]) not in ATTENTION

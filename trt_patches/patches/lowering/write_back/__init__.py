@@ -1,4 +1,4 @@
-"""Gives compiled modules eager's side effects, on every entry point."""
+"""Makes compiled modules write to inputs and buffers as eager does, on every entry point."""
 
 from __future__ import annotations
 
@@ -27,9 +27,10 @@ from .models import cases as cases
 from .mutations import Mutations, may_write_in_place, written_tensors
 
 PATCH = Patch(
-    fault="Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile "
-    "drops the clone that should shield a tensor from a write.",
-    fix="Replays each write after the engines, at the cost of the update.",
+    fault="Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile drops "
+    "the clone that should protect a tensor from a write.",
+    fix="Replays each write in PyTorch after the engines have run, at a cost that depends on the "
+    "size of the update.",
 )
 
 Inner = Callable[..., Any]
@@ -98,12 +99,15 @@ def _backend(proceed: Proceed, call: Arguments) -> Any:
             compiled = proceed(call)
     except AliasedInputs as reason:
         warn(f"{reason}, so this graph runs in PyTorch")
-    # After a failed build, the stock fallback is a graph that writes to clones.
+    # After a failed build, the upstream fallback is a graph that writes to clones.
     return compiled if traced.compiled else traced.original()
 
 
 def _lift_buffers(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """The stock lifting never writes back to the live module. Bare engines may still ask for it."""
+    """The upstream lifting never writes back to the live module.
+
+    Bare engines may still ask for it.
+    """
     return inner(gm, *args, **kwargs) if _is_bare_engine() else (gm, [])
 
 

@@ -1,4 +1,4 @@
-"""Finds the writes to inputs under torch.compile, whose stock backend writes to clones instead.
+"""Finds the writes to inputs under torch.compile, whose upstream backend writes to clones instead.
 
 Every tensor input is also made an output. After functionalization such an output is either still
 the input, or the value that the input must end with.
@@ -67,7 +67,7 @@ class TracedWrites:
         gm.recompile()
 
     def original(self) -> GraphModule:
-        """The traced graph as it was, without our outputs and the stock clones."""
+        """The traced graph as it was, without our outputs and the upstream clones."""
         graph = self._gm.graph
         output = graph.output_node()
         output.args = (tuple(output.args[0][: len(self._outputs)]),)  # type: ignore[index, arg-type]
@@ -85,9 +85,9 @@ class TracedWrites:
 
 
 def expose_items(gm: GraphModule) -> None:
-    """Lets `.item()` see past copies of a parameter, so that the stock backend can fold it.
+    """Lets `.item()` see past copies of a parameter, so that the upstream backend can fold it.
 
-    For that the stock backend deletes every clone, after which a write to a clone changes the
+    For that the upstream backend deletes every clone, after which a write to a clone changes the
     original, and a clone taken before a write sees it.
     """
     for item in (n for n in gm.graph.find_nodes(op="call_method") if n.target == "item"):

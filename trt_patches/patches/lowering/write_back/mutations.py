@@ -1,7 +1,7 @@
-"""Takes the writes out of a graph before it is lowered, and puts them behind the engines after.
+"""Takes the writes out of a graph before it is lowered, and adds them back after the engines.
 
 In between, the graph is pure: written buffers are inputs, and whatever the writes need is an
-output. No stock pass can then drop a write, freeze a buffer or move a read past a write.
+output. No upstream pass can then drop a write, freeze a buffer or move a read past a write.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ class Mutations:
             is_buffer = inputs.index(target) in self._buffers
             if may_write_in_place(target, copy):
                 aliasing.allow(final)
-                # Of a strided tensor, as a caller may pass, an engine writes only to a copy.
+                # If the caller passes a strided tensor, an engine writes only to a copy of it.
                 reached = is_buffer and self._buffers[inputs.index(target)][1].is_contiguous()
                 self._in_place[target.name] = nodes if reached else []
             # `self.state = new` looks like a write, but later calls must not change `new`.
@@ -85,7 +85,7 @@ class Mutations:
 
         output = gm.graph.output_node()
         self._graph.output(map_arg(output.args[0], lambda node: returned.get(node) or fetch(node)))
-        if not needed:  # the stock pipeline needs an output: give it an operand
+        if not needed:  # the upstream pipeline needs an output: give it an operand
             self._route_one_operand(tensors, targets, needed)
         self._results = list(needed.values())
         output.args = (tuple(needed),)

@@ -35,7 +35,7 @@ def replay(write: Write, tensor: Node, fetch: Any) -> Node:
 
 
 def _view(tensor: Node, view: View, args: Sequence[Any]) -> Node:
-    """Spelt as in eager code, which is the cheapest way to take a view from Python."""
+    """Takes the view as eager code does, which is the cheapest way from Python."""
     op = view.op if view.op in (*_METHODS, aten.slice.Tensor) else aten.view.default
     if op is aten.slice.Tensor:
         index = (*[slice(None)] * (args[0] % view.before.dim()), slice(*args[1:]))

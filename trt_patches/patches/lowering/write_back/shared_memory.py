@@ -16,7 +16,10 @@ from trt_patches.upstream.pytorch import argument_layouts, codegen_of, leaves_as
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Exactly, so that interleaved views of one tensor do not count. No memory is read."""
+    """Whether two tensors share an element.
+
+    The test is exact, so interleaved views of one tensor do not count. No memory is read.
+    """
     return a.device == b.device and bool(np.shares_memory(_layout(a), _layout(b)))
 
 
@@ -39,7 +42,7 @@ class SharedMemoryCheck(PreHook):
         self, inputs: Sequence[str], buffers: Sequence[str], written: Collection[int]
     ) -> None:
         self._names, self._buffers, self._written = [*inputs, *buffers], buffers, written
-        self._cleared: Any = None  # where the tensors lay when last found apart
+        self._cleared: Any = None  # the addresses at the last call that had no overlap
 
     def __call__(self, module: GraphModule, args: Any, kwargs: Any) -> None:
         if torch.compiler.is_compiling():

@@ -19,11 +19,11 @@ from trt_patches.pipeline import rewrite, route
 from . import folding
 
 PATCH = Patch(
-    fault="Batch norm fails with dynamic channels, or with two dynamic axes of fewer than four. "
-    "In fp16 or bf16 its scale and shift are rounded, for three times eager's error. "
-    "Through 2.14, one without running statistics does not normalize at all.",
-    fix="Plain arithmetic in float32, which in half precision goes into the weights of a "
-    "convolution before it.",
+    fault="Batch norm fails with dynamic channels, or with two dynamic axes in an input of fewer "
+    "than four. In fp16 or bf16 its scale and shift are rounded, for three times eager's error. "
+    "Through 2.14, a batch norm without running statistics does not normalize at all.",
+    fix="Uses elementwise arithmetic in float32. In half precision, folds the batch norm into the "
+    "weights of the preceding convolution.",
     symptoms=(
         "Channel dim can't be dynamic for batch norm",
         "reshape dimension with more than one -1 wildcard",

@@ -43,7 +43,11 @@ def _can_fold(norm: Node, settings: Any) -> bool:
 
 
 def _keeps_its_digits(norm: Node) -> bool:
-    """In float16, the scaled weights of a channel can underflow, and they or its shift overflow."""
+    """Whether folding is safe.
+
+    In fp16, a channel's scaled weights can underflow, and those weights or the channel's shift can
+    overflow.
+    """
     convolution, gain, _, mean, variance, _, eps = arguments(norm).values()
     limits = torch.finfo(value_of(convolution).dtype)
     with real_tensors():

@@ -1,9 +1,9 @@
-"""A number of groups of its own for each shape of weights.
+"""Pads grouped convolutions so that each weight shape has a distinct number of groups.
 
-TensorRT-RTX specializes kernels for the sizes of a call, and then finds those of grouped
-convolutions again by their number of groups, not by their weights. So one with a 7x7 window can get
-the kernel of a 5x5, and a wide group that of a narrow one. Padding with more groups tells them
-apart.
+TensorRT-RTX specializes kernels for the sizes of a call, and then looks up the kernels of grouped
+convolutions by their number of groups, not by their weights. So a convolution with a 7x7 window can
+get the kernel of a 5x5, and a wide group can get the kernel of a narrow one. Padding the channels
+with extra groups tells the convolutions apart.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def _weight(node: Node) -> torch.Tensor:
 
 
 def _has_another_kernel(node: Node) -> bool:
-    """As the depthwise convolutions of mobile networks have, in half precision."""
+    """Whether it uses another kind of kernel, as small half-precision depthwise convolutions do."""
     given, weight = arguments(node), _weight(node)
     plain = not given["transposed"] and max(given["dilation"]) == 1 and max(given["stride"]) <= 2
     small = weight.shape in [(given["groups"], 1, n, n) for n in (3, 5)]

@@ -1,9 +1,9 @@
 """Which kernels a dynamic engine with grouped convolutions may use.
 
-TensorRT-RTX finds their specialized kernels again by the number of groups alone. `groups.py` keeps
-those of one engine apart, but another engine's can have the same number, so each gets a cache of
-its own. With wide groups in float32, as in ResNeXt, specialized kernels have been wrong in some
-runs for a cause that is not known, so only the general ones are used.
+TensorRT-RTX looks up their specialized kernels by the number of groups alone. `groups.py` makes
+that number distinct within one engine, but another engine can use the same number, so each engine
+gets a cache of its own. With wide groups in float32, as in ResNeXt, specialized kernels have been
+wrong in some runs for a cause that is not known, so only the general ones are used.
 """
 
 from __future__ import annotations

@@ -16,14 +16,14 @@ aten = torch.ops.aten
 
 
 def _must_stay_apart(pad: Node, settings: Any) -> bool:
-    """The joint operator takes fixed amounts, and is never left to PyTorch."""
+    """The fused operator takes only static padding, and never falls back to PyTorch."""
     convolutions = [user for user in pad.users if user.target is aten.convolution.default]
     left = (runs_in_pytorch(convolution, settings) for convolution in convolutions)
     return bool(convolutions) and (len(pad.all_input_nodes) > 1 or any(left))
 
 
 def fuse_padding(inner: Callable[..., Any], gm: GraphModule, settings: Any) -> Any:
-    """The pass passes over padding that has a second reader."""
+    """The upstream pass skips padding that has a second user."""
     pads = gm.graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default)
     apart = [pad for pad in pads if _must_stay_apart(pad, settings)]
     if not apart:

@@ -17,14 +17,15 @@ aten = torch.ops.aten
 
 
 def _needs_float32(x: Any, weight: Any, _: Any, stride: Any, *rest: Any) -> bool:
-    """TensorRT-RTX has no transposed layer for bfloat16, and adds up an image's patches in float16.
+    """Whether it is a bf16 transposed convolution or an fp16 patch embedding.
 
-    Those have hundreds of terms, and are a small part of a model's work.
+    TensorRT-RTX has no layer for the former, and accumulates the latter in fp16. A patch embedding
+    sums hundreds of terms, and is a small part of a model's work.
     """
     if rest[2]:
         return bool(x.dtype == trt.bfloat16)
     _, channels, *window = weight.shape
-    is_cheap = rest[4] == 1 or window == list(stride)  # not so a sliding depthwise one
+    is_cheap = rest[4] == 1 or window == list(stride)  # a sliding depthwise one is not
     is_patch = channels <= 4 and is_cheap and math.prod(window) >= 64
     return is_patch and isinstance(weight, torch.Tensor) and x.dtype == trt.float16
 

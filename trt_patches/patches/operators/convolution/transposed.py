@@ -41,7 +41,8 @@ def decomposed(
         return y if bias is None else y + bias.view(-1, *[1] * rank)
     if not upstream.is_rtx() or any(extra) or is_dynamic([*weight.shape, *stride, *padding]):
         return NotImplemented
-    # TensorRT-RTX's kernels die on some that spread nothing out, and those are plain convolutions.
+    # TensorRT-RTX's kernels crash on some transposed convolutions that do not upsample. Those equal
+    # regular convolutions.
     lengths = zip(x.shape[2:], stride, strict=True)
     steps = [1 if not is_dynamic(length) and length == 1 else step for length, step in lengths]
     reaches = zip(weight.shape[2:], dilation, padding, strict=True)
