@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import torch
 from support import saving
 from support.harness import DEVICE, GPU, ROOT, TARGET, seen, upstream
 
@@ -24,5 +25,10 @@ def test_the_examples(tmp_path, monkeypatch):
         exec(block.replace('"cuda"', repr(DEVICE)), scope)
         assert len(seen.settings) > built or "compile(" not in block, block
     assert "grouped_attention" in scope["step"].meta["trt_patches"]["changed_by"]
+    if upstream.hook("features").torch_tensorrt_runtime:
+        step, loaded = scope["step"], saving.reloaded(scope["step"])
+        for position in torch.arange(6, 8, device=DEVICE):
+            given = {"input_ids": scope["prompt"][:, :1], "cache_position": position[None]}
+            torch.testing.assert_close(loaded(**given), step(**given))
     with pytest.raises(ValueError, match=r"'input_ids' has shape \[3, 200\]: axis 1 must"):
         scope["embed"](scope["ids"].new_ones(3, 200))

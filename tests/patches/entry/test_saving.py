@@ -259,3 +259,12 @@ def test_a_copy_saves_too_and_saving_leaves_the_module_as_it_was(doubling):
     reloaded(doubling)
     assert doubling.code == code
     assert_close(doubling(x), x * 2)
+
+
+def test_a_cache_in_the_outputs_is_a_dict():
+    class Cache:
+        def __init__(self, keys):
+            self.keys, self.length = keys, keys.shape[0]
+
+    loaded = reloaded(compiled_from(lambda x: Cache(x * 2), inputs=[ranged((1,), (4,), (8,))]))
+    assert_close(loaded(x := on_gpu(3)), {"keys": x * 2, "length": 3})

@@ -22,10 +22,11 @@ from trt_patches.upstream.pytorch import tree_leaves
 
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
-    "wide as its keys. Two with one query can crash the builder, and through 2.14 a constant "
-    "key in half precision gives wrong values.",
-    fix="Gives it four axes, pads narrow values, pads heads in half precision to a multiple of 8, "
-    "spells those two out as products, and leaves the rest to PyTorch.",
+    "wide as its keys. Two attentions that share a query can crash the builder, and through 2.14 a "
+    "constant key in half precision gives wrong values.",
+    fix="Gives it four axes, pads narrow values, and pads heads in half precision to a multiple of "
+    "8. A shared query or a constant key gets matrix products in place of the attention layer, and "
+    "the rest runs in PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
 

@@ -174,7 +174,7 @@ TABLE = (
     Row(
         "enabled_precisions",
         "fp16 or bf16: `enable_autocast=True` with that `autocast_low_precision_type` (fp16 if "
-        "both). int8, fp8, fp4: passed on where 2.11 and 2.12 still serve them, else a warning",
+        "both). int8, fp8, fp4: passed on where 2.11 and 2.12 act on them, else a warning",
         _precisions,
     ),
     Row("precision", "as `enabled_precisions` with one element", _precisions),
@@ -186,8 +186,8 @@ TABLE = (
     Row("input_signature", "`arg_inputs`, with the same nesting", _signature),
     Row(
         "torch_executed_ops",
-        '`"aten::index_put_"`, `"aten.add"` or a packet: every overload, under its out-of-place '
-        "and lowered name",
+        '`"aten::index_put_"`, `"aten.add"` or `torch.ops.aten.add`: every overload, under its '
+        "out-of-place and lowered name",
         _executed_ops,
     ),
 )

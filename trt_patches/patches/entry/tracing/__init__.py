@@ -38,9 +38,9 @@ PATCH = Patch(
     "that steers the model, and on ranges over which an operator would pick several kernels or "
     "layouts. It takes the same axis of all unnamed inputs for one size, and its result takes "
     "positional arguments in the order of `kwarg_inputs`.",
-    fix="Matches ranges to tensors rather than names, fixes such a value, drops the guards that "
-    "only pick a kernel or a layout, ties sizes only where the model does, and keeps the order "
-    "of `forward`.",
+    fix="Matches ranges to tensors rather than names, compiles such a value as a constant, decides "
+    "each guard over the range, keeps `len(x)` dynamic, requires two sizes to be equal only if the "
+    "model relates them, and keeps the order of `forward`.",
     symptoms=(
         "Detected mismatch between the structure of `inputs` and `dynamic_shapes`",
         "Could not guard on data-dependent expression Eq(u0, 1)",
