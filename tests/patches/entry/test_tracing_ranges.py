@@ -254,6 +254,19 @@ def test_a_second_path_is_found_among_sizes_that_are_mostly_refused():
         torch.testing.assert_close(compiled(x), model(x))
 
 
+def test_the_least_sizes_are_tried_before_the_rest_counts_as_refused():
+    def model(x):
+        assert x.shape[0] == 1 or x.shape[0] > 6
+        return x * 2
+
+    compiled = torch_tensorrt.compile(
+        as_module(model), inputs=[ranged((1,), (8,), (9,))], **OPTIONS
+    )
+    assert compiled(torch.ones(1, device=DEVICE)) == 2
+    with pytest.raises(AssertionError):
+        compiled(torch.ones(3, device=DEVICE))
+
+
 def test_the_order_of_a_dict_does_not_choose_the_part():
     class Longer(nn.Module):
         def forward(self, pair):

@@ -25,7 +25,7 @@ class _Chooser(PreHook):
     """Gives the number of the part, or None. As a forward pre-hook it only refuses."""
 
     def __init__(self, plan: Plan, modules: Sequence[Any]) -> None:
-        self._box, self._has_rest = plan.box, plan.has_rest
+        self._box, self.is_alone = plan.box, len(modules) == 1 and not plan.has_rest
         self._parameters = list(inspect.signature(modules[0].forward).parameters)
         self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
         self._layouts = argument_layouts(modules[0])
@@ -55,7 +55,7 @@ class _Chooser(PreHook):
                     f"{self._name(at)} is {sizes[at]}, but must be from {low} to {high}"
                 )
         found = next((n for n, region in enumerate(self._regions) if region.holds(sizes)), None)
-        if found is None and not self._has_rest:
+        if found is None and self.is_alone:
             these = ", ".join(f"{self._name(at)} is {size}" for at, size in sizes.items())
             raise ValueError(
                 f"{these}, and the model itself raised at such sizes when it was compiled. It "
@@ -144,7 +144,7 @@ def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
     """One module for all the ranges. Its record says which sizes run where."""
     chooser = _Chooser(plan, modules)
     parts = [{"sizes": sizes, "runs_in": "engines"} for sizes in chooser.descriptions]
-    if len(modules) == 1 and not plan.has_rest:
+    if chooser.is_alone:
         modules[0].register_forward_pre_hook(chooser, with_kwargs=True)
         modules[0].meta.setdefault(RECORD, {})["parts"] = parts
         return modules[0]

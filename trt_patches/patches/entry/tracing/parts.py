@@ -227,15 +227,19 @@ class _Planner:
         return None, set(errors) <= set(REFUSALS)
 
     def _likely_sizes(self, first: Region) -> Iterator[dict[Axis, int]]:
-        """Three of those that are left, and one that meets the equalities of the first part.
+        """Three of those that are left, one that meets the first part's equalities, and the ends.
 
-        A model may demand those of every size, such as being a multiple of 8.
+        A model may demand those equalities of every size, such as being a multiple of 8.
         """
         yield from (self._grid.point(self._left, place) for place in (0.5, 0, 1))
         demands = [guard for guard in first.guards if isinstance(guard, sympy.Eq)]
         meets = self._left & Region(first.axes, demands).holds(self._grid.sizes)
         if demands and np.any(meets):
             yield self._grid.point(meets)
+        for end in (0, 1):  # The user has declared the least sizes together, and the greatest.
+            ends = (self._grid.sizes[at] == span[end] for at, span in self._grid.box.items())
+            if np.any(corner := functools.reduce(np.logical_and, ends, self._left)):
+                yield self._grid.point(corner)
 
     def _is_one_of_many(self, part: Part) -> bool:
         """As where the model loops over a length. A few more fixed sizes would help nobody."""
