@@ -68,6 +68,11 @@ def test_a_model_fails_with_just_its_patch_off(name):
     """Where a patch is not applied, `test_patched` shows that its models do without it."""
     if not is_applied(name):
         pytest.skip("not needed here")
+    if fatal := [case.name for case in cases_of(name) if case.is_fatal]:
+        command = "-m", "trt_patches", "check", "-k", fatal[0], "--json"
+        done = python(*command, ok=False, TRT_PATCHES_DISABLE=name)
+        assert json.loads(done.stdout)["cases"][0]["patched"]["detail"] == "the process died"
+        return
     trt_patches.apply(skip=name)
     assert failures(name)
 

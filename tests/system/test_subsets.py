@@ -42,7 +42,9 @@ WRITES = [
     Case("a buffer", Cache(), STEPS),
     Case("under torch.compile", copy_key, WITH_CACHE, frontend="torch.compile"),
 ]
-CASES = WRITES + [c for _, c in all_cases() if not c.inspect and (GPU or not c.needs_gpu)]
+CASES = WRITES + [
+    c for _, c in all_cases() if not (c.inspect or c.is_fatal) and (GPU or not c.needs_gpu)
+]
 
 
 def is_right(case):

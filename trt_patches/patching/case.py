@@ -23,6 +23,7 @@ class Case:
     frontend: Literal["export", "top", "torch.compile", "torchscript"] = "export"
     may_fall_back: bool = False
     needs_gpu: bool = False  # the fault is in a kernel or in the runtime, not in the network
+    is_fatal: bool = False  # without the patch, the process dies
     # For a fault that is not in the values: says what is wrong, in place of comparing them.
     inspect: Callable[[Case, Compile], str | None] | None = None
 

@@ -26,11 +26,13 @@ SIZES = ({0: loose(), 1: loose(1, 4)},)
 
 
 @pytest.mark.parametrize("layout", ["ibnd", "inbd", "indb", "bnid"])
+@pytest.mark.skipif(not upstream.does("transposed storage of products"), reason="it is newer")
 @pytest.mark.sample(2)
 def test_projections_of_one_tensor(layout):
     assert not misreads_a_transpose(check(Projections(layout), SAMPLES, SIZES, ours="permute"))
 
 
+@pytest.mark.skipif(not upstream.does("transposed storage of products"), reason="it is newer")
 @pytest.mark.skipif(GPU, reason="there `check` shows the wrong values")
 def test_tensorrt_misreads_them_otherwise():
     trt_patches.apply(skip="einsum_layout")
@@ -54,3 +56,11 @@ def test_upstreams_heads_of_one_batch_stay_apart(monkeypatch):
     stocks = [x for x in seen.of_kind("SHUFFLE") if "permute_default" in x.name]
     assert len(stocks) == 3
     assert not any("trt_patches" in layer.name for layer in stocks)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_scaled_scores_of_static_sizes_do_not_crash_the_builder(dtype):
+    def model(q, k):
+        return torch.einsum("bid,bjd->bij", q, k) * 0.25
+
+    check(model, [[rand(2, 32, 64, dtype=dtype) for _ in "qk"]], ours="permute")

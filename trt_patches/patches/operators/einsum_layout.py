@@ -21,7 +21,8 @@ from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
     fault="Where several `einsum` calls project one tensor of dynamic size, as in XLNet, TensorRT "
-    "stores their results transposed and reads them as if it had not.",
+    "stores their results transposed and reads them as if it had not. With static sizes, "
+    "arithmetic on the result of a batched `einsum` can crash TensorRT-RTX's builder.",
     fix="Permutes without the axes of size 1 that `einsum` leaves for its sums.",
 )
 
@@ -45,7 +46,10 @@ def _views_a_product(node: Node) -> bool:
 def _has_a_filler(node: Node) -> bool:
     if _KEPT in node.meta or not _views_a_product(node) or (x := value_of(node)) is None:
         return False
-    return is_dynamic(tuple(x.shape)) and any(known_equal(size, 1) for size in x.shape)
+    if not is_dynamic(tuple(x.shape)):  # `einsum` moves the axes of its sums to the end
+        return upstream.is_rtx() and x.shape[-1:] == (1,)
+    has_one = any(known_equal(size, 1) for size in x.shape)
+    return has_one and upstream.does("transposed storage of products")
 
 
 def _split_heads(inner: Callable[..., Node], *args: Any) -> Node:
@@ -59,11 +63,8 @@ def _split_heads(inner: Callable[..., Node], *args: Any) -> Node:
 
 
 def not_needed() -> str | None:
-    return (
-        None
-        if upstream.does("transposed storage of products")
-        else "this TensorRT reads them right"
-    )
+    is_needed = upstream.is_rtx() or upstream.does("transposed storage of products")
+    return None if is_needed else "this TensorRT reads them right"
 
 
 def install(edits: Edits) -> None:
@@ -85,4 +86,12 @@ class _Attention(nn.Module):
 def cases() -> list[Case]:
     samples = [(torch.randn(n, 3, 64).half(),) for n in (24, 7)]
     length = ({0: Dim.DYNAMIC(max=64)},)
-    return [Case("attention by einsum", _Attention().half(), samples, length, needs_gpu=True)]
+    return [
+        Case("attention by einsum", _Attention().half(), samples, length, needs_gpu=True),
+        Case(
+            "scaled scores by einsum",
+            lambda x: torch.einsum("bid,bjd->bij", x, x) / 8,
+            [(torch.randn(2, 32, 64).half(),)],
+            is_fatal=True,
+        ),
+    ]
