@@ -227,6 +227,21 @@ def test_a_write_that_only_pytorch_makes_retires_the_engines():
     assert "has written to 'state'" in str(said[-1].message)
 
 
+@pytest.mark.usefixtures("gpu_attention")
+def test_steps_that_do_nothing_at_a_size_of_one_make_no_other_path():
+    def model(x):
+        places = torch.arange(x.shape[1], device=x.device)[None]
+        places = places if x.shape[0] == 1 else places.expand(x.shape[0], -1)
+        heads = (x + places)[:, None, :, None].repeat(1, 1, 1, 8).sin()
+        return F.scaled_dot_product_attention(heads, heads, heads, is_causal=bool(x.shape[1] > 1))
+
+    specs = [ranged((1, 1), (2, 3), (3, 5))]
+    compiled = torch_tensorrt.compile(as_module(model), inputs=specs, **OPTIONS)
+    assert isinstance(compiled, GraphModule)
+    for x in (rand(*size).to(DEVICE) for size in ((1, 1), (1, 5), (3, 1))):
+        torch.testing.assert_close(compiled(x), model(x), rtol=0, atol=2e-3)
+
+
 def test_two_questions_that_matter_only_together():
     model = as_module(lambda x: x * (2 if x.shape[0] == 1 and x.shape[1] == 1 else 3))
     compiled = torch_tensorrt.compile(model, inputs=[ranged((1, 1), (2, 2), (3, 3))], **OPTIONS)

@@ -567,7 +567,7 @@ add(
 # Vision: timm
 
 
-def timm_model(name, dtype, variant, data=images(), **config):
+def timm_model(name, dtype, variant, data=images(), pytorch="", **config):
     def build():
         import timm
 
@@ -577,7 +577,7 @@ def timm_model(name, dtype, variant, data=images(), **config):
         features = model.forward_features(x)
         return features, model.forward_head(features)
 
-    add(name, dtype, build, call, data)
+    add(name, dtype, build, call, data, pytorch=pytorch)
 
 
 ANY_SIZE = images((72, 65, 96), (80, 70, 128))

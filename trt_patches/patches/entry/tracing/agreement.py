@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -15,32 +15,8 @@ from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves
 
 from .exporter import Axis, Exporter
-from .guards import Trace
 
 REFUSALS = RuntimeError, ValueError, AssertionError, IndexError  # of sizes that a model rejects
-
-
-def takes_the_same_path(trace: Trace, choices: Collection[Any]) -> bool:
-    """Whether the model records the same graph, and asks nothing more, with the other answers.
-
-    Equal results would prove nothing, since two paths can agree on any one sample.
-    """
-    try:
-        other = trace.with_reversed(choices)
-    except Exception:  # The other path cannot be traced at these sizes, so it is another.
-        return False
-    ours, theirs = trace.program, other.program
-    tensors = zip(ours.constants.values(), theirs.constants.values(), strict=False)
-    return (
-        {*other.choices, *other.guards} <= {*trace.choices, *trace.guards}
-        and _steps(ours) == _steps(theirs)
-        and all(a is b or _is_close(a, b, exactly=True) for a, b in tensors)
-    )
-
-
-def _steps(program: ExportedProgram) -> Any:
-    graphs = [gm.code for gm in program.graph_module.modules() if isinstance(gm, GraphModule)]
-    return graphs, program.call_spec.out_spec
 
 
 def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, int]) -> bool:
@@ -91,12 +67,12 @@ def _check_records(module: GraphModule, inputs: Sequence[Any]) -> None:
     module.recompile()
 
 
-def _is_close(got: Any, want: Any, exactly: bool = False) -> bool:
+def _is_close(got: Any, want: Any) -> bool:
     if not (isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)):
         return type(got) is type(want) and bool(got == want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):
         return False
-    if exactly or not want.is_floating_point() or not want.numel():
+    if not want.is_floating_point() or not want.numel():
         return torch.equal(got, want)
     limit = max(2 * torch.finfo(want.dtype).eps, 1e-5) * float(want.nan_to_num(0, 0, 0).abs().max())
     return torch.allclose(got, want, rtol=0, atol=limit, equal_nan=True)

@@ -17,9 +17,10 @@ from trt_patches.fx.nodes import bounds, is_dynamic, ranges_of, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
 from . import guards
-from .agreement import REFUSALS, agrees, takes_the_same_path
+from .agreement import REFUSALS, agrees
 from .exporter import Axis, Exporter, Ranges
 from .objects import Objects
+from .paths import takes_the_same_path
 from .regions import Box, Grid, Region
 from .ties import Ties
 
@@ -178,9 +179,12 @@ class _Planner:
             if not np.any(untried):
                 break
             false = _false_at(trace.choices, axes, self._grid.point(untried))
-            if trial < _MOST_DOUBTS and takes_the_same_path(trace, false):
-                alike = (~holds if choice in false else holds for choice, holds in truths.items())
-                untried = untried & ~functools.reduce(np.logical_and, alike)
+            same = (~holds if choice in false else holds for choice, holds in truths.items())
+            alike = functools.reduce(np.logical_and, same, untried)
+            spans = self._grid.box_of(alike).items()
+            known = {axes[at]: sympy.Integer(low) for at, (low, high) in spans if low == high}
+            if trial < _MOST_DOUBTS and takes_the_same_path(trace, false, known):
+                untried = untried & ~alike
             else:
                 found += false or trace.choices
                 untried = untried & Region(axes, found).holds(sizes)
@@ -196,7 +200,7 @@ class _Planner:
         for symbol in from_zero:
             sizes = {at: examples[at[0]].shape[at[1]] * (n != symbol) for at, n in axes.items()}
             false = _false_at(trace.choices, axes, sizes)
-            if false and not takes_the_same_path(trace, false):
+            if false and not takes_the_same_path(trace, false, {symbol: sympy.Integer(0)}):
                 ranges[symbol] = value_range(1, ranges[symbol].upper)
         return any(ranges[symbol].lower for symbol in from_zero)
 
