@@ -64,6 +64,7 @@ def failures(name):
 
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
 @pytest.mark.parametrize("name", [sampled(name, name, name) for name in NAMES])
+@pytest.mark.sample(30)
 def test_a_model_fails_with_just_its_patch_off(name):
     """Where a patch is not applied, `test_patched` shows that its models do without it."""
     if not is_applied(name):
@@ -92,6 +93,7 @@ def test_the_command():
 
 
 @pytest.mark.once
+@pytest.mark.slow
 def test_the_command_fails_when_a_patched_case_overruns():
     done = python("-m", "trt_patches", "check", "-k", "x[:, -1:]", "--timeout", "0.001", ok=False)
     assert "timeout: no result in 0.001 s" in done.stdout

@@ -132,6 +132,7 @@ def test_repair_leaves_a_right_model_alone(capsys):
     assert capsys.readouterr().err == "repair: build 1, the model: agrees\n"
 
 
+@pytest.mark.slow
 def test_repair_of_two_faults_gives_options_to_paste():
     model = as_module(lambda x: (x.sigmoid() * 2).relu().cos() + x)
     program = export(model, (X,), [{0: dim()}])

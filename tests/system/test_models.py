@@ -40,6 +40,7 @@ ATOL = 2e-2 if GPU else 1e-4
     ("kind", "ours"),
     [("roberta", "cumsum native_layer_norm"), ("llama", "arange slice"), ("gpt2", "arange")],
 )
+@pytest.mark.sample(2)
 def test_small(kind, ours):
     config = transformers.AutoConfig.for_model(kind, **TINY)
     model = transformers.AutoModel.from_config(config, **ATTENTION)

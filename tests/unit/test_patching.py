@@ -163,7 +163,7 @@ def test_a_users_converter_wins_and_survives():
 def _moved_hook(monkeypatch):
     """write_back needs this one after it has made several other changes."""
     trt_patches.revert()
-    monkeypatch.setitem(names._PLACES, "mutable_dialect", "runtime:gone")
+    monkeypatch.setitem(names._PLACES, "export_without_tracing", "runtime:gone")
     monkeypatch.setattr(installed, "_reported", set())
     yield
     monkeypatch.undo()

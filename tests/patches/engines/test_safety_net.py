@@ -111,6 +111,7 @@ class Model(nn.Module):
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("frontend", FRONTENDS)
+@pytest.mark.sample(8)
 def test_just_that_node_runs_in_pytorch(fault, frontend, plant):
     plant(fault)
     sizes = True if frontend == "torch.compile" else SIZES

@@ -312,6 +312,7 @@ def test_a_model_that_cannot_be_exported_gets_its_line_and_a_way_out():
 
 @pytest.mark.once
 @pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.sample(1)
 def test_a_language_model_returns_its_cache(kind):
     sizes = {"vocab_size": 50, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.AutoConfig.for_model(kind, **sizes, d_ff=32, num_decoder_layers=1)

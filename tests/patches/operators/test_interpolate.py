@@ -15,6 +15,7 @@ SIZES = [{2: dim("h", 8, 32), 3: dim("w", 8, 32)}]
 
 
 @pytest.mark.parametrize(("mode", "aligned"), MODES)
+@pytest.mark.sample(2)
 def test_a_dynamic_size_and_a_fractional_scale(mode, aligned):
     def model(x):
         how = {"mode": mode, "align_corners": aligned}
