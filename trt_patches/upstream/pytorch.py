@@ -149,9 +149,9 @@ def input_layout(module: torch.nn.Module) -> Any:
     return module._in_spec
 
 
-def argument_layouts(module: torch.nn.Module) -> list[Any]:
-    """The same for each parameter of its `forward`."""
-    positional, keywords = input_layout(module).children()
+def argument_layouts(layout: Any) -> list[Any]:
+    """Splits the layout of a whole call into one for each parameter of `forward`."""
+    positional, keywords = layout.children()
     return [*positional.children(), *keywords.children()]
 
 

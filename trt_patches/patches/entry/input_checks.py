@@ -23,7 +23,7 @@ from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream.calls import has_several_profiles
-from trt_patches.upstream.pytorch import expression_of, leaves_as_in, value_range
+from trt_patches.upstream.pytorch import argument_layouts, expression_of, leaves_as_in, value_range
 
 PATCH = Patch(
     fault="A size outside its range, or a wrong type or device, gets an error about some inner "
@@ -148,8 +148,7 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
     program, profiles = call["exported_program"], _Profiles()
     with compilation.holding(profiles):
         compiled = proceed(call)
-    positional, keywords = program.call_spec.in_spec.children()
-    layouts = [*positional.children(), *keywords.children()]
+    layouts = argument_layouts(program.call_spec.in_spec)
     names = list(inspect.signature(compiled.forward).parameters)
     if isinstance(compiled, GraphModule) and len(names) == len(layouts):
         spans = _spans(program, {} if has_several_profiles(call) else profiles)

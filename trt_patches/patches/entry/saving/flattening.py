@@ -17,13 +17,14 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from trt_patches import upstream
-from trt_patches.fx.emit import recording, spell_views_in_aten
+from trt_patches.fx.emit import emit, recording, spell_views_in_aten
+from trt_patches.fx.marks import VIEW_IN_ATEN
 from trt_patches.fx.nodes import tensors_of, value_of
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import codegen_of, is_fake, tree_leaves
 
 aten = torch.ops.aten
-_KEPT = "val", "stack_trace", "unbacked_bindings"
+_KEPT = "val", "stack_trace", "unbacked_bindings", VIEW_IN_ATEN
 _NUMBERS: dict[Any, torch.dtype] = {
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
     **dict.fromkeys((int, torch.SymInt), torch.int64),
@@ -91,16 +92,10 @@ class Flattened:
             return self._inline(part, args) if is_graph else self._run_engine(old, part, args)  # type: ignore[arg-type]
         if old.target is operator.getitem and not isinstance(args[0], Node):
             return args[0][args[1]]  # one result of a part that was inlined
+        if "val" not in old.meta:
+            return emit(self._like, old.target, *args, **kwargs)
         node = self.graph.create_node(old.op, old.target, args, kwargs, old.name)
-        node.meta = {k: v for k, v in old.meta.items() if k in _KEPT or k.startswith("trt_patches")}
-        return node if "val" in node.meta else self._recorded(node)
-
-    def _call(self, op: Any, *args: Any, **kwargs: Any) -> Node:
-        return self._recorded(self.graph.call_function(op, args, kwargs))
-
-    def _recorded(self, node: Node) -> Node:
-        with recording(self._like):
-            node.meta["val"] = node.target(*value_of(node.args), **value_of(node.kwargs))  # type: ignore[operator]
+        node.meta = {key: old.meta[key] for key in _KEPT if key in old.meta}
         return node
 
     def _hold(self, name: str, held: Any) -> Node:
@@ -138,9 +133,9 @@ class Flattened:
                 else v
                 for v in values
             ]
-        results = [self._call(operator.getitem, call, n) for n in range(len(values))]
+        results = [emit(self._like, operator.getitem, call, n) for n in range(len(values))]
         if getattr(module, "aliased_io", None):  # loading would drop a call that only writes
-            self._call(aten._assert_tensor_metadata.default, results[0])
+            emit(self._like, aten._assert_tensor_metadata.default, results[0])
         for n, value in enumerate(values):
             if type(value) in _NUMBERS and upstream.does("sizes as engine outputs"):
                 results[n] = self.graph.call_function(aten.item.default, (results[n],))
@@ -151,7 +146,7 @@ class Flattened:
         """The C++ runtime reads a tensor right only if it is contiguous and on the engine's GPU."""
         if type(value := value_of(x)) in _NUMBERS:
             dtype = _NUMBERS[type(value)]
-            return self._call(aten.full.default, [1] * rank, x, dtype=dtype, device=device)
+            return emit(self._like, aten.full.default, [1] * rank, x, dtype=dtype, device=device)
         if value.device != device:
-            x = self._call(aten.to.device, x, device, value.dtype)
-        return self._call(aten.contiguous.default, x)
+            x = emit(self._like, aten.to.device, x, device, value.dtype)
+        return emit(self._like, aten.contiguous.default, x)

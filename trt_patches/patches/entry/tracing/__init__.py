@@ -126,18 +126,23 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
 
 def _with_other_parts(first: Any, job: _Job, parts: list[Part], compile: Inner) -> list[Any]:
     """A module for each part. Compiling one can add another to `parts`."""
+
+    def compile_part(number: int) -> Any:
+        job.number, job.is_lowered = number, False
+        return compile()
+
     modules = [first]
     while len(modules) < len(parts):
-        job.number, job.is_lowered = len(modules), False
-        modules.append(compile())
-    state = written_buffers(modules, job.model).keys() if len(modules) > 1 else set[str]()
-    for job.number, part in enumerate(parts):
-        if frozen := state and state - written_buffers([modules[job.number]], job.model).keys():
-            if part.keep_as_state(frozen):
-                job.is_lowered = False
-                modules[job.number] = compile()
+        modules.append(compile_part(len(modules)))
+    if len(modules) > 1:
+        written = [set(written_buffers([module], job.model)) for module in modules]
+        state = set().union(*written)
+        for number, part in enumerate(parts):
+            if (frozen := state - written[number]) and part.keep_as_state(frozen):
+                modules[number] = compile_part(number)
+    for module, part in zip(modules, parts, strict=True):
         if part.objects:
-            modules[job.number].register_forward_hook(part.objects)
+            module.register_forward_hook(part.objects)
     return modules
 
 

@@ -13,7 +13,13 @@ import torch
 from trt_patches.errors import warn
 from trt_patches.fx.marks import RECORD, SPANS
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream.pytorch import argument_layouts, buffer_table, leaves_as_in, write_count
+from trt_patches.upstream.pytorch import (
+    argument_layouts,
+    buffer_table,
+    input_layout,
+    leaves_as_in,
+    write_count,
+)
 
 from .parts import Plan
 from .regions import Box, Region
@@ -28,7 +34,7 @@ class _Chooser(PreHook):
         self._box, self.is_alone = plan.box, len(modules) == 1 and not plan.has_rest
         self._parameters = list(inspect.signature(modules[0].forward).parameters)
         self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
-        self._layouts = argument_layouts(modules[0])
+        self._layouts = argument_layouts(input_layout(modules[0]))
         self._regions = [part.region for part in plan.parts]
         self._part_for = functools.lru_cache(_REMEMBERED)(self._part_anew)
         self.descriptions = [self._described(part.box, part.region) for part in plan.parts]

@@ -144,7 +144,7 @@ class Mutations:
         compiled.recompile()
         compiled.meta[WRITES] = sorted(self._written - self._buffers.keys())
         own = [name for name, _ in self._buffers.values()]
-        check = SharedMemoryCheck(names[: len(names) - len(own)], own, self._written)
+        check = SharedMemoryCheck(names[: len(names) - len(own)], own, self._written, self._codegen)
         compiled.register_forward_pre_hook(check, with_kwargs=True)
 
     def _as_input(self, gm: GraphModule, target: Node) -> Node:

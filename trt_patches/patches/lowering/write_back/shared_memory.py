@@ -12,7 +12,7 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream.pytorch import argument_layouts, codegen_of, leaves_as_in, tree_leaves
+from trt_patches.upstream.pytorch import argument_layouts, leaves_as_in, tree_leaves
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -39,9 +39,11 @@ class SharedMemoryCheck(PreHook):
     """A forward pre-hook. `written` has positions among the inputs, which the buffers follow."""
 
     def __init__(
-        self, inputs: Sequence[str], buffers: Sequence[str], written: Collection[int]
+        self, inputs: Sequence[str], buffers: Sequence[str], written: Collection[int], codegen: Any
     ) -> None:
         self._names, self._buffers, self._written = [*inputs, *buffers], buffers, written
+        nesting = getattr(codegen, "pytree_info", None)  # torch.compile's graphs have none
+        self._layouts = argument_layouts(nesting.in_spec) if nesting else None
         self._cleared: Any = None  # the addresses at the last call that had no overlap
 
     def __call__(self, module: GraphModule, args: Any, kwargs: Any) -> None:
@@ -57,8 +59,7 @@ class SharedMemoryCheck(PreHook):
     def _flattened(self, module: GraphModule, args: Any, kwargs: Any) -> list[Any]:
         if kwargs:
             args = tuple(inspect.signature(module.forward).bind(*args, **kwargs).arguments.values())
-        is_nested = hasattr(codegen_of(module.graph), "pytree_info")
-        return leaves_as_in(argument_layouts(module), args) if is_nested else tree_leaves(args)
+        return tree_leaves(args) if self._layouts is None else leaves_as_in(self._layouts, args)
 
     def _compare(self, tensors: dict[int, torch.Tensor]) -> None:
         places = [(t.data_ptr(), t.shape, t.stride()) for t in tensors.values()]
