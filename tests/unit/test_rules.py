@@ -188,6 +188,23 @@ def pooling(draw):
     return model, [x, rand(1, 2, 1, 1)], None
 
 
+def patch_embedding(draw):
+    window = draw.choice([(4, 4), (16,), (2, 3, 4)])
+    channels, outputs = draw.size(3, [1]), draw.size(5, [1])
+    sizes = [side * draw.size(2, [1]) + draw.randrange(side) for side in window]
+    bias = [rand(outputs)] * draw.randrange(2)
+
+    def model(x, weight, bias=None):
+        return getattr(F, f"conv{len(window)}d")(x, weight, bias, window)
+
+    inputs = [
+        rand(batch := draw.size(2), channels, *sizes),
+        rand(outputs, channels, *window),
+        *bias,
+    ]
+    return model, inputs, [*draw.batch(batch), *[None] * len(inputs[1:])]
+
+
 def traced(model, inputs, dynamic):
     """The graph as it reaches the lowering stages."""
     if not isinstance(model, nn.Module):

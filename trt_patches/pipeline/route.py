@@ -11,8 +11,8 @@ from .stage import Stage
 ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
-    "threads compile_record torchscript options tracing input_checks attention_mask float32_sums "
-    "size_ranges write_back self_check safety_net saving",
+    "threads weight_memory compile_record torchscript options tracing input_checks "
+    "attention_mask float32_sums size_ranges write_back self_check safety_net saving",
 )
 
 # Decompose operators. Only these patches change the same operator, which is attention.
@@ -26,7 +26,9 @@ PRECISION = Stage("post_lowering", "mixed_precision")
 TAKE_WRITES_OUT = Stage("post_lowering", "write_back")
 # From here on it holds only types that an engine can compute with.
 REPRESENT = Stage("post_lowering", "complex_pairs uint8")
-SPEED_UP = Stage("post_lowering", "cache_reads experts grid_tables batch_norm embedding_bag")
+SPEED_UP = Stage(
+    "post_lowering", "cache_reads experts grid_tables batch_norm patch_embedding embedding_bag"
+)
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
 GUARD = Stage("post_lowering", "gated_bias convolution")
 GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")
@@ -42,8 +44,8 @@ PLACE = Stage("converter_lookup")
 # the record.
 ASSEMBLE = Stage(
     "compile_module convert_module size_range",
-    "compile_record tracing input_checks empty_inputs write_back devices partition_edges "
-    "self_check launches safety_net convolution profiles",
+    "cuda_graphs compile_record tracing input_checks empty_inputs write_back devices "
+    "partition_edges self_check launches safety_net convolution profiles",
 )
 # Define and build one network.
 BUILD = Stage("build_engine", "safety_net build_errors")

@@ -1,16 +1,24 @@
-"""CUDA graphs: Torch-TensorRT's process-wide mode, and what can be captured."""
+"""Torch-TensorRT's process-wide CUDA graph mode, and which engines can be captured."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from .compiled import allocates_outputs
+from .contexts import takes_other_contexts
 from .names import hook
-from .versions import is_rtx
+
+# The attributes of an engine module that are replaced whenever its execution context is.
+ENGINE_STATE = (
+    "engine",
+    "context",
+    "_runtime_settings",
+    "profiling_enabled",
+    "dynamically_allocate_resources",
+)
 
 
 def capture_whole_modules() -> None:
@@ -25,49 +33,33 @@ def capture_each_engine() -> None:
     hook("cuda_graph_state").set_cudagraphs_mode(True)
 
 
-def mode_query() -> Callable[[], bool]:
-    """Says whether whole modules are to be captured."""
-    query: Callable[[], bool] = hook("cuda_graph_state").get_whole_cudagraphs_mode
-    return query
+def mode_queries() -> tuple[Callable[[], bool], Callable[[], bool]]:
+    """One says whether the user asks for graphs of whole modules, and one of single engines."""
+    state = hook("cuda_graph_state")
+    return state.get_whole_cudagraphs_mode, state.get_cudagraphs_mode
 
 
-def may_capture(engine_module: Any, dynamic: bool) -> bool:
-    """Whether an engine can be captured.
+def is_refittable(engine_module: Any) -> bool:
+    return not engine_module.settings.immutable_weights
 
-    It cannot if its memory or kernels can change after the capture, or if it makes its own CUDA
-    graph.
-    """
-    settings = getattr(engine_module, "settings", None)
+
+def why_not_capturable(engine_module: Any) -> str | None:
+    settings, engine = engine_module.settings, getattr(engine_module, "engine", None)
     runtime = getattr(engine_module, "runtime_settings", settings)
-    moving = ("enable_weight_streaming", "dynamically_allocate_resources")
-    kernels = getattr(runtime, "dynamic_shapes_kernel_specialization_strategy", "lazy")
-    return not (
-        allocates_outputs(engine_module)
-        or any(getattr(settings, name, False) for name in moving)
-        or (is_rtx() and dynamic and kernels == "lazy")
-        or getattr(runtime, "cuda_graph_strategy", "disabled") != "disabled"
-    )
+    owners = engine_module, engine, settings
 
+    def has(*names: str) -> bool:
+        return any(getattr(owner, name, False) for owner in owners for name in names)
 
-def context_of(engine_module: Any) -> Any:
-    """The Python runtime's execution context, which is replaced when its settings change."""
-    engine = vars(engine_module).get("engine")
-    return vars(engine).get("_context") if hasattr(engine, "has_context") else None
-
-
-@contextlib.contextmanager
-def capturing(graph: torch.cuda.CUDAGraph, pool: Any) -> Iterator[None]:
-    """On the current stream. Unlike `torch.cuda.graph`, it neither waits for the GPU nor empties
-    the allocator's cache, leaves other threads free, and leaves PyTorch usable if it fails."""
-    graph.capture_begin(pool, capture_error_mode="thread_local")
-    try:
-        yield
-    finally:
-        try:
-            graph.capture_end()
-        except RuntimeError:
-            with contextlib.suppress(RuntimeError):  # later versions have done it
-                torch._C._cuda_endAllocateToPool(torch.cuda.current_device(), pool)
-            with capturing(torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()):
-                torch.zeros(1, device="cuda")  # random generators leave a capture that ends well
-            raise
+    if allocates_outputs(engine_module) or has("use_output_allocator_outputs"):
+        return "allocates its outputs as it runs"
+    if has("enable_weight_streaming", "dynamically_allocate_resources"):
+        return "moves its memory between calls"
+    if has("profiling_enabled", "use_pre_allocated_outputs", "requires_native_multidevice"):
+        return "is profiled, keeps its outputs or spans several GPUs"
+    if getattr(engine, "num_optimization_profiles", 1) != 1:
+        return "has several profiles"
+    has_own_graph = getattr(runtime, "cuda_graph_strategy", "disabled") != "disabled"
+    if has_own_graph and not takes_other_contexts(engine_module):
+        return "makes a CUDA graph of its own"
+    return None

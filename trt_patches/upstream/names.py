@@ -113,7 +113,6 @@ _PLACES = {
     "export_without_tracing": "dynamo._exporter:create_trt_exp_program",
     "cuda_graph_module": "runtime._cudagraphs:get_cuda_graph_module",
     "cuda_graph_state": "runtime._cudagraphs:",
-    "leave_cuda_graphs": "runtime._cudagraphs:_CudagraphsContextManager.__exit__",
     # PyTorch
     "compile_lock": "torch._dynamo.convert_frame:compile_lock",
     "fake_dispatch": "torch._subclasses.fake_tensor:FakeTensorMode.dispatch",

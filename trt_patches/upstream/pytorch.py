@@ -10,7 +10,7 @@ from torch._C import DisableTorchFunction as without_function_modes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import is_fake
-from torch.fx import Graph
+from torch.fx import Graph, GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import (
@@ -130,6 +130,26 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def result_hooks(module: torch.nn.Module) -> dict[int, Any]:
+    return module._forward_hooks
+
+
+def member_tables(modules: Sequence[torch.nn.Module]) -> list[dict[str, Any]]:
+    """The tables of submodules, for those modules that have any."""
+    return [module._modules for module in modules if module._modules]
+
+
+def attribute_entries(gm: GraphModule) -> list[tuple[dict[str, Any], str]]:
+    """Where each attribute that the graph reads is stored, as a table and a key."""
+    entries = []
+    for node in gm.graph.find_nodes(op="get_attr"):
+        path, _, name = str(node.target).rpartition(".")
+        owner = gm.get_submodule(path)
+        tables = owner._parameters, owner._buffers, owner._modules, vars(owner)
+        entries += [(table, name) for table in tables if name in table]
+    return entries
+
+
 def plain_call(module: torch.nn.Module) -> Callable[..., Any]:
     """Its hooks and its `forward`, whatever `replace_call` has put in their place."""
     return module._call_impl
@@ -169,8 +189,53 @@ def leaves_as_in(layouts: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
     return leaves
 
 
-def hooks_of(module: torch.nn.Module) -> list[Any]:
-    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+def inputs_in_order(gm: GraphModule, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The value of each of the graph's placeholders in a call, or None for one that is missing."""
+    nesting = getattr(gm.graph._codegen, "pytree_info", None)  # torch.compile's graphs have none
+    if nesting is None:
+        return list(args)
+    arguments = [*args, *map(kwargs.get, nesting.orig_args[len(args) :])]
+    return leaves_as_in(argument_layouts(nesting.in_spec), arguments)
+
+
+def hook_tables(modules: Sequence[torch.nn.Module]) -> list[dict[Any, Any]]:
+    """The forward hooks of those modules, and those that apply to all modules."""
+    every = torch.nn.modules.module
+    own = (table for m in modules for table in (m._forward_pre_hooks, m._forward_hooks))
+    return [every._global_forward_pre_hooks, every._global_forward_hooks, *own]
+
+
+def is_traced_or_cast() -> bool:
+    """Whether this thread's operators are recorded, intercepted or under autocast."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._len_torch_dispatch_stack()
+        or torch.is_autocast_enabled()
+    )
+
+
+# CUDA
+
+
+def current_gpu() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def device_synchronizers() -> list[tuple[Any, str]]:
+    """The functions behind `torch.cuda.synchronize` and `torch.accelerator.synchronize`."""
+    names = "_cuda_synchronize", "_accelerator_synchronizeDevice"
+    return [(torch._C, name) for name in names if hasattr(torch._C, name)]
+
+
+def begin_allocating_to(gpu: int, pool: Any) -> Callable[[], None]:
+    """Sends this thread's allocations to a pool. The result gives up this use of the pool."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(gpu, pool)
+    return lambda: torch._C._cuda_releasePool(gpu, pool)
+
+
+def end_allocating_to(gpu: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(gpu, pool)
 
 
 def current_stream_handle(gpu: int) -> int:

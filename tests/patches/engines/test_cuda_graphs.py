@@ -1,11 +1,16 @@
 import copy
+import gc
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
 from support.harness import OPTIONS, as_module, compile_model, dim, on_device, rand, torch_tensorrt
 from torch import nn
+
+from trt_patches import upstream
+from trt_patches.patching.edits import Edits
 
 pytestmark = pytest.mark.gpu
 
@@ -31,14 +36,30 @@ def sample(position=0, batch=2):
     return on_device((rand(batch, 2, 16, 8), torch.tensor([position]), rand(batch, 2, 1, 8)))
 
 
-@contextmanager
-def captured(compiled):
-    """The module, and a list that grows whenever Python runs one of its parts."""
-    runs = []
-    for part in compiled.children():
-        part.register_forward_hook(lambda *_: runs.append(None))
-    with torch_tensorrt.runtime.enable_cudagraphs(compiled) as module:
-        yield module, runs
+@pytest.fixture
+def runs():
+    """A list that grows whenever Python calls an engine."""
+    calls = []
+
+    def count(inner, *args):
+        calls.append(None)
+        return inner(*args)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("call_engine"), count, outermost=True)
+        yield calls
+
+
+@pytest.fixture(params=["by default", "when enabled"])
+def captured(request, runs):
+    @contextmanager
+    def enter(compiled):
+        is_default = request.param == "by default"
+        manager = nullcontext if is_default else torch_tensorrt.runtime.enable_cudagraphs
+        with manager(compiled) as module:
+            yield module, runs
+
+    return enter
 
 
 def agree(module, model, cache, *rest):
@@ -48,7 +69,7 @@ def agree(module, model, cache, *rest):
 
 
 @pytest.mark.parametrize("pytorch", [set(), {"torch.ops.aten.erf.default"}], ids=["whole", "split"])
-def test_state_advances_once_for_each_call(pytorch):
+def test_state_advances_once_for_each_call(pytorch, captured):
     eager, keys = as_module(Stateful()), on_device([rand(1, 2, 1, 8) for _ in range(6)])
     compiled = compile_model(Stateful(), keys[:1], torch_executed_ops=pytorch)
     with captured(compiled) as (module, runs):
@@ -60,12 +81,10 @@ def test_state_advances_once_for_each_call(pytorch):
         module.keys = torch.ones_like(module.keys)
         eager.keys.fill_(1)
         torch.testing.assert_close(module(keys[0]), eager(keys[0]))
-    runs.clear()
     torch.testing.assert_close(compiled(keys[1]), eager(keys[1]))
-    assert runs
 
 
-def test_each_cache_gets_its_own_graph():
+def test_each_cache_gets_its_own_graph(captured):
     caches = [sample()[0] for _ in range(3)]
     caches.append(sample()[0].transpose(0, 1))
     with captured(compile_model(step, sample())) as (module, runs):
@@ -76,7 +95,7 @@ def test_each_cache_gets_its_own_graph():
         assert not runs
 
 
-def test_a_returned_cache_is_the_callers_own():
+def test_a_returned_cache_is_the_callers_own(captured):
     def returning(cache, position, key):
         return step(cache, position, key), cache
 
@@ -85,7 +104,7 @@ def test_a_returned_cache_is_the_callers_own():
         assert all(module(cache, *sample(n)[1:])[1] is cache for n in range(5))
 
 
-def test_other_sizes():
+def test_other_sizes(captured):
     batch = {0: dim("batch", 2, 8)}
     inputs = {n: sample(batch=n) for n in (2, 5)}
     with captured(compile_model(step, sample(), (batch, None, batch))) as (module, _):
@@ -93,7 +112,7 @@ def test_other_sizes():
             agree(module, step, inputs[n][0], *sample(position, n)[1:])
 
 
-def test_keywords_in_another_order():
+def test_keywords_in_another_order(captured):
     class Step(nn.Module):
         def forward(self, cache, position, key):
             return step(cache, position, key)
@@ -108,7 +127,7 @@ def test_keywords_in_another_order():
             agree(lambda c, p, k: module(key=k, position=p, cache=c), step, cache, position, key)
 
 
-def test_bad_input_is_refused_and_writes_nothing():
+def test_bad_input_is_refused_and_writes_nothing(captured):
     cache, position, key = sample()
     with captured(compile_model(step, sample())) as (module, _):
         for _ in range(4):
@@ -128,7 +147,7 @@ def test_bad_input_is_refused_and_writes_nothing():
     ids=["in a library", "for a size"],
 )
 @pytest.mark.filterwarnings("ignore:.*cannot be one CUDA graph")
-def test_a_module_that_waits_for_the_gpu_gets_a_graph_for_each_engine(waits):
+def test_a_module_that_waits_for_the_gpu_is_right(waits, captured):
     def model(cache, position, key):
         return waits(step(cache, position, key.round()))
 
@@ -136,12 +155,11 @@ def test_a_module_that_waits_for_the_gpu_gets_a_graph_for_each_engine(waits):
     with captured(compile_model(model, sample())) as (module, _):
         for position in range(6):
             agree(module, model, cache, *sample(position)[1:])
-        assert torch_tensorrt.runtime.get_cudagraphs_mode()
     assert torch.rand(9, device="cuda").std() > 0
     torch.cuda.empty_cache()
 
 
-def test_threads_on_their_own_streams():
+def test_threads_on_their_own_streams(captured):
     def serve(_):
         with torch.cuda.stream(torch.cuda.Stream()), torch.inference_mode():
             cache = torch.zeros(2, 2, 16, 8, device="cuda")
@@ -150,3 +168,122 @@ def test_threads_on_their_own_streams():
 
     with captured(compile_model(step, sample())) as (module, _), ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(serve, range(4)))) == 4
+
+
+def perceptron():
+    return as_module(nn.Sequential(nn.Linear(32, 64), nn.Tanh(), nn.Linear(64, 8)))
+
+
+ROWS = ({0: dim("rows", 1, 64)},)
+PLACEMENTS = pytest.mark.parametrize(
+    "pytorch", [set(), {"torch.ops.aten.tanh.default"}], ids=["whole", "split"]
+)
+
+
+def near(got, want):
+    torch.testing.assert_close(got, want, atol=1e-2, rtol=0)
+
+
+@PLACEMENTS
+def test_sizes_alternate_and_results_stay_valid(pytorch, captured):
+    model = perceptron()
+    compiled = compile_model(model, [rand(8, 32)], ROWS, torch_executed_ops=pytorch)
+    inputs = on_device([rand(n, 32) for n in (8, 8, 8, 1, 41, 8, 41, 41, 41, 1) * 6])
+    with captured(compiled) as (module, runs):
+        near([module(x) for x in inputs], [model(x) for x in inputs])
+        for _ in range(200):
+            module(inputs[0])
+        runs.clear()
+        near(module(inputs[1]), model(inputs[1]))
+        near(module(inputs[2]), model(inputs[2]))
+        assert len(runs) <= 4  # a graph may be renewed once
+        compiled.forward(inputs[4])  # this gives the engines other sizes behind the graphs' back
+        near(module(inputs[1]), model(inputs[1]))
+
+
+def test_memory_is_bounded_over_many_sizes():
+    model = perceptron()
+    compiled = compile_model(model, [rand(8, 32)], ROWS)
+    for rows in [*range(1, 65)] * 6:
+        [x] = on_device([rand(rows, 32)])
+        near(compiled(x), model(x))
+    assert len(compiled._compiled_call_impl._captured) <= 16
+
+
+def test_other_threads_may_synchronize_and_draw_random_numbers():
+    model = perceptron()
+    compiled = compile_model(model, [rand(8, 32)], ROWS)
+
+    def serve(number):
+        with torch.cuda.stream(torch.cuda.Stream()) if number % 2 else nullcontext():
+            for rows in [*range(1 + number, 33, 4)] * 3:
+                for _ in range(4):
+                    x = torch.randn(rows, 32, device="cuda")
+                    near(compiled(x), model(x))
+                    torch.cuda.synchronize()
+                torch.cuda.empty_cache()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert len(list(pool.map(serve, range(4)))) == 4
+
+
+def test_hooks_and_new_weights_take_effect(runs):
+    model, [x] = perceptron(), on_device([rand(8, 32)])
+    compiled = compile_model(model, [x], torch_executed_ops={"torch.ops.aten.linear.default"})
+    for _ in range(4):
+        compiled(x)
+    with compiled.register_forward_hook(lambda module, args, result: result + 1):
+        near([compiled(x) for _ in range(4)], [model(x) + 1] * 4)
+    for _ in range(4):
+        compiled(x)
+    for weight in compiled.parameters():
+        weight.data = torch.zeros_like(weight)
+    assert not compiled(x).any()
+
+
+def test_weights_that_change_under_torch_compile(runs):
+    model, [x] = perceptron(), on_device([rand(8, 32)])
+    torch._dynamo.reset()
+    compiled = torch.compile(model, backend="torch_tensorrt", options=OPTIONS)
+    with torch.no_grad():
+        for _ in range(4):
+            runs.clear()
+            compiled(x)
+        assert not runs
+        assert torch.equal(compiled(x), compiled(x))
+        near(compiled(x + 1), model(x + 1))
+
+
+def test_random_numbers_are_new_in_each_call():
+    compiled, [x] = (
+        compile_model(lambda x: x.sin() + torch.rand_like(x), [rand(9)]),
+        [torch.ones(9)],
+    )
+    results = [compiled(x.cuda()) for _ in range(6)]
+    assert not torch.equal(results[-1], results[-2])
+
+
+def test_a_copy_and_the_users_own_capture():
+    model, [x] = perceptron(), on_device([rand(8, 32)])
+    compiled = compile_model(model, [x])
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for _ in range(4):
+            compiled(x)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = compiled(x)
+    x.mul_(2), graph.replay()
+    near(result, model(x))
+    copied = copy.deepcopy(compiled)
+    near([copied(x) for _ in range(4)], [model(x)] * 4)
+    del compiled, copied, graph
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def test_a_graph_is_renewed_while_kernels_are_specialized():
+    model, [x] = perceptron(), on_device([rand(5, 32)])
+    compiled = compile_model(model, [rand(8, 32)], ROWS)
+    for _ in range(50):
+        near(compiled(x.normal_()), model(x))
+        time.sleep(0.1)

@@ -1,7 +1,8 @@
-"""Under `enable_cudagraphs`, one CUDA graph for the whole call of a module that writes."""
+"""Replays the whole call of a compiled module as one CUDA graph, once its sizes have been seen."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,61 +10,74 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches import upstream
-from trt_patches.errors import LOG
-from trt_patches.fx.marks import WRITES
-from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
+from trt_patches.errors import LOG, one_line
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import around
-from trt_patches.upstream import cudagraphs
-from trt_patches.upstream.compiled import is_engine
-from trt_patches.upstream.pytorch import replace_call, replaced_call
+from trt_patches.upstream import cudagraphs, pytorch
+from trt_patches.upstream.contexts import Context
 
-from .replayer import Replayer
+from . import capture, driver
+from .obstacles import engine_calls, obstacle
+from .replayer import Replayer, last_callers
 
 PATCH = Patch(
-    fault="A module that writes to a cache cannot be one CUDA graph: a capture would write to "
-    "copies, and a graph for each engine copies the cache in at every step.",
-    fix="Captures the whole call, writes included, on the caller's own tensors.",
+    fault="Each call pays for Python and for launching every kernel, which can take longer than "
+    "the kernels do. `enable_cudagraphs` loses writes to inputs, and on TensorRT-RTX it refuses a "
+    "module with a part in PyTorch.",
+    fix="By default, captures the whole call once its sizes repeat, with its writes and its parts "
+    "in PyTorch, and replays it from then on.",
+    symptoms=("not monolithically capturable",),
 )
 
 Inner = Callable[..., Any]
 
 
-def _obstacle(module: GraphModule) -> str | None:
-    for node in module.graph.find_nodes(op="call_module"):
-        if is_engine(str(node.target)):
-            if any(isinstance(value, torch.SymInt) for value in value_of(node.args)):
-                return f"{node.target} takes a size from Python"
-            dynamic = any(is_dynamic(tensor.shape) for tensor in tensors_of(node.args))
-            if not cudagraphs.may_capture(module.get_submodule(str(node.target)), dynamic):
-                return f"the kernels or the memory of {node.target} can change between calls"
-    return None if all(t.is_cuda for t in module.buffers()) else "a buffer is on the CPU"
+def _assemble(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    module = inner(*args, **kwargs)
+    if isinstance(module, GraphModule) and engine_calls(module) and torch.cuda.is_available():
+        pytorch.replace_call(module, Replayer(module))
+    return module
+
+
+def _call_engine(inner: Inner, engine: Any, *inputs: Any) -> Any:
+    contexts = getattr(capture.running, "contexts", None)
+    if contexts is None:
+        if not torch.compiler.is_compiling():
+            last_callers.pop(engine, None)
+        return inner(engine, *inputs)
+    if torch.cuda.is_current_stream_capturing():
+        return contexts[engine].launch(inputs)
+    try:
+        contexts[engine] = contexts.get(engine) or Context(engine)
+        return contexts[engine].launch(inputs)
+    except RuntimeError as error:  # nothing was launched, and the engine's own context may serve
+        LOG.info("an engine cannot have another execution context: %s", one_line(error))
+        contexts[engine] = None
+        return inner(engine, *inputs)
 
 
 def _enter(inner: Inner, compiled_module: Any) -> Any:
-    if WRITES not in getattr(compiled_module, "meta", ()):
+    if not isinstance(compiled_module, GraphModule):
         return inner(compiled_module)
-    if obstacle := _obstacle(compiled_module):
-        LOG.info("each engine gets a CUDA graph of its own, since %s", obstacle)
+    if reason := obstacle(compiled_module, is_asked_for=True):
+        LOG.info("the module is not captured whole, since %s", reason)
         return inner(compiled_module)
     cudagraphs.capture_whole_modules()
-    replace_call(compiled_module, Replayer(compiled_module, compiled_module.meta[WRITES]))
+    if pytorch.replaced_call(compiled_module) is None:  # as in a copy
+        pytorch.replace_call(compiled_module, Replayer(compiled_module))
     return compiled_module
 
 
-def _leave(inner: Inner, manager: Any, *args: Any) -> Any:
-    result = inner(manager, *args)
-    module = manager.old_module or manager.compiled_module  # the first, of a mutable module
-    if isinstance(module, GraphModule) and isinstance(replaced_call(module), Replayer):
-        replace_call(module, None)
-    return result
-
-
 def install(edits: Edits) -> None:
+    upstream.hook("cuda_graph_state")
+    around(edits, "compile_module", _assemble)
+    around(edits, "call_engine", _call_engine)
     around(edits, "cuda_graph_module", _enter)
-    edits.intercept(upstream.hook("leave_cuda_graphs"), _leave)
+    edits.set(Replayer, "is_active", True)
+    for owner, name in pytorch.device_synchronizers():
+        edits.set(owner, name, functools.partial(driver.GATE.synchronize, getattr(owner, name)))
 
 
 def _step(cache: torch.Tensor, position: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
@@ -75,18 +89,13 @@ def _is_one_graph(case: Case, compile: Compile) -> str | None:
     compiled, [cache, *rest] = compile(case), case.samples[0]
     if not cache.is_cuda:
         return None
-    calls: list[None] = []
-    for engine in compiled.children():
-        engine.register_forward_hook(lambda *_: calls.append(None))
-    import torch_tensorrt
-
-    with torch_tensorrt.runtime.enable_cudagraphs(compiled) as captured:
-        for _ in range(5):  # the first may make the context, then a warm-up and the capture
-            calls.clear()
-            result = captured(cache, *rest)
+    for _ in range(5):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            result = compiled(cache, *rest)
     if not (cache.any() and torch.allclose(result, cache.sum(0))):
         return "the write is lost"
-    return "a repeated call still runs Python for each engine" if calls else None
+    runs_python = any("index_put" in event.name for event in profile.events())
+    return "a repeated call still launches its kernels one by one" if runs_python else None
 
 
 def cases() -> list[Case]:

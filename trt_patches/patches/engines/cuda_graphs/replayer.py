@@ -1,162 +1,234 @@
-"""Decides for each call whether to run it without a CUDA graph, capture one or replay one.
+"""Decides for each call whether to run it as it is, to capture it or to replay its graph.
 
-A graph holds addresses. Small inputs that are only read are copied to tensors of its own. All
-others are used in place, so each set of their addresses has its own graph. The first call with new
-addresses runs without a graph: that is the warm-up, and no write is ever made twice or for nothing.
+A capture runs no kernel and follows a real call, so no write is ever made twice or for nothing.
 """
 
 from __future__ import annotations
 
+import math
 import threading
+import time
 from collections import OrderedDict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
-from trt_patches.errors import is_out_of_memory, one_line, warn
+from trt_patches.errors import LOG, is_out_of_memory, one_line, warn
+from trt_patches.fx.marks import WRITES
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream import cudagraphs
+from trt_patches.pipeline.outline import dynamic_engines
+from trt_patches.upstream import cudagraphs, pytorch, specialization
 from trt_patches.upstream.compiled import gpu_of
-from trt_patches.upstream.pytorch import (
-    buffer_table,
-    hooks_of,
-    input_layout,
-    plain_call,
-    tree_flatten,
-    tree_unflatten,
-)
+from trt_patches.upstream.contexts import takes_other_contexts
 
-_MOST_GRAPHS = 64
-_MOST_COPIED = 2**20  # bytes, which take about as long as launching the copy
+from .calls import Call, Kind, call_of
+from .capture import Arena, Capture, using
+from .obstacles import obstacle
+from .watch import Watch
 
+_MOST_KINDS = 16  # that have graphs at one time
+_MOST_ADDRESSES = 64  # sets of them that have graphs, in one kind
+_MOST_COUNTED = 1024  # kinds, and sets of addresses in one kind
+# Copying this many bytes takes about as long as the call of an engine, and as one more launch.
+_BYTES_FOR_A_CALL, _BYTES_FOR_A_LAUNCH = 2**23, 2**18
+_USUAL_LAUNCHES = 256  # until a capture has counted them
+# The replays that pay for a capture, and for one with execution contexts of its own.
+_PAYS, _PAYS_FOR_CONTEXTS = 8, 1000
+_LAST_RENEWAL = 100  # seconds after a first capture, by when its kernels have been specialized
 
-def _storage(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() or id(tensor)
-
-
-class _Capture:
-    def __init__(self, inputs: Sequence[Any], copied: Sequence[int]) -> None:
-        self.graph = torch.cuda.CUDAGraph()
-        with torch.inference_mode(False):
-            self.own = {i: inputs[i].detach().clone() for i in copied}
-
-    def keep(self, result: Any, inputs: Sequence[Any], state: Sequence[Tensor]) -> None:
-        """An input or a buffer that the model returns is stored as its position only."""
-        outputs, self._layout = tree_flatten(result)
-        places = {id(t): i for i, t in enumerate((*inputs, *state)) if isinstance(t, Tensor)}
-        self._outputs = [(places[id(t)], None) if id(t) in places else (None, t) for t in outputs]
-        self._storages = {_storage(t) for t in (*inputs, *state) if isinstance(t, Tensor)}
-
-    def would_hide_overlap(self, inputs: Sequence[Any]) -> bool:
-        """A copy of an input would not see a write to memory that the input shares."""
-        return any(_storage(inputs[place]) in self._storages for place in self.own)
-
-    def replay(self, inputs: Sequence[Any], state: Sequence[Tensor]) -> Any:
-        for place, tensor in self.own.items():
-            tensor.copy_(inputs[place].detach() if inputs[place].requires_grad else inputs[place])
-        self.graph.replay()
-        given = (*inputs, *state)
-        outputs = [
-            given[place] if place is not None else t.clone() if isinstance(t, Tensor) else t
-            for place, t in self._outputs
-        ]
-        return tree_unflatten(outputs, self._layout)
+# By engine module, the replayer that made its last call, and so set its context's sizes.
+last_callers: WeakKeyDictionary[Any, int] = WeakKeyDictionary()
 
 
 class Replayer(PreHook):
-    """Stands in for the call of `module`, which writes to the inputs at the places `written`."""
+    """Stands in for the call of a compiled module."""
 
-    def __init__(self, module: torch.nn.Module, written: Collection[int]) -> None:
-        self._module, self._written, self._plain = module, set(written), plain_call(module)
-        self._is_on = cudagraphs.mode_query()
-        tables = map(buffer_table, module.modules())
-        self._state = [(table, name) for table in tables for name in table]
-        self._engines = list(module.children())
-        gpus = [gpu_of(engine) for engine in self._engines if hasattr(engine, "settings")]
-        self._gpu = gpus[0] if gpus else torch.cuda.current_device()
-        self._lock, self._stream = threading.RLock(), torch.cuda.current_stream(self._gpu)
-        self._forget(None)
+    is_active = False  # whether the patch is applied
+
+    def __init__(self, module: GraphModule) -> None:
+        self._module, self._plain = module, pytorch.plain_call(module)
+        self._is_asked_for, self._engines_capture = cudagraphs.mode_queries()
+        self._lock = threading.RLock()
+        self._watch: Watch | None = None
+        self._was_asked_for = self._is_blocked = False
+        self._captured: OrderedDict[Kind, None] = OrderedDict()  # the last used comes last
+        self._arena: Arena | None = None
+        self._stream: Any = None  # on which the last call ran
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or torch.cuda.is_current_stream_capturing():
+        if not self.is_active or pytorch.is_traced_or_cast():
             return self._plain(*args, **kwargs)
-        with self._lock, torch.cuda.device(self._gpu):
+        with self._lock:
+            watch = self._watch
+            if not (watch and watch.is_unchanged()):
+                watch = self._start_over()
+            elif self._was_asked_for != self._is_asked_for():
+                self._judge(watch)
+            if not self._is_blocked:
+                if pytorch.current_gpu() == self._gpu:
+                    return self._call(args, kwargs, watch.state)
+                with torch.cuda.device(self._gpu):
+                    return self._call(args, kwargs, watch.state)
+        return self._plain(*args, **kwargs)
+
+    def _start_over(self) -> Watch:
+        while self._captured:
+            self._drop()
+        self._watch = watch = Watch(self._module)
+        self._kinds: dict[Any, Kind] = {}
+        self._patience, self._launches = 2, _USUAL_LAUNCHES
+        self._judge(watch)
+        return watch
+
+    def _judge(self, watch: Watch) -> None:
+        self._was_asked_for = self._is_asked_for()
+        reason = "it has hooks" if watch.has_foreign_hooks() else None
+        reason = reason or obstacle(self._module, self._was_asked_for)
+        self._is_blocked = bool(reason)
+        if reason:
+            LOG.info("a module runs without a CUDA graph, since %s", reason)
+            return
+        dynamic = dynamic_engines(self._module)
+        self._gpu = gpu_of(watch.engines[0])
+        self._has_own_contexts = all(map(takes_other_contexts, watch.engines))
+        self._resized = [] if self._has_own_contexts else dynamic
+        self._changes_kernels = len(specialization.kinds_of(dynamic)) > 1
+
+    def _call(self, args: Any, kwargs: Any, state: Sequence[Tensor]) -> Any:
+        if torch.cuda.is_current_stream_capturing():
+            return self._plain(*args, **kwargs)
+        stream, call = self._follow_the_last_call(), call_of(args, kwargs)
+        if call.key is None or (self._engines_capture() and not self._has_own_contexts):
+            return self._plain(*args, **kwargs)
+        kind = self._kinds.get(call.key)
+        if self._resized and self._captured and not self._keeps_its_sizes(kind):
+            self._drop()
+        if kind is None:
+            return self._meet(call, args, kwargs)
+        capture = kind.captures.get(addresses := kind.addresses(call.inputs))
+        is_due = time.monotonic() >= kind.renewal if capture else self._counts(kind, addresses)
+        if is_due and self._is_worth_it(kind):
+            return self._run_and_capture(call, kind, state)
+        if capture is None or capture.would_hide_overlap(call.inputs):
+            return self._run(args, kwargs)
+        self._captured.move_to_end(kind)
+        kind.replays += 1
+        result = capture.replay(call.inputs, state, stream)
+        for hook in pytorch.result_hooks(self._module).values():
+            result = result if (changed := hook(self._module, args, result)) is None else changed
+        return result
+
+    def _follow_the_last_call(self) -> int:
+        handle = pytorch.current_stream_handle(self._gpu)
+        if self._stream is None or handle != self._stream.cuda_stream:
             stream = torch.cuda.current_stream()
-            if stream != self._stream:
+            if self._stream is not None:
                 stream.wait_stream(self._stream)
-                self._stream = stream
-            return self._call(args, kwargs)
+            self._stream = stream
+        return handle
 
-    def _forget(self, kind: Any) -> None:
-        self._kind = kind
-        self._captures: OrderedDict[Any, _Capture | None] = OrderedDict()
+    def _keeps_its_sizes(self, kind: Kind | None) -> bool:
+        """Where an engine has only one execution context, a graph lasts until its sizes change."""
+        callers = map(last_callers.get, self._resized)
+        return kind in self._captured and all(caller == id(self) for caller in callers)
 
-    def _call(self, args: Any, kwargs: Any) -> Any:
-        flat = not kwargs and all(type(arg) is Tensor for arg in args)
-        inputs, layout = (args, None) if flat else tree_flatten((args, kwargs))
-        state = [table[name] for table, name in self._state]
-        # TensorRT keeps one set of sizes for an engine, so graphs for other sizes go stale.
-        kind = (
-            layout,
-            [(t.shape, t.dtype, t.device) if isinstance(t, Tensor) else t for t in inputs],
-            [*map(cudagraphs.context_of, self._engines)],
-            hooks_of(self._module),
-            self._is_on(),
-        )
-        if kind != self._kind:
-            self._forget(kind)
-            self._sort(inputs, layout)
-        if not self._is_capturable:
-            return self._plain(*args, **kwargs)
-        key = (
-            *[(inputs[i].data_ptr(), inputs[i].stride()) for i in self._in_place],
-            *[t.data_ptr() for t in state if t is not None],
-        )
-        if key not in self._captures:
-            result = self._plain(*args, **kwargs)
-            self._captures[key] = None
-            if len(self._captures) > _MOST_GRAPHS:
-                self._captures.popitem(last=False)
-            return result
-        self._captures.move_to_end(key)
-        capture = self._captures[key] or self._capture(inputs, layout, state)
-        self._captures[key] = capture
-        if capture is None or capture.would_hide_overlap(inputs):
-            return self._plain(*args, **kwargs)
-        return capture.replay(inputs, state)
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        result = self._plain(*args, **kwargs)
+        last_callers.update(dict.fromkeys(self._resized, id(self)))
+        return result
 
-    def _sort(self, inputs: Sequence[Any], layout: Any) -> None:
-        tensors = {i: t for i, t in enumerate(inputs) if isinstance(t, Tensor)}
-        # Keywords in another order than the example's move the written inputs to other places.
-        is_moved = self._written and layout not in (None, input_layout(self._module))
-        written = tensors if is_moved else self._written
-        self._copied = [
-            i for i, t in tensors.items() if i not in written and t.nbytes <= _MOST_COPIED
-        ]
-        self._in_place = [i for i in tensors if i not in self._copied]
-        self._is_capturable = (
-            self._is_on()
-            and all(t.is_cuda for t in tensors.values())
-            and all(isinstance(hook, PreHook) for hook in hooks_of(self._module))
-        )
+    def _meet(self, call: Call, args: Any, kwargs: Any) -> Any:
+        result = self._run(args, kwargs)
+        if len(self._kinds) >= _MOST_COUNTED:
+            self._kinds = {key: kind for key, kind in self._kinds.items() if kind in self._captured}
+        leaves = pytorch.inputs_in_order(self._module, args, kwargs)
+        written = {id(leaves[place]) for place in self._module.meta.get(WRITES, ())}
+        kind = self._kinds[call.key] = Kind(call, result, written, self._gpu)
+        self._counts(kind, kind.addresses(call.inputs))
+        return result
 
-    def _capture(self, inputs: Sequence[Any], layout: Any, state: Sequence[Any]) -> _Capture | None:
-        capture = _Capture(inputs, self._copied)
-        inputs = [capture.own.get(i, value) for i, value in enumerate(inputs)]
-        args, kwargs = (inputs, {}) if layout is None else tree_unflatten(inputs, layout)
-        # One replay ends before the next starts, and its results are copied out: memory is shared.
-        pools = (other.graph.pool() for other in self._captures.values() if other)
-        pool = next(pools, None) or torch.cuda.graph_pool_handle()
-        try:
-            with torch.cuda.stream(torch.cuda.Stream()), cudagraphs.capturing(capture.graph, pool):
-                capture.keep(self._plain(*args, **kwargs), inputs, state)
-        except RuntimeError as error:
-            if is_out_of_memory(error):
-                raise
+    def _counts(self, kind: Kind, addresses: Any) -> bool:
+        """Counts a call that has no graph, and says whether it has come often enough for one."""
+        if len(kind.seen) >= _MOST_COUNTED:
+            kind.seen.clear()
+        kind.seen[addresses] += 1
+        return kind.seen[addresses] >= self._patience
+
+    def _is_worth_it(self, kind: Kind) -> bool:
+        affordable = _BYTES_FOR_A_CALL + _BYTES_FOR_A_LAUNCH * self._launches
+        return kind.is_suitable and (kind.copied_bytes <= affordable or self._was_asked_for)
+
+    def _run_and_capture(self, call: Call, kind: Kind, state: Sequence[Tensor]) -> Any:
+        if kind not in self._captured and len(self._captured) == _MOST_KINDS:
+            self._drop()
+        self._captured[kind] = None
+        with using(kind.contexts if self._has_own_contexts else None):
+            result = self._run(*call.arguments(call.inputs))
+            try:
+                self._capture(call, kind, state)
+            except TimeoutError:
+                pass  # the next call tries again
+            except Exception as error:
+                self._give_up(kind, error)
+        last_callers.update(dict.fromkeys(self._resized, id(self)))
+        if kind in self._captured and not self._is_worth_it(kind):
+            self._discard(kind)
+        return result
+
+    def _capture(self, call: Call, kind: Kind, state: Sequence[Tensor]) -> None:
+        """TensorRT-RTX specializes kernels in the background, so graphs are renewed for a while."""
+
+        def forward(values: Sequence[Any]) -> Any:
+            args, kwargs = call.arguments(values)
+            return self._module.forward(*args, **kwargs)
+
+        if None in kind.contexts.values():
+            raise RuntimeError("an engine cannot have another execution context")
+        if (now := time.monotonic()) >= kind.renewal:
+            kind.captures.clear()
+        self._arena = self._arena or Arena(self._gpu)
+        with self._arena.capturing():
+            capture = Capture(forward, call.inputs, kind.copied, state)
+        kind.captures[kind.addresses(call.inputs)], self._launches = capture, capture.launches
+        if len(kind.captures) > _MOST_ADDRESSES:
+            kind.captures.popitem(last=False)
+            kind.seen.clear()
+            self._patience *= 2
+        kind.first_capture = min(kind.first_capture, now)
+        age = now - kind.first_capture
+        is_young = self._changes_kernels and age < _LAST_RENEWAL
+        kind.renewal = now + max(1, age) if is_young else math.inf
+
+    def _give_up(self, kind: Kind, error: Exception) -> None:
+        kind.is_suitable = False
+        self._discard(kind)
+        cause = one_line(error.__context__ or error)
+        LOG.info("a call runs without a CUDA graph: %s", cause)
+        if is_out_of_memory(error):  # other sizes may fit
+            return
+        self._is_blocked = True
+        if self._was_asked_for:
             cudagraphs.capture_each_engine()
-            cause = one_line(error.__context__ or error)
+            self._was_asked_for = False
             warn(f"this module cannot be one CUDA graph, so each engine gets its own. {cause}")
-            return None
-        return capture
+
+    def _discard(self, kind: Kind) -> None:
+        """Its memory is given back too, unless other graphs share it."""
+        self._stream.synchronize()
+        del self._captured[kind]
+        kind.forget()
+        self._arena = self._arena if self._captured else None
+
+    def _drop(self) -> None:
+        """Drops the kind that was used longest ago. If it did not pay, the next waits longer."""
+        kind, _ = self._captured.popitem(last=False)
+        self._stream.synchronize()
+        has_paid = kind.replays >= (_PAYS_FOR_CONTEXTS if kind.contexts else _PAYS)
+        self._patience = max(2, self._patience // 2) if has_paid else self._patience * 2
+        kind.forget()
+        for other in self._kinds.values():
+            other.seen.clear()

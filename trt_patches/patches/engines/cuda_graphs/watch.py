@@ -1,0 +1,46 @@
+"""Notices the changes to a module that its graphs would miss, in a few microseconds a call."""
+
+from __future__ import annotations
+
+import operator
+from itertools import chain
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+
+from trt_patches.patching.hooks import PreHook
+from trt_patches.upstream import cudagraphs, pytorch
+
+from .obstacles import engine_calls
+
+
+class Watch:
+    def __init__(self, module: GraphModule) -> None:
+        self.engines = [engine for _, engine in engine_calls(module)]
+        parts = list(module.modules())
+        self._hooks = pytorch.hook_tables(parts)
+        tables = [*self._hooks, *pytorch.member_tables(parts)]
+        self._tables = [table.values() for table in tables]
+        graphs = [part for part in parts if isinstance(part, GraphModule)]
+        entries = [(vars(e), name) for e in self.engines for name in cudagraphs.ENGINE_STATE]
+        entries += [(vars(type(graph)), "forward") for graph in graphs]
+        read = [entry for graph in graphs for entry in pytorch.attribute_entries(graph)]
+        kept = [(table, name) for table, name in (*entries, *read) if name in table]
+        self._owners, self._names = zip(*kept, strict=True)
+        self.state = [table[name] for table, name in read if isinstance(table[name], Tensor)]
+        self._members, self._addresses = self._look(), [*map(Tensor.data_ptr, self.state)]
+
+    def _look(self) -> list[Any]:
+        return [*map(operator.getitem, self._owners, self._names), *chain(*self._tables)]
+
+    def is_unchanged(self) -> bool:
+        members = self._look()
+        return (
+            len(members) == len(self._members)
+            and all(map(operator.is_, members, self._members))
+            and [*map(Tensor.data_ptr, self.state)] == self._addresses
+        )
+
+    def has_foreign_hooks(self) -> bool:
+        return not all(isinstance(h, PreHook) for table in self._hooks for h in table.values())
