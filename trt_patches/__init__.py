@@ -16,6 +16,7 @@ from .version import __version__
 
 if TYPE_CHECKING:
     from .diagnose import Location, Repair, Report, locate, repair, verify
+    from .tuning import Tuning, TuningReport, tune
 
 __all__ = [
     "ConversionError",
@@ -25,6 +26,8 @@ __all__ = [
     "PatchWarning",
     "Repair",
     "Report",
+    "Tuning",
+    "TuningReport",
     "VerificationError",
     "__version__",
     "apply",
@@ -33,13 +36,15 @@ __all__ = [
     "repair",
     "revert",
     "status",
+    "tune",
     "verify",
 ]
 
 
 def __getattr__(name: str) -> Any:
     if name in __all__:  # the rest of the API needs torch
-        return getattr(importlib.import_module(".diagnose", __name__), name)
+        package = ".tuning" if name.lower().startswith("tun") else ".diagnose"
+        return getattr(importlib.import_module(package, __name__), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -22,7 +22,7 @@ CASES = all_cases()
 # stock from doing.
 UNRECORDED = """build_errors compile_record cuda_graphs devices float32_attention float32_products
 full_compilation input_checks launches runtime_cache saving self_check shape_inputs size_ranges
-threads whole_attention""".split()
+threads weight_memory whole_attention""".split()
 
 
 def sampled(patch, value, name):

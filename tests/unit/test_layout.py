@@ -27,6 +27,7 @@ BELOW = {
     "mending": {"fx", "upstream"},
     "reference": {"fx", "upstream"},
     "diagnose": {"mending", "reference", *BASE},
+    "tuning": {"diagnose", *BASE},
     "check": {"diagnose", *BASE},
 }
 

@@ -205,6 +205,18 @@ def patch_embedding(draw):
     return model, inputs, [*draw.batch(batch), *[None] * len(inputs[1:])]
 
 
+def stem(draw):
+    window, stride = (draw.size(7, [1, 2]), draw.size(7, [5])), draw.size(2, [1, 3])
+    padding = draw.size(3, [0]), draw.size(3, [0, 1])
+
+    def model(x, weight):
+        return F.conv2d(x, weight, None, stride, padding)
+
+    x = rand(batch := draw.size(2), 3, 9, draw.size(12, [7])).half()
+    x.view(-1)[::301] = torch.inf
+    return model, [x, rand(draw.size(4, [1]), 3, *window).half()], [*draw.batch(batch), None]
+
+
 def traced(model, inputs, dynamic):
     """The graph as it reaches the lowering stages."""
     if not isinstance(model, nn.Module):

@@ -27,12 +27,13 @@ TAKE_WRITES_OUT = Stage("post_lowering", "write_back")
 # From here on it holds only types that an engine can compute with.
 REPRESENT = Stage("post_lowering", "complex_pairs uint8")
 SPEED_UP = Stage(
-    "post_lowering", "cache_reads experts grid_tables batch_norm patch_embedding embedding_bag"
+    "post_lowering",
+    "cache_reads experts grid_tables batch_norm patch_embedding stem embedding_bag",
 )
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
 GUARD = Stage("post_lowering", "gated_bias convolution")
 GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")
-FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums")
+FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 
 BEFORE_STOCK_PASSES = NORMALIZE, PRECISION, TAKE_WRITES_OUT, REPRESENT, SPEED_UP, GUARD
 AFTER_STOCK_PASSES = GUARD_LOWERED, FINISH_LOWERING
@@ -52,7 +53,7 @@ BUILD = Stage("build_engine", "safety_net build_errors")
 # Adapt the operands or the results of one node's converter, or convert the node in its place.
 CONVERT = Stage(
     "call_converter run_node",
-    "safety_net float32_sums result_types static_sizes convolution integer_inputs "
+    "safety_net float32_sums result_types static_sizes convolution integer_inputs bias_inputs "
     "float32_attention float32_products attention_shapes causal_mask hidden_rows attention_heads",
 )
 # Call the compiled module.

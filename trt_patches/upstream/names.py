@@ -66,6 +66,8 @@ _PLACES = {
     "will_alias": "dynamo.lowering._buffer_lifting:_kv_write_will_alias",
     # Partitioning and conversion
     "engine_inputs": "dynamo.partitioning.common:construct_submodule_inputs",
+    "fast_partition": "dynamo.partitioning._adjacency_partitioner:partition",
+    "global_partition": "dynamo.partitioning._global_partitioner:partition",
     "compile_module": "dynamo._compiler:compile_module",
     "may_skip_partitioning": "dynamo._compiler:_placeholders_are_engine_bindings",
     "size_range": "dynamo.utils:extract_var_range_info",

@@ -1,0 +1,106 @@
+"""With no GPU, nothing can be timed: the search then gets timings that the test dictates."""
+
+import json
+
+import pytest
+import torch
+from support.harness import DEVICE, GPU, OPTIONS, as_module, on_device, rand, torch_tensorrt
+from torch import nn
+
+import trt_patches
+from trt_patches.tuning import measuring, search
+from trt_patches.tuning.measuring import KINDS, PRODUCTS, Timing
+
+
+def layers():
+    return as_module(nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.LayerNorm(16), nn.Linear(16, 4)))
+
+
+@pytest.fixture
+def slow_products(monkeypatch):
+    """Products take 100 µs in an engine and 20 in PyTorch, whose launches take `launches[0]`."""
+    launches = [200]
+
+    def measure(module, samples):
+        is_eager = not hasattr(module, "meta")
+        products = 20 if is_eager or module.meta["trt_patches"]["pytorch_nodes"] else 100
+        kernels = dict.fromkeys(KINDS, 0) | {PRODUCTS: products}
+        return Timing((products + launches[0] * is_eager + 10 * (not is_eager),), (kernels,))
+
+    monkeypatch.setattr(search, "measure", measure)
+    if not GPU:
+        monkeypatch.setattr(search, "_has_a_gpu", lambda: True)
+    return launches
+
+
+def test_the_options_give_the_faster_module_again(slow_products, capsys):
+    model = layers()
+    spec = torch_tensorrt.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(9, 8))
+    module, report, options = trt_patches.tune(model, [spec], budget=600, **OPTIONS)
+    assert report.choice == "products in PyTorch"
+    assert report.verification
+    assert not report.eager_wins
+    assert "trying products in PyTorch" in capsys.readouterr().err
+    assert ["products", "20", "100", "20"] in [line.split() for line in str(report).splitlines()]
+    again = torch_tensorrt.compile(model, inputs=[spec], **json.loads(json.dumps(options)))
+    records = [each.meta["trt_patches"]["pytorch_nodes"] for each in (module, again)]
+    assert len(records[0]) == len(records[1]) == 2
+    x = torch.randn(7, 8, device=DEVICE)
+    torch.testing.assert_close(again(x), model(x), atol=1e-2, rtol=0)
+
+
+def test_a_spent_budget_keeps_the_plain_module_and_eager_may_win(slow_products):
+    slow_products[0] = 0
+    _, report, options = trt_patches.tune(layers(), on_device([rand(4, 8)]), budget=1e-3, **OPTIONS)
+    assert options == OPTIONS
+    assert "the budget would not last" in str(report)
+    assert "Eager PyTorch is faster" in str(report)
+
+
+def test_a_faster_module_that_is_wrong_is_not_kept(slow_products, monkeypatch):
+    def verify(model, module, samples):
+        is_placed = module.meta["trt_patches"]["pytorch_nodes"]
+        return trt_patches.verify(
+            model, (lambda x: module(x) + 1) if is_placed else module, samples
+        )
+
+    monkeypatch.setattr(search, "verify", verify)
+    _, report, _ = trt_patches.tune(layers(), on_device([rand(4, 8)]), budget=600, **OPTIONS)
+    assert report.choice is None
+    assert "but it is wrong" in report.trials[0][1]
+
+
+@pytest.mark.parametrize(
+    ("args", "budget", "message"),
+    [
+        ((torch.sin, [1]), None, "takes a module"),
+        ((nn.ReLU(),), None, "needs the model's inputs"),
+        ((nn.ReLU(), [1]), "60", "positive number of seconds"),
+    ],
+)
+def test_bad_arguments(args, budget, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        trt_patches.tune(*args, budget=budget)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "kind"),
+    [
+        ("_gemm_mha_v2_0xccfd", "attention"),
+        ("cudnn_generated_fort_native_sdpa_sm90_flash_fprop_wgmma_f16", "attention"),
+        ("sm90_xmma_fprop_implicit_gemm_f16f16_f16f32_f32_nhwckrsc_nhwc", "convolutions"),
+        ("nvjet_sm90_hsh_64x8_64x16_2x4_h_bz_bias_TNT", "products"),
+        ("__myl_AddReshTranReshMove_0x12ad", "all else"),
+    ],
+)
+def test_kernels_are_sorted_by_their_names(kernel, kind):
+    assert measuring.kind_of(kernel) == kind
+
+
+@pytest.mark.gpu
+def test_with_real_timings():
+    model, inputs = layers(), on_device([rand(4, 8)])
+    module, report, _ = trt_patches.tune(model, inputs, **OPTIONS)
+    torch.testing.assert_close(module(*inputs), model(*inputs), atol=1e-2, rtol=0)
+    assert report.eager.kernels[0][PRODUCTS] > 0
+    assert report.tuned.relative_to(report.plain) <= 1

@@ -1,0 +1,63 @@
+"""Adds a bias that is an engine's input without repeating it to the full size first."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import tensorrt as trt
+import torch
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.register import current_net
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.network import wrap
+from trt_patches.patching import compilation
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, adapt
+from trt_patches.upstream.registry import converts_by_stock
+
+PATCH = Patch(
+    fault="Under torch.compile every weight is an input of the engine, and each bias is copied to "
+    "the size of its layer's result by a kernel of its own.",
+    fix="Lets the addition broadcast the bias.",
+)
+
+
+def _adds_a_vector(node: Node) -> bool:
+    if node.target is not torch.ops.aten.add.Tensor:
+        return False
+    ranks = sorted(t.dim() for t in tensors_of(node.args) if t.is_floating_point())
+    return len(ranks) == 2 and ranks[0] == 1 < ranks[1] and converts_by_stock(node)
+
+
+def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    if not all(isinstance(x, trt.ITensor) and min(x.shape) > 0 for x in args[:2]):
+        return convert(args)
+    compilation.note(__name__)
+    net, rank = current_net("bias"), max(len(x.shape) for x in args[:2])
+    return convert([*(wrap(net, x).with_rank(rank).raw for x in args[:2]), *args[2:]])
+
+
+def install(edits: Edits) -> None:
+    adapt(edits, _adds_a_vector, _adapt)
+
+
+def _repeats_nothing(case: Case, compile: Compile) -> str | None:
+    repeats = []
+
+    def watch(inner: Any, *args: Any) -> Any:
+        repeats.append(args)
+        return inner(*args)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("broadcast"), watch)
+        compile(case)
+    return "the bias is repeated" if repeats else None
+
+
+def cases() -> list[Case]:
+    samples = [(torch.randn(4, 8), torch.randn(8))]
+    return [Case("a bias that is an input", torch.add, samples, inspect=_repeats_nothing)]

@@ -1,0 +1,54 @@
+"""The few changes of options that could make a model faster, the most promising first."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trt_patches import upstream
+from trt_patches.diagnose.bisection import extended
+from trt_patches.fx import families
+
+from .measuring import ATTENTION, CONVOLUTIONS, PRODUCTS, Timing
+
+Options = dict[str, Any]
+_OPERATORS = {
+    ATTENTION: families.ATTENTION,
+    CONVOLUTIONS: families.CONVOLUTIONS,
+    PRODUCTS: families.packets("linear addmm mm"),
+}
+_LEAST_GAIN = 0.03  # of the time, for a build to be worth trying
+_BUILDER = {"optimization_level": 5, "max_aux_streams": 4}
+
+
+def _gain(kind: str, engine: Timing, eager: Timing) -> float:
+    """The part of the wall time that PyTorch's kernels for those layers would save."""
+    each = zip(engine.kernels, eager.kernels, engine.wall, strict=True)
+    return statistics.mean(
+        (ours[kind] - theirs[kind]) / wall if theirs[kind] else 0 for ours, theirs, wall in each
+    )
+
+
+def placements(options: Options, engine: Timing, eager: Timing) -> Iterator[tuple[str, Options]]:
+    """All the kinds of layer at which PyTorch is faster, and then each of those by itself."""
+    if options.get("require_full_compilation"):
+        return
+    gains = {kind: _gain(kind, engine, eager) for kind in _OPERATORS}
+    kinds = sorted((k for k in gains if gains[k] >= _LEAST_GAIN), key=lambda k: -gains[k])
+    # Between products in PyTorch, attention in an engine would need copies of all its operands.
+    has_attention = any(kernels[ATTENTION] for kernels in eager.kernels)
+    together = [*dict.fromkeys([*kinds, *[ATTENTION] * (PRODUCTS in kinds and has_attention)])]
+    for some in dict.fromkeys(map(tuple, [together, *([kind] for kind in kinds)])):
+        names = sorted(f"torch.ops.{op.default}" for kind in some for op in _OPERATORS[kind])
+        if names:
+            placed = extended({"min_block_size": 2} | options, "torch_executed_ops", names)
+            placed["torch_executed_ops"] = sorted(placed["torch_executed_ops"], key=str)
+            yield f"{' and '.join(some)} in PyTorch", placed
+
+
+def builder_settings(given: Mapping[str, Any]) -> Iterator[tuple[str, Options]]:
+    """Those that the user has not set. TensorRT-RTX times no kernels, so it has no levels."""
+    for name, value in _BUILDER.items():
+        if name not in given and not (upstream.is_rtx() and name == "optimization_level"):
+            yield f"{name}={value}", {name: value}

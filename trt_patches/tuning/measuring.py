@@ -1,0 +1,66 @@
+"""The wall time of some calls, and the time of their kernels by the kind of layer."""
+
+from __future__ import annotations
+
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from trt_patches.diagnose.samples import Sample
+
+ATTENTION, CONVOLUTIONS, PRODUCTS, OTHER = "attention", "convolutions", "products", "all else"
+# The first that matches a kernel's name wins. cuDNN changes layouts for its convolutions.
+_KERNELS = {
+    ATTENTION: "mha|sdpa|flash|attention",
+    CONVOLUTIONS: "conv(?!ert)|fprop|dgrad|nchwtonhwc|nhwctonchw",
+    PRODUCTS: "gemm|gemv|matmul|nvjet|splitk",
+    OTHER: "",
+}
+KINDS = tuple(_KERNELS)
+_WARM_UPS, _CALLS, _PROFILED = 4, 25, 3
+
+
+@dataclass(frozen=True)
+class Timing:
+    """In microseconds, for each sample."""
+
+    wall: tuple[float, ...]
+    kernels: tuple[dict[str, float], ...]
+
+    def relative_to(self, other: Timing) -> float:
+        ratios = (ours / theirs for ours, theirs in zip(self.wall, other.wall, strict=True))
+        return statistics.geometric_mean(ratios)
+
+
+def kind_of(kernel: str) -> str:
+    return next(kind for kind, words in _KERNELS.items() if re.search(words, kernel.lower()))
+
+
+def measure(module: Callable[..., Any], samples: Sequence[Sample]) -> Timing:
+    figures = [_measure(module, sample.copy()) for sample in samples]
+    return Timing(*map(tuple, zip(*figures, strict=True)))
+
+
+def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[str, float]]:
+    def call() -> float:
+        start = time.perf_counter()
+        module(*sample.args, **sample.kwargs)
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e6
+
+    wall = statistics.median([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
+    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        for _ in range(_PROFILED):
+            call()
+    times = Counter[str]()
+    for event in recorded.events():
+        if event.device_type.name == "CUDA":
+            times[kind_of(event.name)] += event.device_time
+    return wall, {kind: times[kind] / _PROFILED for kind in KINDS}
