@@ -1,4 +1,4 @@
-"""The README's chart."""
+"""Charts of the benchmarks' rows."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ _STYLES = {
     "stock": ("#cc79a7", "X"),
     "patched": ("#0072b2", "o"),
     "patched+cudagraphs": ("#009e73", "D"),
+    "tuned": ("#009e73", "D"),
 }
 
 
@@ -31,12 +32,24 @@ def draw(rows: list[dict[str, Any]], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
+def draw_models(rows: list[dict[str, Any]], path: Path) -> None:
+    """The README's chart."""
+    from matplotlib.figure import Figure
+
+    timed = [row | {"workload": "{model}, {size}".format(**row)} for row in rows if "size" in row]
+    figure = Figure(figsize=(9, 5), layout="constrained")
+    _panel(figure.subplots(), timed, "wall")
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.suptitle(max((row["environment"] for row in timed), key=len), fontsize=8)
+    figure.savefig(path, dpi=110)
+
+
 def _panel(axes: Any, rows: list[dict[str, Any]], kind: str) -> None:
     names = list(dict.fromkeys(row["workload"] for row in rows))
     for number, (contender, (colour, marker)) in enumerate(_STYLES.items()):
         if own := [row for row in rows if row["contender"] == contender]:
             times = [row[f"{kind}_us"] for row in own]
-            places = [names.index(row["workload"]) + 0.12 * (number - 2) for row in own]
+            places = [names.index(row["workload"]) + 0.1 * (min(number, 4) - 2) for row in own]
             axes.scatter(times, places, label=contender, color=colour, marker=marker, zorder=2)
     axes.set(xscale="log", xlabel=f"{kind} time per call, microseconds (left is faster)")
     axes.set_yticks(range(len(names)), names)

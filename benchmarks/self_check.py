@@ -14,12 +14,9 @@ import json
 import multiprocessing
 import os
 import statistics
-import subprocess
 import tempfile
-import threading
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
@@ -28,7 +25,7 @@ import torch
 
 import trt_patches
 
-from . import services
+from . import memory, services
 from .timing import wall
 
 _served: list[Callable[[], Any]] = []  # in a worker, until it is timed
@@ -69,32 +66,13 @@ def _call_us() -> float:
     return statistics.median([wall(_served[0]) for _ in range(300)][100:])
 
 
-@contextlib.contextmanager
-def _peaks() -> Iterator[Counter[int]]:
-    """The most GPU memory of each process, in MiB, as the driver sees it every 20 ms."""
-    peaks: Counter[int] = Counter()
-    query = "nvidia-smi --query-compute-apps=pid,used_memory --format=csv,noheader,nounits -lms 20"
-
-    def read() -> None:
-        for line in watch.stdout or ():
-            pid, used = map(int, line.split(","))
-            peaks[pid] = max(peaks[pid], used)
-
-    with subprocess.Popen(query.split(), stdout=subprocess.PIPE, text=True) as watch:
-        threading.Thread(target=read, daemon=True).start()
-        try:
-            yield peaks
-        finally:
-            watch.terminate()
-
-
 def rows(names: list[str]) -> list[dict[str, Any]]:
     jobs = [(name, is_checked) for name in names for is_checked in (False, True)]
     with contextlib.ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         spawn = multiprocessing.get_context("spawn")
         pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in jobs]
-        with _peaks() as peaks:
+        with memory.peaks() as peaks:
             started = [p.submit(_start, *job, folder) for p, job in zip(pools, jobs, strict=True)]
             wait(started)
         return [

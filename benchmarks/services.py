@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+
+import trt_patches
 
 from .workload import DEVICE
 
@@ -17,8 +20,65 @@ Call = tuple[tuple[torch.Tensor, ...], dict[str, torch.Tensor]]
 @dataclass(frozen=True)
 class Service:
     model: torch.nn.Module
-    compile: Callable[[], Any]
-    calls: list[Call]  # the usual size first, then the ends of its range
+    inputs: list[Any]  # as `torch_tensorrt.compile` takes them
+    timed: dict[str, Call]  # the workloads, by their sizes
+    ends: list[Call] = field(default_factory=list)  # of its range, and the usual size
+    is_lazy: bool = False  # whether it is served through torch.compile
+
+    @property
+    def calls(self) -> list[Call]:
+        return [*self.timed.values(), *self.ends]
+
+    def compile(self) -> Any:
+        import torch_tensorrt
+
+        if self.is_lazy:
+            return torch.compile(self.model, backend="torch_tensorrt")
+        return torch_tensorrt.compile(self.model, inputs=self.inputs)
+
+    def tune(self) -> trt_patches.Tuning:
+        return trt_patches.tune(self.model, self.inputs, samples=list(self.timed.values()))
+
+    def in_pytorch(self) -> torch.nn.Module:
+        """As it is fastest there."""
+        layout: dict[str, Any] = {"memory_format": torch.channels_last}
+        return self.model.to(**layout)
+
+    def exact(self, call: Call) -> torch.Tensor:
+        args = (x.float() if x.is_floating_point() else x for x in call[0])
+        return first(copy.deepcopy(self.model).float()(*args))
+
+
+class _DecodeStep(Service):
+    def _program(self) -> Any:
+        from transformers.integrations.executorch import convert_and_export_with_cache
+
+        return convert_and_export_with_cache(self.model)
+
+    def compile(self) -> Any:
+        import torch_tensorrt
+
+        program = self._program()
+        return torch_tensorrt.dynamo.compile(program, kwarg_inputs=program.example_inputs[1])
+
+    def tune(self) -> trt_patches.Tuning:
+        return trt_patches.tune(self._program())
+
+    def in_pytorch(self) -> torch.nn.Module:
+        from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
+
+        step: torch.nn.Module = TorchExportableModuleWithStaticCache(self.model)
+        for buffer in step.buffers():
+            torch._dynamo.mark_static_address(buffer)
+        return step
+
+    def exact(self, call: Call) -> torch.Tensor:
+        return first(copy.deepcopy(self.model).float()(call[1]["input_ids"]))
+
+
+def first(output: Any) -> torch.Tensor:
+    tensor: torch.Tensor = output if isinstance(output, torch.Tensor) else output[0]
+    return tensor
 
 
 def _spec(dtype: torch.dtype, *shapes: Shape) -> Any:
@@ -26,12 +86,6 @@ def _spec(dtype: torch.dtype, *shapes: Shape) -> Any:
 
     names = ("min_shape", "opt_shape", "max_shape") if len(shapes) > 1 else ("shape",)
     return torch_tensorrt.Input(**dict(zip(names, shapes, strict=True)), dtype=dtype)
-
-
-def _with_specs(model: torch.nn.Module, specs: list[Any], calls: list[Call]) -> Service:
-    import torch_tensorrt
-
-    return Service(model, lambda: torch_tensorrt.compile(model, inputs=specs), calls)
 
 
 def _features(*shape: int) -> Call:
@@ -49,7 +103,8 @@ def _images(name: str, **options: Any) -> Service:
 
     model = timm.create_model(name, **options).half().eval()
     spec = _spec(torch.float16, *((batch, 3, 224, 224) for batch in (1, 8, 32)))
-    return _with_specs(model, [spec], [_features(batch, 3, 224, 224) for batch in (8, 1, 32)])
+    timed = {str(batch): _features(batch, 3, 224, 224) for batch in (1, 32)}
+    return Service(model, [spec], timed, [_features(8, 3, 224, 224)])
 
 
 def _bert() -> Service:
@@ -57,14 +112,16 @@ def _bert() -> Service:
 
     model = AutoModel.from_config(BertConfig()).half().eval()
     spec = _spec(torch.int64, (1, 8), (16, 128), (32, 256))
-    return _with_specs(model, [spec, spec], [_tokens(16, 128), _tokens(1, 8), _tokens(32, 256)])
+    timed = {"1x32": _tokens(1, 32), "16x128": _tokens(16, 128)}
+    return Service(model, [spec, spec], timed, [_tokens(1, 8), _tokens(32, 256)])
 
 
 def _roberta() -> Service:
     from transformers import AutoModel, RobertaConfig
 
     model = AutoModel.from_config(RobertaConfig()).half().eval()
-    return Service(model, lambda: torch.compile(model, backend="torch_tensorrt"), [_tokens(8, 128)])
+    call = _tokens(8, 128)
+    return Service(model, list(call[0]), {"8x128": call}, is_lazy=True)
 
 
 def _whisper() -> Service:
@@ -75,13 +132,11 @@ def _whisper() -> Service:
         d_model=768, encoder_layers=12, encoder_attention_heads=12, encoder_ffn_dim=3072
     )
     model, shape = WhisperEncoder(config).half().eval(), (1, 80, 3000)
-    return _with_specs(model, [_spec(torch.float16, shape)], [_features(*shape)])
+    return Service(model, [_spec(torch.float16, shape)], {"1": _features(*shape)})
 
 
-def _llama() -> Service:
-    import torch_tensorrt
-    from transformers import AutoModelForCausalLM, GenerationConfig, LlamaConfig
-    from transformers.integrations.executorch import convert_and_export_with_cache
+def llama() -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig
 
     config = LlamaConfig(
         vocab_size=128256,
@@ -92,18 +147,19 @@ def _llama() -> Service:
         num_key_value_heads=8,
         tie_word_embeddings=True,
     )
-    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def _llama() -> Service:
+    from transformers import GenerationConfig
+
+    model = llama()
     cache = {"batch_size": 1, "max_cache_len": 2048, "device": DEVICE}
     model.generation_config = GenerationConfig(
         use_cache=True, cache_implementation="static", cache_config=cache
     )
-
-    def compile_step() -> Any:
-        program = convert_and_export_with_cache(model)
-        return torch_tensorrt.dynamo.compile(program, kwarg_inputs=program.example_inputs[1])
-
     step = {"input_ids": torch.tensor([[7]]), "cache_position": torch.tensor([0])}
-    return Service(model, compile_step, [((), step)])
+    return _DecodeStep(model, [], {"1": ((), step)})
 
 
 _MAKERS: dict[str, Callable[[], Service]] = {

@@ -1,4 +1,4 @@
-"""python -m trt_patches {check,status}"""
+"""python -m trt_patches {check,status,verify}"""
 
 from __future__ import annotations
 
@@ -8,8 +8,10 @@ import importlib
 import json
 import sys
 from dataclasses import asdict
+from pathlib import Path
 
 from . import state
+from .archive import commands as saved
 from .check.command import check
 from .check.worker import CannotStart
 from .environment import environment, summary
@@ -69,15 +71,22 @@ def main() -> int:
         metavar="SECONDS",
         help="for each compile (default: 60)",
     )
-    for command in (checking, commands.add_parser("status", help="print releases and patches")):
+    status = commands.add_parser("status", help="print releases and patches, or a file's record")
+    status.add_argument("file", nargs="?", type=Path, metavar="FILE", help="a saved program")
+    verifying = commands.add_parser("verify", help="run the samples in a saved program")
+    verifying.add_argument("file", type=Path, metavar="FILE")
+    for command in (checking, status, verifying):
         command.add_argument("--json", action="store_true", help="print JSON")
     args = parser.parse_args()
     try:
-        ok = (
-            _status(args.json)
-            if args.command == "status"
-            else check(args.json, args.timeout, args.k)
-        )
+        if args.command == "check":
+            ok = check(args.json, args.timeout, args.k)
+        elif args.command == "verify":
+            ok = saved.verify(args.file, args.json)
+        else:
+            ok = saved.status(args.file, args.json) if args.file else _status(args.json)
+    except (PatchError, OSError) as error:
+        parser.exit(2, f"{error}\n")
     except CannotStart as error:
         parser.exit(2, f"Torch-TensorRT cannot be started: {error}. {_INSTALL}\n")
     except ValueError as error:

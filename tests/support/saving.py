@@ -1,11 +1,13 @@
 """Saves and loads as a user does. With no GPU, a token in the file stands for each engine."""
 
+import importlib
 import io
 
 import torch
 
 from .harness import GPU, evaluator, torch_tensorrt
 
+loading = importlib.import_module("trt_patches.patches.entry.saving.loading")
 _evaluators = []
 
 
@@ -30,6 +32,15 @@ def save(compiled, path, **settings):
     finally:
         for module in modules:
             del module.engine
+
+
+def _execute(module, *inputs):
+    results = _evaluate(inputs, module.engine)
+    return results[0] if module.num_user_outputs == 1 else tuple(results)
+
+
+if not GPU:
+    loading.LoadedEngine.forward = _execute
 
 
 def load(path):

@@ -5,9 +5,41 @@ import re
 import pytest
 import torch
 from support import saving
-from support.harness import DEVICE, GPU, ROOT, TARGET, seen, upstream
+from support.harness import DEVICE, GPU, ROOT, TARGET, python, seen, upstream
+from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.once
+WORKER = """
+import sys, torch, trt_patches, torch_tensorrt
+from concurrent.futures import ThreadPoolExecutor
+for path, calls in torch.load(sys.argv[1]):
+    loaded = torch.export.load(path).module()
+    def serve(call):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            got = torch.utils._pytree.tree_leaves(loaded(*call[0], **call[1]))
+            torch.testing.assert_close(got, call[2], atol=0.02, rtol=0)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(serve, calls * 50))
+"""
+
+
+def serve_in_a_fresh_process(scope, folder):
+    """The decoder's calls are all at position 0, so their order does not matter."""
+    ids, images, start = scope["ids"], scope["images"], scope["ids"].new_zeros(1)
+    calls = {
+        "encoder": [
+            ((x, torch.ones_like(x)), {}) for x in (ids, ids + 0, ids.flip(0), ids[:1, :5])
+        ],
+        "vision": [((x,), {}) for x in (images, -images, images[:1, :, :64])],
+        "step": [((), {"input_ids": x[None, :1], "cache_position": start}) for x in ids],
+    }
+    jobs = []
+    for name, some in calls.items():
+        saving.save(scope[name], path := str(folder / f"{name}.pt2"))
+        jobs.append((path, [(*c, tree_leaves(scope[name](*c[0], **c[1]))) for c in some]))
+    torch.save(jobs, folder / "jobs.pt")
+    python("-c", WORKER, folder / "jobs.pt")
+    assert python("-m", "trt_patches", "verify", jobs[-1][0]).stdout.endswith("ok\n")
 
 
 def test_the_examples(tmp_path, monkeypatch):
@@ -30,5 +62,7 @@ def test_the_examples(tmp_path, monkeypatch):
         for position in torch.arange(6, 8, device=DEVICE):
             given = {"input_ids": scope["prompt"][:, :1], "cache_position": position[None]}
             torch.testing.assert_close(loaded(**given), step(**given))
+        if GPU:
+            serve_in_a_fresh_process(scope, tmp_path)
     with pytest.raises(ValueError, match=r"'input_ids' has shape \[3, 200\]: axis 1 must"):
         scope["embed"](scope["ids"].new_ones(3, 200))

@@ -17,7 +17,8 @@ TREES = {path: ast.parse(path.read_text()) for path in SOURCE.rglob("*.py")}
 BASE = {"pipeline", "fx", "upstream", "patching"}
 # What each package may import, besides itself and the modules in the root.
 BELOW = {
-    "patches": {"mending", "reference", "conversion", "network", *BASE},
+    "archive": {"fx", "upstream"},
+    "patches": {"archive", "mending", "reference", "conversion", "network", *BASE},
     "conversion": {"network", *BASE},
     "pipeline": BASE,
     "network": set(),

@@ -174,3 +174,12 @@ def is_size_arithmetic(node: Node) -> bool:
 
 def makes_floats(node: Node) -> bool:
     return bool(value_of(node).is_floating_point())
+
+
+def draws_random_numbers(node: Node) -> bool:
+    """Attention and dropout are tagged as random, whatever their probability and their mode."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = arguments(node)
+    is_off = any(given.get(name) is False for name in ("train", "training"))
+    return not (is_off or given.get("dropout_p") == 0)

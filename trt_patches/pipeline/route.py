@@ -58,3 +58,5 @@ CONVERT = Stage(
 )
 # Call the compiled module.
 RUN = Stage("call_engine cuda_graph_module", "threads cuda_graphs write_back devices")
+# Make a module of a program that was loaded, and give it what the compiled module had.
+LOAD = Stage("program_module", "cuda_graphs input_checks write_back saving")

@@ -79,6 +79,12 @@ def could_not_start(error: BaseException) -> bool:
     return bool(re.search(r"to create (TensorRT )?execution context", str(error)))
 
 
+def start(engine: Any) -> None:
+    """The Python runtime would make its execution context at the first call."""
+    if hasattr(engine, "cuda_engine"):
+        engine.context  # noqa: B018
+
+
 def why_it_cannot_run(settings: Any) -> str | None:
     """Why engines that are built with these settings cannot run in this process."""
     if not torch.cuda.is_available():

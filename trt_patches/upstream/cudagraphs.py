@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .compiled import allocates_outputs
+from .compiled import allocates_outputs, uses_cpp_runtime
 from .contexts import takes_other_contexts
 from .names import hook
 
@@ -53,6 +53,8 @@ def why_not_capturable(engine_module: Any) -> str | None:
 
     if allocates_outputs(engine_module) or has("use_output_allocator_outputs"):
         return "allocates its outputs as it runs"
+    if not getattr(engine_module, "is_capturable", True):
+        return "could not be captured when it was saved, or takes a size"
     if has("enable_weight_streaming", "dynamically_allocate_resources"):
         return "moves its memory between calls"
     if has("profiling_enabled", "use_pre_allocated_outputs", "requires_native_multidevice"):
@@ -63,3 +65,9 @@ def why_not_capturable(engine_module: Any) -> str | None:
     if has_own_graph and not takes_other_contexts(engine_module):
         return "makes a CUDA graph of its own"
     return None
+
+
+def context_counter(engine_module: Any) -> Callable[[], int] | None:
+    """From 2.13 the C++ runtime replaces its execution context when its settings change."""
+    is_cpp = uses_cpp_runtime(engine_module)
+    return getattr(engine_module.engine, "num_execution_contexts_created", None) if is_cpp else None

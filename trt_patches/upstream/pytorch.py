@@ -205,6 +205,11 @@ def hook_tables(modules: Sequence[torch.nn.Module]) -> list[dict[Any, Any]]:
     return [every._global_forward_pre_hooks, every._global_forward_hooks, *own]
 
 
+def is_exports_check(hook: Any) -> bool:
+    """Whether it is the hook with which an exported program's module checks its inputs."""
+    return getattr(hook, "__name__", "") == "_check_input_constraints_pre_hook"
+
+
 def is_traced_or_cast() -> bool:
     """Whether this thread's operators are recorded, intercepted or under autocast."""
     return bool(

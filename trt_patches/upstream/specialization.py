@@ -11,11 +11,12 @@ import importlib
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from .compiled import holds_engine
 from .pytorch import replace_call
 from .versions import is_rtx
 
 FIRST, SPECIALIZED = "the first calls' kernels", "specialized kernels"
-_STRATEGY = "dynamic_shapes_kernel_specialization_strategy"
+STRATEGY = "dynamic_shapes_kernel_specialization_strategy"
 
 
 def kinds_of(engine_modules: Iterable[Any]) -> tuple[str, ...]:
@@ -34,22 +35,22 @@ def kernels(engine_modules: Iterable[Any], kind: str) -> Iterator[None]:
             if settings := getattr(module, "runtime_settings", None):  # from 2.13
                 stack.callback(setattr, module, "runtime_settings", settings)
                 strategy = "none" if kind == FIRST else "eager"
-                module.runtime_settings = settings.merge(**{_STRATEGY: strategy})
-            elif kind == SPECIALIZED:  # before that, the first call at a size gets general ones
+                module.runtime_settings = settings.merge(**{STRATEGY: strategy})
+            elif kind == SPECIALIZED and holds_engine(module):  # a first call gets general ones
                 stack.callback(replace_call, module, None)
                 replace_call(module, _specializing_twin(module))
         yield
 
 
 def keep_general_kernels(engine_module: Any) -> None:
-    engine_module.runtime_settings = engine_module.runtime_settings.merge(**{_STRATEGY: "none"})
+    engine_module.runtime_settings = engine_module.runtime_settings.merge(**{STRATEGY: "none"})
 
 
 def _changes_kernels(module: Any) -> bool:
     if not is_rtx() or getattr(module, "engine", None) is None:
         return False
     settings = getattr(module, "runtime_settings", None) or module.settings
-    return bool(getattr(settings, _STRATEGY, "lazy") == "lazy")
+    return bool(getattr(settings, STRATEGY, "lazy") == "lazy")
 
 
 def _specializing_twin(module: Any) -> Any:
@@ -67,7 +68,7 @@ def _specializing_twin(module: Any) -> Any:
         twin.setup_engine()
     strategies = importlib.import_module("tensorrt").DynamicShapesKernelSpecializationStrategy
     config = twin.engine.create_runtime_config()
-    setattr(config, _STRATEGY, strategies.EAGER)
+    setattr(config, STRATEGY, strategies.EAGER)
     twin.context = None  # its memory goes first
     twin.context = twin.engine.create_execution_context(config)
     twin.runtime_config = config  # the context does not keep it alive

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.harness import DEVICE, check, compile_model, dim, loose, rand, seen
+from support.harness import DEVICE, check, compile_model, dim, loose, on_device, rand, seen
 
 DERIVED = {
     "product": lambda x: x.flatten(),
@@ -28,3 +28,18 @@ def test_torch_compile_widens_a_few_times():
 
 def test_an_example_above_the_guessed_ceiling():
     check(lambda x: x * 2, [(rand(n),) for n in (70_000, 3)], [{0: torch.export.Dim.DYNAMIC}])
+
+
+def test_several_sizes_with_no_bound_share_the_room_under_torch_compile():
+    """At 4096 each, the scores would have 2**36 elements."""
+
+    def model(x):
+        return (x @ x.transpose(1, 2)).softmax(2) @ x
+
+    samples = [(torch.randn(*sizes, 8),) for sizes in ((3, 5), (40, 70), (2, 3000))]
+    compiled = check(model, samples[:2], True, frontend="torch.compile", atol=1e-2)
+    assert len(seen.settings) == 1
+    torch.testing.assert_close(
+        compiled(*on_device(samples[2])).cpu(), model(*samples[2]), atol=0.05, rtol=0
+    )
+    assert len(seen.settings) == 2

@@ -63,7 +63,7 @@ def test_the_range_survives_whatever_inputs_are_given(doubling, inputs):
     assert engines_in(loaded) == 1
     for x in (on_gpu(2, 4), on_gpu(16, 4), on_gpu(4, 7).T):
         assert_close(loaded(x), x * 2)
-    with pytest.raises(RuntimeError, match="<= 16"):
+    with pytest.raises(ValueError, match="from 1 to 16"):
         loaded(on_gpu(17, 4))
 
 
@@ -83,7 +83,7 @@ def test_an_encoder_keeps_its_ranges_and_the_names_of_its_outputs():
         got = loaded(ids, torch.ones_like(ids))
         assert type(got) is dict
         assert_close(got, dict(bert(ids, torch.ones_like(ids))), rtol=0, atol=2e-3)
-    with pytest.raises(RuntimeError, match="to be equal to 32"):
+    with pytest.raises(ValueError, match="to go with axis 1"):
         loaded(ids, ids[:, :5])
 
 

@@ -24,4 +24,6 @@ def test_an_attention_block_has_no_engine_between_its_products():
     compiled = check(Block(), samples, dynamic, pytorch=None, atol=1e-5, torch_executed_ops=named)
     record = compiled.meta["trt_patches"]
     assert record["engines"] == 2
-    assert not any("aten.clone" in call or "copy.default" in call for call, _ in record["pytorch_nodes"])
+    assert not any(
+        "aten.clone" in call or "copy.default" in call for call, _ in record["pytorch_nodes"]
+    )

@@ -11,14 +11,23 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx import GraphModule
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import bounds, expression_bounds, ranges_of
+from trt_patches.fx.nodes import (
+    bounds,
+    expression_bounds,
+    is_dynamic,
+    ranges_of,
+    tensors_of,
+    value_of,
+)
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import around
+from trt_patches.reference.sizes import symbolic_sizes
 from trt_patches.upstream.pytorch import (
     example_of,
     expression_of,
@@ -33,13 +42,44 @@ PATCH = Patch(
     "sizes are derived from the model's input sizes. Under torch.compile, a size beyond an "
     "implicit limit of 4096 crashes.",
     fix="Derives each profile from the ranges of the model's inputs. Beyond the limit, "
-    "torch.compile recompiles with a limit four times as high.",
+    "torch.compile recompiles with a limit four times as high. Where several sizes have no bound, "
+    "their limits grow from the sizes seen, as far as the largest tensor stays under 2²⁷ elements.",
     symptoms=("TensorRT refused shape", "'Infinity' object has no attribute '_mpf_'"),
     reports=("https://github.com/pytorch/TensorRT/issues/3306",),
 )
 
 _FIRST_CEILING, _WIDENING = 4096, 4
+_GROWTHS = 1024, 256, 64, 16, 8, 4, 2  # of the sizes that were seen, where several have no bound
+_MOST_ELEMENTS = 2**27
 _MOST_DERIVED = 2**20  # a product of guessed ceilings would reserve memory for nothing
+
+
+class _Ceilings(dict[Any, int]):
+    """Under torch.compile, the guessed maximum of each size where several have no upper bound."""
+
+
+def _compile(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    if not in_dynamo_backend() or compilation.held(_Ceilings) is not None:
+        return inner(gm, *args, **kwargs)
+    with compilation.holding(_ceilings(gm)):
+        return inner(gm, *args, **kwargs)
+
+
+def _ceilings(gm: GraphModule) -> _Ceilings:
+    """Each grows by one factor, which keeps the largest tensor small enough to reserve."""
+    sizes = symbolic_sizes(value_of(list(gm.graph.find_nodes(op="placeholder"))))
+    seen = {s: example_of(size, s) for size in sizes for s in expression_of(size).free_symbols}
+    ends = {symbol: expression_bounds(symbol, ranges_of(sizes[0]))[1] for symbol in seen}
+    if sum(end > _FIRST_CEILING for end in ends.values()) < 2:
+        return _Ceilings()
+    counts = (tensor.numel() for tensor in tensors_of(list(gm.graph.nodes)))
+    volumes = {expression_of(count) for count in counts if is_dynamic(count)}
+    volumes = {volume for volume in volumes if volume.free_symbols <= seen.keys()}
+    for growth in _GROWTHS:
+        grown = {s: min(n * growth, _ceiling(_FIRST_CEILING, n), ends[s]) for s, n in seen.items()}
+        if all(volume.xreplace(grown) <= _MOST_ELEMENTS for volume in volumes):
+            break
+    return _Ceilings({symbol: int(size) for symbol, size in grown.items()})
 
 
 def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None) -> Any:
@@ -77,6 +117,8 @@ def _span(size: Any, symbol: Any, given: Mapping[Any, Any]) -> tuple[int, int, b
     low = 1 if low == 2 or low == -math.inf else low  # export takes 2 for the least of any size
     if symbol in given:
         low, high = max(low, given[symbol][0]), min(high, given[symbol][1])
+    if (ceiling := (compilation.held(_Ceilings) or {}).get(symbol, math.inf)) < high:
+        return int(low), int(ceiling), True
     if high < math.inf:
         return int(low), int(high), False
     first = _FIRST_CEILING if in_dynamo_backend() else upstream.guessed_maximum(low)
@@ -112,6 +154,7 @@ def install(edits: Edits) -> None:
     log = logging.getLogger(upstream.hook("compile_module").__module__)
     log.addFilter(_is_true)
     edits.callback(log.removeFilter, _is_true)
+    around(edits, "compile_module", _compile)
     around(edits, "size_range", _range)
 
 

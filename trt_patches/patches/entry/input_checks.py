@@ -14,7 +14,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from trt_patches.fx.marks import SPANS
+from trt_patches.fx.marks import LOADED, SPANS
 from trt_patches.fx.nodes import expression_bounds, is_dynamic
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
@@ -22,6 +22,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.hooks import PreHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
+from trt_patches.reference.sizes import spans_of
 from trt_patches.upstream.calls import has_several_profiles
 from trt_patches.upstream.pytorch import argument_layouts, expression_of, leaves_as_in, value_range
 
@@ -148,14 +149,24 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
     program, profiles = call["exported_program"], _Profiles()
     with compilation.holding(profiles):
         compiled = proceed(call)
-    layouts = argument_layouts(program.call_spec.in_spec)
-    names = list(inspect.signature(compiled.forward).parameters)
-    if isinstance(compiled, GraphModule) and len(names) == len(layouts):
-        spans = _spans(program, {} if has_several_profiles(call) else profiles)
-        compiled.meta[SPANS] = spans
-        check = _InputCheck(names, layouts, _expectations(program), spans)
-        compiled.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+    _check_inputs(compiled, program, {} if has_several_profiles(call) else profiles)
     return compiled
+
+
+def _load(inner: Inner, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+    module = inner(program, *args, **kwargs)
+    if LOADED in module.meta:
+        _check_inputs(module, program, dict(spans_of(program.range_constraints)))
+    return module
+
+
+def _check_inputs(module: Any, program: ExportedProgram, profiles: Spans) -> None:
+    layouts = argument_layouts(program.call_spec.in_spec)
+    names = list(inspect.signature(module.forward).parameters)
+    if isinstance(module, GraphModule) and len(names) == len(layouts):
+        spans = module.meta[SPANS] = _spans(program, profiles)
+        check = _InputCheck(names, layouts, _expectations(program), spans)
+        module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
 
 
 def _note_profile(inner: Inner, size: Any, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +179,7 @@ def _note_profile(inner: Inner, size: Any, *args: Any, **kwargs: Any) -> Any:
 
 def install(edits: Edits) -> None:
     enter(edits, ["dynamo.compile"], _compile)
+    around(edits, "program_module", _load)
     around(edits, "size_range", _note_profile)
 
 

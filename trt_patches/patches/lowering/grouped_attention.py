@@ -13,7 +13,7 @@ from trt_patches.conversion.attention import attend, summed_in_float32
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.attention import attention_at, regrouped, scale_of
 from trt_patches.fx.families import ATTENTION
-from trt_patches.fx.nodes import bounds, example_size, known_equal, tensors_of, value_of
+from trt_patches.fx.nodes import bounds, example_size, is_dynamic, known_equal, tensors_of, value_of
 from trt_patches.network import Tensor
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -24,8 +24,9 @@ from trt_patches.pipeline.outline import lowered_nodes
 PATCH = Patch(
     fault="A decode step with grouped-query attention copies the whole cache for each head of a "
     "group.",
-    fix="For up to 16 tokens, stacks the heads of a group as the rows of one query. A single token "
-    "still accumulates in float32.",
+    fix="For up to 16 tokens, or a range of them that starts there and reads a static cache, "
+    "stacks the heads of a group as the rows of one query. A single token still accumulates in "
+    "float32.",
     first="2.12",
 )
 
@@ -39,7 +40,9 @@ def _check(node: Node) -> Match | None:
     found = attention_at(node)
     if not found or found.heads == found.groups:
         return None
-    if bounds(tokens := value_of(found.query).shape[2])[1] > _MOST_TOKENS:
+    least, most = bounds(tokens := value_of(found.query).shape[2])
+    reads_a_cache = not is_dynamic(value_of(found.key).shape[2])  # if the tokens have a range
+    if (least if reads_a_cache else most) > _MOST_TOKENS:
         return None
     node.meta[_ONE_TOKEN] = known_equal(tokens, 1)  # the new nodes inherit it
     operands = found.query, found.key, found.value, found.mask, found.scale

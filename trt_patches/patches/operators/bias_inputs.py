@@ -27,18 +27,18 @@ PATCH = Patch(
 
 
 def _adds_a_vector(node: Node) -> bool:
-    if node.target is not torch.ops.aten.add.Tensor:
+    if node.target not in (torch.ops.aten.add.Tensor, torch.ops.aten.addmm.default):
         return False
-    ranks = sorted(t.dim() for t in tensors_of(node.args) if t.is_floating_point())
-    return len(ranks) == 2 and ranks[0] == 1 < ranks[1] and converts_by_stock(node)
+    ranks = [t.dim() for t in tensors_of(node.args) if t.is_floating_point()]
+    return len(ranks) == len(node.args) and min(ranks) == 1 < max(ranks) and converts_by_stock(node)
 
 
 def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
-    if not all(isinstance(x, trt.ITensor) and min(x.shape) > 0 for x in args[:2]):
+    if not all(isinstance(x, trt.ITensor) and min(x.shape) > 0 for x in args):
         return convert(args)
     compilation.note(__name__)
-    net, rank = current_net("bias"), max(len(x.shape) for x in args[:2])
-    return convert([*(wrap(net, x).with_rank(rank).raw for x in args[:2]), *args[2:]])
+    net, rank = current_net("bias"), max(len(x.shape) for x in args)
+    return convert([wrap(net, x).with_rank(rank).raw for x in args])
 
 
 def install(edits: Edits) -> None:

@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from trt_patches import upstream
 from trt_patches.errors import LOG, one_line
+from trt_patches.fx.marks import LOADED
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -35,10 +36,18 @@ Inner = Callable[..., Any]
 
 
 def _assemble(inner: Inner, *args: Any, **kwargs: Any) -> Any:
-    module = inner(*args, **kwargs)
+    return _replayed(inner(*args, **kwargs))
+
+
+def _replayed(module: Any) -> Any:
     if isinstance(module, GraphModule) and engine_calls(module) and torch.cuda.is_available():
         pytorch.replace_call(module, Replayer(module))
     return module
+
+
+def _load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    module = inner(*args, **kwargs)
+    return _replayed(module) if LOADED in module.meta else module
 
 
 def _call_engine(inner: Inner, engine: Any, *inputs: Any) -> Any:
@@ -73,6 +82,7 @@ def _enter(inner: Inner, compiled_module: Any) -> Any:
 def install(edits: Edits) -> None:
     upstream.hook("cuda_graph_state")
     around(edits, "compile_module", _assemble)
+    around(edits, "program_module", _load)
     around(edits, "call_engine", _call_engine)
     around(edits, "cuda_graph_module", _enter)
     edits.set(Replayer, "is_active", True)

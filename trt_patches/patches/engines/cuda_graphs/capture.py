@@ -108,7 +108,10 @@ class Capture:
     def replay(self, inputs: Sequence[Any], state: Sequence[Tensor], stream: int) -> Any:
         for place, tensor in self._own.items():
             x = inputs[place]
-            tensor.copy_(x.detach() if x.requires_grad else x)
+            if x.stride() == tensor.stride() and not (x.is_conj() or x.is_neg()):
+                driver.copy(tensor.data_ptr(), x.data_ptr(), x.nbytes, stream)
+            else:
+                tensor.copy_(x.detach())
         self._graph.launch(stream)
         found = (*inputs, *state, *map(Tensor.clone, self._results))
         outputs = [x if place is None else found[place] for place, x in self._outputs]

@@ -40,6 +40,12 @@ def private_stream(gpu: int) -> torch.cuda.Stream:
     return torch.cuda.ExternalStream(handle.value, gpu)
 
 
+def copy(target: int, source: int, size: int, stream: int) -> None:
+    """Between two addresses on the GPU, with less work on the host than `Tensor.copy_`."""
+    addresses = c_ulonglong(target), c_ulonglong(source)
+    _call("cuMemcpyDtoDAsync_v2", *addresses, c_size_t(size), c_void_p(stream))
+
+
 class _Gate:
     """CUDA lets no thread synchronize the whole device while a stream is being captured."""
 

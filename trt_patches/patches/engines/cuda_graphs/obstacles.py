@@ -11,7 +11,7 @@ from torch.fx import GraphModule, Node
 
 from trt_patches.fx.families import packets
 from trt_patches.fx.marks import WRITES
-from trt_patches.fx.nodes import arguments, describe, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import describe, draws_random_numbers, packet_of, tensors_of, value_of
 from trt_patches.upstream import cudagraphs
 from trt_patches.upstream.compiled import is_engine
 from trt_patches.upstream.contexts import takes_other_contexts
@@ -73,8 +73,8 @@ def _reason(node: Node, is_asked_for: bool, knows_writes: bool) -> str | None:
         return "is control flow" if hasattr(node.target, "namespace") else None
     if packet_of(node) is torch.ops.aten.as_strided:
         return "depends on the layout of its input"
-    if torch.Tag.nondeterministic_seeded in node.target.tags:
-        return None if arguments(node).get("dropout_p") == 0 else "draws random numbers"
+    if draws_random_numbers(node):
+        return "draws random numbers"
     if schema_of(node.target).is_mutable and not knows_writes:
         return "writes in place"
     is_known = node.target.namespace in ("aten", "prims") or is_asked_for

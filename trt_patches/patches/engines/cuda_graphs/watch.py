@@ -31,6 +31,9 @@ class Watch:
         self.state = [table[name] for table, name in read if isinstance(table[name], Tensor)]
         self._members, self._addresses = self._look(), [*map(Tensor.data_ptr, self.state)]
 
+        self._counters = [*filter(None, map(cudagraphs.context_counter, self.engines))]
+        self._counts = [count() for count in self._counters]
+
     def _look(self) -> list[Any]:
         return [*map(operator.getitem, self._owners, self._names), *chain(*self._tables)]
 
@@ -40,7 +43,10 @@ class Watch:
             len(members) == len(self._members)
             and all(map(operator.is_, members, self._members))
             and [*map(Tensor.data_ptr, self.state)] == self._addresses
+            and [count() for count in self._counters] == self._counts
         )
 
     def has_foreign_hooks(self) -> bool:
-        return not all(isinstance(h, PreHook) for table in self._hooks for h in table.values())
+        """Our hooks and export's only check what a graph's key holds, or rebuild the result."""
+        hooks = (hook for table in self._hooks for hook in table.values())
+        return not all(isinstance(h, PreHook) or pytorch.is_exports_check(h) for h in hooks)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import shutil
 import tempfile
@@ -11,16 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from trt_patches import upstream
-from trt_patches.errors import PatchError
-from trt_patches.fx.marks import RECORD
+from trt_patches.archive.record import ENTRY
+from trt_patches.errors import PatchError, one_line
+from trt_patches.fx.marks import RECORD, SAMPLES
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.pipeline import Arguments, Proceed, enter
+from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream.calls import inputs_of
 
+from . import loading
+from .answers import samples_of
+from .describing import record_of
 from .flattening import can_flatten
 from .program import as_program
 
@@ -29,7 +36,8 @@ PATCH = Patch(
     "The file cannot be loaded without the classes of the model's outputs, and a save that fails "
     "destroys the file that was there.",
     fix="Builds the program from the compiled graph and its ranges, returns such classes as dicts, "
-    "and replaces the file only once the new one is whole.",
+    "and replaces the file only once the new one is whole. The file also gets a record with "
+    "samples and kernels, from which a loaded module gets its checks and its CUDA graphs.",
     symptoms=(
         "however no inputs specs were provided",
         "Trying to create tensor with negative dimension",
@@ -45,12 +53,26 @@ def _save(proceed: Proceed, call: Arguments) -> Any:
     _refuse_several_parts(module)
     output_format = call.get("output_format", "exported_program")
     is_ours = output_format == "exported_program" and call.get("use_legacy_exporter") is None
-    if is_ours and can_flatten(module):
-        args, keywords = inputs_of(call)
-        program = as_program(module, len(args) if args or keywords else None, keywords.keys())
-        call = {k: v for k, v in call.items() if k not in _FOR_TRACING} | {"module": program}
+    if not (is_ours and can_flatten(module)):
+        return _write(proceed, call)
+    args, keywords = inputs_of(call)
+    program = as_program(module, len(args) if args or keywords else None, keywords.keys())
+    record = {ENTRY: json.dumps(record_of(module, program), default=str)}
+
+    def with_record(inner: Any, saved: Any, *args: Any, **kwargs: Any) -> Any:
+        if saved is program:
+            kwargs["extra_files"] = (kwargs.get("extra_files") or {}) | record
+        return inner(saved, *args, **kwargs)
+
+    with Edits() as edits:
+        edits.intercept(upstream.hook("save_program"), with_record)
+        kept = {key: value for key, value in call.items() if key not in _FOR_TRACING}
+        return _write(proceed, kept | {"module": program})
+
+
+def _write(proceed: Proceed, call: Arguments) -> Any:
     path = call.get("file_path")
-    is_one_file = output_format in ("exported_program", "torchscript")
+    is_one_file = call.get("output_format", "torchscript") in ("exported_program", "torchscript")
     if not (is_one_file and path and isinstance(path, (str, os.PathLike))):
         return proceed(call)
     with _replacing(Path(path).resolve()) as new:
@@ -82,9 +104,29 @@ def _replacing(path: Path) -> Iterator[Path]:
         new.replace(path)
 
 
+def _compile(proceed: Proceed, call: Arguments) -> Any:
+    compiled = proceed(call)
+    if isinstance(compiled, GraphModule) and _has_a_gpu() and not compilation.current().unchecked:
+        try:
+            with torch.inference_mode(False), torch.no_grad():
+                compiled.meta[SAMPLES] = samples_of(call["exported_program"], compiled)
+        except Exception as error:  # the module is of use without them
+            compiled.meta[SAMPLES] = one_line(error)
+    return compiled
+
+
+def _has_a_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
 def install(edits: Edits) -> None:
     upstream.hook("mutable_dialect")
+    upstream.hook("save_program")
     enter(edits, ["save"], _save)
+    enter(edits, ["dynamo.compile"], _compile)
+    edits.intercept(upstream.hook("load_program"), loading.load)
+    edits.intercept(upstream.hook("load"), loading.load_any)
+    around(edits, "program_module", loading.module_of)
 
 
 def _keeps_its_range(case: Case, compile: Compile) -> str | None:

@@ -49,6 +49,11 @@ def answering(reversed_: Collection[Any]) -> Iterator[Answers]:
                         result,
                         relation(expression_of(size), other, evaluate=False),
                     )
+            if isinstance(result, torch.SymBool) and reversed_ and is_the_model():
+                # In `n > 1 and flag`, a false answer is handed on, perhaps to an operator.
+                _, asked = settled.get(id(result), (result, expression_of(result)))
+                if asked in reversed_ or sympy.Not(asked) in reversed_:
+                    return choose(result, True)
             return result
 
         return compare

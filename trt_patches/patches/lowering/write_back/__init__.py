@@ -13,18 +13,20 @@ from torch.fx import GraphModule
 from trt_patches import upstream
 from trt_patches.errors import PatchError, warn
 from trt_patches.fx.emit import spell_views_in_aten
-from trt_patches.fx.marks import WRITES
+from trt_patches.fx.marks import LOADED, STATE, WRITES
 from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Pass, Proceed, Purpose, around, enter, rewrite, route
 from trt_patches.upstream import aliasing, entries
 from trt_patches.upstream.partitioning import always_partition
-from trt_patches.upstream.pytorch import was_written
+from trt_patches.upstream.pytorch import codegen_of, was_written
 
 from .backend import AliasedInputs, TracedWrites, expose_items
 from .models import cases as cases
 from .mutations import Mutations, may_write_in_place, written_tensors
+from .shared_memory import SharedMemoryCheck
+from .twins import without_twins
 
 PATCH = Patch(
     fault="Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile drops "
@@ -145,12 +147,29 @@ def _cuda_graphs(inner: Inner, compiled_module: Any) -> Any:
     return compiled_module
 
 
+def _compile_program(proceed: Proceed, call: Arguments) -> Any:
+    return proceed(call | {"exported_program": without_twins(call["exported_program"])})
+
+
+def _load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
+    module = inner(*args, **kwargs)
+    if LOADED in module.meta and WRITES in module.meta:
+        names = [node.name for node in module.graph.find_nodes(op="placeholder")]
+        own = module.meta[STATE]
+        written = [*module.meta[WRITES], *range(len(names), len(names) + len(own))]
+        check = SharedMemoryCheck(names, own, written, codegen_of(module.graph))
+        module.register_forward_pre_hook(check, with_kwargs=True)
+    return module
+
+
 def install(edits: Edits) -> None:
     enter(edits, ["backend"], _backend)
     enter(edits, ["dynamo.convert"])
+    enter(edits, ["dynamo.compile"], _compile_program)
     rewrite(edits, route.TAKE_WRITES_OUT, Pass(_take_writes_out, Purpose.REQUIRED))
     rewrite(edits, route.FINISH_LOWERING, Pass(_settle, Purpose.REQUIRED))
     around(edits, "compile_module", _compile)
+    around(edits, "program_module", _load)
     around(edits, "cuda_graph_module", _cuda_graphs)
     edits.intercept(upstream.hook("export_without_tracing"), _export)
     upstream.hook("mutable_dialect")

@@ -16,7 +16,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.fx.node import map_arg
 
-from trt_patches.fx.marks import REPLAYS_A_WRITE, WRITES
+from trt_patches.fx.marks import REPLAYS_A_WRITE, STATE, WRITES
 from trt_patches.fx.nodes import value_of
 from trt_patches.upstream import aliasing
 from trt_patches.upstream.pytorch import codegen_of, real_tensors, schema_of
@@ -143,7 +143,7 @@ class Mutations:
         graph.lint()
         compiled.recompile()
         compiled.meta[WRITES] = sorted(self._written - self._buffers.keys())
-        own = [name for name, _ in self._buffers.values()]
+        own = compiled.meta[STATE] = [name for name, _ in self._buffers.values()]
         check = SharedMemoryCheck(names[: len(names) - len(own)], own, self._written, self._codegen)
         compiled.register_forward_pre_hook(check, with_kwargs=True)
 

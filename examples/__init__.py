@@ -1,0 +1,1 @@
+"""Recipes to copy into a service. docs/generating.md explains them."""

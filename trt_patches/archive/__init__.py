@@ -1,0 +1,1 @@
+"""What this library keeps in a saved program's file. Reading the record needs no PyTorch."""

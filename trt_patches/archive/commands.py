@@ -1,0 +1,70 @@
+"""`python -m trt_patches status FILE` and `python -m trt_patches verify FILE`."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import json
+import sys
+from pathlib import Path
+
+from trt_patches.errors import PatchError, one_line
+
+from . import record as stored
+
+
+def _record_of(path: Path, is_thorough: bool) -> stored.Record:
+    if (record := stored.read(path, is_thorough)) is None:
+        raise PatchError(
+            f"trt_patches: {path} has no record. Save it with torch_tensorrt.save, with "
+            "trt_patches 0.6 or later imported"
+        )
+    return record
+
+
+def status(path: Path, as_json: bool) -> bool:
+    record = _record_of(path, is_thorough=False)
+    print(
+        json.dumps(stored.brief(record), indent=2) if as_json else "\n".join(stored.lines(record))
+    )
+    return True
+
+
+def verify(path: Path, as_json: bool) -> bool:
+    record = _record_of(path, is_thorough=True)
+    if not record["samples"]:
+        raise PatchError(f"trt_patches: {path} has no samples to verify: {record['no_samples']}")
+    with contextlib.redirect_stdout(sys.stderr):
+        found = _problems(path, record)
+    if as_json:
+        print(json.dumps([{"inputs": name, "problems": some} for name, some in found], indent=2))
+    else:
+        print(*(f"{name}: {'; '.join(some) or 'ok'}" for name, some in found), sep="\n")
+    return not any(some for _, some in found)
+
+
+def _problems(path: Path, record: stored.Record) -> list[tuple[str, list[str]]]:
+    """Each sample is called often enough to be replayed as a CUDA graph too."""
+    import torch
+
+    from . import samples
+
+    if record["engines"]:
+        _require_a_gpu(path, record, torch.cuda.is_available())
+        importlib.import_module("torch_tensorrt")
+    program = torch.export.load(path)
+    call = program.module(), program.call_spec.in_spec, record["writes"] or ()
+    found = []
+    for sample in record["samples"]:
+        try:
+            problems = [problem for _ in range(3) for problem in samples.problems(sample, *call)]
+        except Exception as error:
+            problems = [f"it raised {one_line(error)}"]
+        found.append((sample["inputs"], list(dict.fromkeys(problems))))
+    return found
+
+
+def _require_a_gpu(path: Path, record: stored.Record, has_one: bool) -> None:
+    if not has_one:
+        gpu = record["environment"]["gpu"] or "that it was built for"
+        raise PatchError(f"trt_patches: {path} needs the GPU {gpu}, and this process has none")
