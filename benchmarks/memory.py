@@ -21,8 +21,9 @@ def peaks() -> Iterator[Counter[int]]:
             most[pid] = max(most[pid], used)
 
     with subprocess.Popen(query.split(), stdout=subprocess.PIPE, text=True) as watch:
-        threading.Thread(target=read, daemon=True).start()
+        (reader := threading.Thread(target=read)).start()
         try:
             yield most
         finally:
             watch.terminate()
+            reader.join()

@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as hf
 from support import saving
-from support.harness import DEVICE, GPU, TARGET, python, torch_tensorrt, upstream
+from support.harness import DEVICE, GPU, TARGET, is_applied, python, torch_tensorrt, upstream
 from transformers.integrations.executorch import convert_and_export_with_cache
 
 from examples import greedy
@@ -28,7 +28,8 @@ for _ in range(2):
 
 
 def shipped(folder, modules, generate, args, want):
-    assert [module.meta["trt_patches"]["engines"] for module in modules] == [1] * len(modules)
+    engines = [module.meta["trt_patches"]["engines"] for module in modules]
+    assert max(engines) == 1 or not upstream.does("attention with fewer queries than keys")
     assert torch.equal(torch.cat([*generate(*modules, *args)], 1), want)
     if not upstream.hook("features").torch_tensorrt_runtime:
         return
@@ -124,7 +125,9 @@ def test_the_export_helper_with_a_range_of_lengths(strict):
     ranges = {"input_ids": {1: length}, "cache_position": {0: length}}
     program = convert_and_export_with_cache(model, ids, positions, ranges, strict)
     step = torch_tensorrt.dynamo.compile(program, kwarg_inputs=program.example_inputs[1], **OPTIONS)
-    assert "grouped_attention" in step.meta["trt_patches"]["changed_by"]
+    assert "grouped_attention" in step.meta["trt_patches"]["changed_by"] or not is_applied(
+        "grouped_attention"
+    )
     step(input_ids=ids[:, :6], cache_position=positions[:6])
     last = step(input_ids=ids[:, 6:], cache_position=positions[6:])
     torch.testing.assert_close(last, model(ids).logits[:, 6:], atol=1e-3, rtol=0)

@@ -217,6 +217,21 @@ def stem(draw):
     return model, [x, rand(draw.size(4, [1]), 3, *window).half()], [*draw.batch(batch), None]
 
 
+def single_rows(draw):
+    beta, width = draw.choice([0, 1, 0.5]), draw.size(3, [1])
+
+    def model(x, weight):
+        rows = x.flatten(0, 1)
+        whole = torch.addmm(rows[:, :1], rows, weight.T, beta=beta, alpha=2)
+        return F.linear(x, weight, weight[:, 0]), whole, x.transpose(0, 1) @ weight.T[None]
+
+    return (
+        model,
+        [rand(2, draw.size(1, [2]), width), rand(draw.size(4), width)],
+        [*draw.batch(2), None],
+    )
+
+
 def traced(model, inputs, dynamic):
     """The graph as it reaches the lowering stages."""
     if not isinstance(model, nn.Module):

@@ -31,7 +31,7 @@ SPEED_UP = Stage(
     "cache_reads experts grid_tables batch_norm patch_embedding stem embedding_bag",
 )
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
-GUARD = Stage("post_lowering", "gated_bias convolution")
+GUARD = Stage("post_lowering", "gated_bias single_rows convolution")
 GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")
 FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 

@@ -22,6 +22,7 @@ _TENSORRT = {
     "fusion of gated activations": "11.0",
     "transposed storage of products": "11.0",
     "int8 as plain integers": "11.2",
+    "kernels for one row kept apart": "11.2",
     "exact fp16 division": "11.2",
     "folding of constant keys": "11.2",
 }

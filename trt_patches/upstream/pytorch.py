@@ -206,8 +206,8 @@ def hook_tables(modules: Sequence[torch.nn.Module]) -> list[dict[Any, Any]]:
 
 
 def is_exports_check(hook: Any) -> bool:
-    """Whether it is the hook with which an exported program's module checks its inputs."""
-    return getattr(hook, "__name__", "") == "_check_input_constraints_pre_hook"
+    """Whether it is one of the hooks with which an exported program's module checks its inputs."""
+    return getattr(hook, "__module__", "") == "torch.export._unlift"
 
 
 def is_traced_or_cast() -> bool:

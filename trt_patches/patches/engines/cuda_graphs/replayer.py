@@ -119,7 +119,8 @@ class Replayer(PreHook):
         kind.replays += 1
         result = capture.replay(call.inputs, state, stream)
         for hook in pytorch.result_hooks(self._module).values():
-            result = result if (changed := hook(self._module, args, result)) is None else changed
+            changed = None if pytorch.is_exports_check(hook) else hook(self._module, args, result)
+            result = result if changed is None else changed
         return result
 
     def _follow_the_last_call(self) -> int:

@@ -20,6 +20,7 @@ from trt_patches.reference.peers import Peers
 from trt_patches.reference.replay import Replay, branches_of
 from trt_patches.upstream import aliasing, interpreter, specialization
 from trt_patches.upstream import compiled as stock
+from trt_patches.upstream.features import does
 from trt_patches.upstream.pytorch import tree_leaves
 
 NO_MEMORY = "it does not fit in memory"
@@ -88,11 +89,17 @@ class Trial:
         torch.cuda.empty_cache()
         for kind in specialization.kinds_of(engines):
             with specialization.kernels(engines, kind), stock.any_profile(self._engine):
-                for call in self.expected:
+                for call in self._in_order(kind):
                     with self.skipped.on_error(call.label):
                         if problem := self._problem(call):
                             return Failure(call, kind, problem)
         return None
+
+    def _in_order(self, kind: str) -> list[Call]:
+        """Some releases keep to the first specialized kernel, even if that was for one row."""
+        if kind != specialization.SPECIALIZED or does("kernels for one row kept apart"):
+            return list(self.expected)
+        return sorted(self.expected, key=lambda call: call.label != "smallest")
 
     def _problem(self, call: Call) -> str | None:
         passed = [_copy(value, self._device) for value in call.inputs]
