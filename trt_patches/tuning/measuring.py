@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import statistics
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +23,7 @@ _KERNELS = {
     OTHER: "",
 }
 KINDS = tuple(_KERNELS)
-_WARM_UPS, _CALLS, _PROFILED = 4, 25, 3
+_WARM_UPS, _CALLS, _PROFILED = 4, 50, 3
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,20 @@ def measure(module: Callable[..., Any], samples: Sequence[Sample]) -> Timing:
 
 
 def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[str, float]]:
+    """The fastest call counts, since other work on the GPU can only add to the time."""
+
     def call() -> float:
         start = time.perf_counter()
         module(*sample.args, **sample.kwargs)
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
-    wall = statistics.median([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
+    wall = min([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
         for _ in range(_PROFILED):
             call()
-    times = Counter[str]()
+    times = dict.fromkeys(KINDS, 0.0)
     for event in recorded.events():
         if event.device_type.name == "CUDA":
-            times[kind_of(event.name)] += event.device_time
-    return wall, {kind: times[kind] / _PROFILED for kind in KINDS}
+            times[kind_of(event.name)] += event.device_time / _PROFILED
+    return wall, times
