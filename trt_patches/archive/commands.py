@@ -17,7 +17,7 @@ def _record_of(path: Path, is_thorough: bool) -> stored.Record:
     if (record := stored.read(path, is_thorough)) is None:
         raise PatchError(
             f"trt_patches: {path} has no record. Save it with torch_tensorrt.save, with "
-            "trt_patches 0.6 or later imported"
+            "trt_patches 0.7 or later imported"
         )
     return record
 

@@ -268,3 +268,12 @@ def test_a_cache_in_the_outputs_is_a_dict():
 
     loaded = reloaded(compiled_from(lambda x: Cache(x * 2), inputs=[ranged((1,), (4,), (8,))]))
     assert_close(loaded(x := on_gpu(3)), {"keys": x * 2, "length": 3})
+
+
+def test_a_reloaded_export_that_is_compiled_and_saved_in_inference_mode():
+    model, x = as_module(nn.Sequential(nn.Linear(4, 4), nn.Tanh()).half()), on_gpu(3, 4).half()
+    torch.export.save(torch.export.export(model, (x,)), file := io.BytesIO())
+    with torch.inference_mode():
+        program = torch.export.load(io.BytesIO(file.getvalue()))
+        loaded = reloaded(torch_tensorrt.dynamo.compile(program, [x], **OPTIONS), inputs=[x])
+        assert_close(loaded(x), model(x), atol=4e-3, rtol=0)
