@@ -92,7 +92,11 @@ def test_a_decoder_whose_rows_have_their_own_lengths(make, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "make", [small_t5, pretrained(hf.T5ForConditionalGeneration, "google-t5/t5-small")]
+    "make",
+    [
+        pytest.param(small_t5, marks=pytest.mark.slow),
+        pretrained(hf.T5ForConditionalGeneration, "google-t5/t5-small"),
+    ],
 )
 def test_an_encoder_and_its_decoder(make, tmp_path):
     model, ids = ready(make), torch.randint(2, 900, (2, 9), device=DEVICE)

@@ -8,6 +8,7 @@ from support.harness import DEVICE, GPU, OPTIONS, as_module, on_device, rand, to
 from torch import nn
 
 import trt_patches
+from trt_patches.diagnose.samples import Sample
 from trt_patches.tuning import measuring, search
 from trt_patches.tuning.measuring import KINDS, PRODUCTS, Timing
 
@@ -104,3 +105,22 @@ def test_with_real_timings():
     torch.testing.assert_close(module(*inputs), model(*inputs), atol=1e-2, rtol=0)
     assert report.eager.kernels[0][PRODUCTS] > 0
     assert report.tuned.relative_to(report.plain) <= 1
+
+
+def test_each_timed_call_starts_from_the_same_state(monkeypatch):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("position", torch.zeros((), dtype=torch.int64))
+
+        def forward(self, x):
+            seen.append((int(self.position), float(x)))
+            self.position += 1
+            return x.add_(1)
+
+    if not GPU:
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+        monkeypatch.setattr(measuring, "profile", lambda activities: torch.profiler.profile())
+    seen = []
+    measuring.measure(as_module(Counting()), [Sample(on_device([torch.zeros(())]), {})])
+    assert set(seen) == {(0, 0.0)}

@@ -57,6 +57,6 @@ CONVERT = Stage(
     "float32_attention float32_products attention_shapes causal_mask hidden_rows attention_heads",
 )
 # Call the compiled module.
-RUN = Stage("call_engine cuda_graph_module", "threads cuda_graphs write_back devices")
+RUN = Stage("call_engine run_engine cuda_graph_module", "threads cuda_graphs write_back devices")
 # Make a module of a program that was loaded, and give it what the compiled module had.
 LOAD = Stage("program_module", "cuda_graphs input_checks write_back saving")

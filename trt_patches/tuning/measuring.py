@@ -13,6 +13,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from trt_patches.diagnose.samples import Sample
+from trt_patches.diagnose.snapshot import Snapshot
+from trt_patches.fx.nodes import tensors_of
 
 ATTENTION, CONVOLUTIONS, PRODUCTS, OTHER = "attention", "convolutions", "products", "all else"
 # The first that matches a kernel's name wins. cuDNN changes layouts for its convolutions.
@@ -23,7 +25,7 @@ _KERNELS = {
     OTHER: "",
 }
 KINDS = tuple(_KERNELS)
-_WARM_UPS, _CALLS, _PROFILED = 4, 50, 3
+_WARM_UPS, _CALLS = 4, 50
 
 
 @dataclass(frozen=True)
@@ -50,18 +52,24 @@ def measure(module: Callable[..., Any], samples: Sequence[Sample]) -> Timing:
 def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[str, float]]:
     """The fastest call counts, since other work on the GPU can only add to the time."""
 
+    state = Snapshot(module, None, tensors_of((sample.args, sample.kwargs)))
+
     def call() -> float:
+        state.restore()  # or else a cache would fill up
+        torch.cuda.synchronize()
         start = time.perf_counter()
         module(*sample.args, **sample.kwargs)
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
     wall = min([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
+    state.restore()
+    torch.cuda.synchronize()
     with profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        for _ in range(_PROFILED):
-            call()
+        module(*sample.args, **sample.kwargs)
+        torch.cuda.synchronize()
     times = dict.fromkeys(KINDS, 0.0)
     for event in recorded.events():
         if event.device_type.name == "CUDA":
-            times[kind_of(event.name)] += event.device_time / _PROFILED
+            times[kind_of(event.name)] += event.device_time
     return wall, times

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import importlib
 import io
+from types import SimpleNamespace
 from typing import Any
 
 from .names import has, hook
@@ -27,3 +29,12 @@ def settings_with(strategy: str | None, kernels: bytes) -> Any:
     cache = hook("runtime_cache")()
     cache.load_from_stream(io.BytesIO(kernels))
     return hook("runtime_settings")(**{STRATEGY: strategy}, runtime_cache=cache)
+
+
+def send_settings(engine: Any, settings: Any) -> None:
+    """To an engine of either runtime. Before 2.15 only an engine module has a method for it."""
+    if has("send_settings"):
+        hook("send_settings")(engine, settings)
+    else:
+        module = importlib.import_module("torch_tensorrt.dynamo.runtime").TorchTensorRTModule
+        module._send_to_engine(SimpleNamespace(engine=engine, get_engine=lambda: engine), settings)

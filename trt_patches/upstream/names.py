@@ -148,7 +148,7 @@ _SINCE = {
     "rewrite_negative_bounds": "2.13",
     "runtime_cache": "2.13",
     "runtime_settings": "2.13",
-    "send_settings": "2.13",
+    "send_settings": "2.15",
     "rewrite_slice_scatter": "2.14",
     "fuse_padding": "2.14",
     "lift_buffers": "2.14",

@@ -210,10 +210,17 @@ def is_exports_check(hook: Any) -> bool:
     return getattr(hook, "__module__", "") == "torch.export._unlift"
 
 
+def is_being_traced() -> bool:
+    """`torch.compiler.is_compiling` alone is also true while another thread compiles."""
+    return torch.compiler.is_dynamo_compiling() or (
+        torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack() > 0
+    )
+
+
 def is_traced_or_cast() -> bool:
     """Whether this thread's operators are recorded, intercepted or under autocast."""
     return bool(
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
         or torch.is_autocast_enabled()

@@ -1,6 +1,7 @@
 import copy
 import gc
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
@@ -287,3 +288,43 @@ def test_a_graph_is_renewed_while_kernels_are_specialized():
     for _ in range(50):
         near(compiled(x.normal_()), model(x))
         time.sleep(0.1)
+
+
+def test_a_forward_that_is_replaced_later_runs():
+    model, [x] = perceptron(), on_device([rand(8, 32)])
+    compiled = compile_model(model, [x])
+    for _ in range(4):
+        compiled(x)
+    inner, scales = compiled.forward, iter(range(9))
+    compiled.forward = lambda x: inner(x) * next(scales)
+    near([compiled(x) for _ in range(4)], [model(x) * n for n in range(4)])
+
+
+def test_a_graph_keeps_no_deleted_model_alive():
+    torch._dynamo.reset()
+    weights, [x] = [], on_device([rand(8, 32)])
+    for _ in range(3):
+        model = perceptron()
+        for weight in model.parameters():
+            weight.normal_(0, 0.1)
+        compiled = torch.compile(model, backend="torch_tensorrt", options=OPTIONS)
+        near([compiled(x) for _ in range(4)], [model(x)] * 4)
+        weights.append(weakref.ref(weight))
+    del model, compiled, weight
+    gc.collect()
+    assert weights[1]() is None
+
+
+def test_calls_that_go_around_the_graph_on_other_streams():
+    model = perceptron()
+    compiled = compile_model(model, [rand(8, 32)], ROWS)
+
+    def serve(job):
+        call, rows = job
+        with torch.cuda.stream(torch.cuda.Stream()), torch.no_grad():
+            for _ in range(200):
+                x = torch.randn(rows, 32, device="cuda")
+                near(call(x), model(x))
+
+    with ThreadPoolExecutor(3) as pool:
+        assert len([*pool.map(serve, [(compiled, 8), (compiled.forward, 41), (compiled, 8)])]) == 3

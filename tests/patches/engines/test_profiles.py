@@ -43,3 +43,11 @@ def test_several_sizes_with_no_bound_share_the_room_under_torch_compile():
         compiled(*on_device(samples[2])).cpu(), model(*samples[2]), atol=0.05, rtol=0
     )
     assert len(seen.settings) == 2
+
+
+def test_bounds_that_the_user_has_marked_are_kept():
+    x = torch.randn(3, 5, device=DEVICE)
+    for axis in (0, 1):
+        torch._dynamo.mark_dynamic(x, axis, min=2, max=8192)
+    compiled = compile_model(torch.sin, [x], True, frontend="torch.compile")
+    torch.testing.assert_close(compiled(x), x.sin())

@@ -5,6 +5,7 @@ import json
 import sys
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from torch.testing import assert_close
 import trt_patches
 from trt_patches import __main__
 from trt_patches.archive import record as stored
+from trt_patches.upstream import kernel_caches
 
 pytestmark = pytest.mark.skipif(
     not upstream.hook("features").torch_tensorrt_runtime, reason="needs the C++ runtime"
@@ -189,3 +191,28 @@ def test_threads_call_a_loaded_module_which_replays_graphs():
     assert [kind.replays > 100 for kind in loaded._compiled_call_impl._captured] == [True]
     with ThreadPoolExecutor(4) as pool:
         assert len(list(pool.map(serve, (4, 4, 1, 9)))) == 4
+
+
+def test_the_modules_of_one_program_share_their_engine_modules(path):
+    program = torch.export.load(path)
+    assert program.module()._run_on_acc_0 is program.module()._run_on_acc_0
+
+
+def test_a_random_model_gets_no_samples():
+    class Noisy(Step):
+        def forward(self, ids, last):
+            with torch.autocast(DEVICE, enabled=False):  # export makes a subgraph of this
+                return self.embed(ids).sin() + torch.randn_like(last[0])
+
+    assert "draws random numbers" in compiled_step(as_module(Noisy())).meta["trt_patches_samples"]
+
+
+def test_runtime_settings_reach_an_engine_with_their_kernels():
+    if (settings := kernel_caches.settings_with("none", b"")) is None:
+        pytest.skip("this release has no runtime settings")
+    calls = []
+    engine = SimpleNamespace(update_runtime_settings=lambda *args: calls.append(args))
+    kernel_caches.send_settings(engine, settings)
+    [(_, _, cache)] = calls
+    assert cache is not None
+    assert kernel_caches.kernels_of(SimpleNamespace(runtime_settings=settings)) == ("none", b"")

@@ -152,7 +152,7 @@ def test_transposed_in_bfloat16():
 @pytest.mark.parametrize("stride", [16, 10])
 def test_patches_of_an_image_are_added_up_in_float32(stride):
     check(nn.Conv2d(3, 64, 16, stride).half(), [(rand(3, 3, 48, 96).half(),)])
-    assert [layer.output for layer in seen.of_kind("CONVOLUTION")] == [torch.float32]
+    assert [x.output for x in seen.of_kind("CONVOLUTION", "MATRIX_MULTIPLY")] == [torch.float32]
 
 
 @pytest.mark.parametrize(

@@ -70,14 +70,15 @@ def _ceilings(gm: GraphModule) -> _Ceilings:
     sizes = symbolic_sizes(value_of(list(gm.graph.find_nodes(op="placeholder"))))
     seen = {s: example_of(size, s) for size in sizes for s in expression_of(size).free_symbols}
     ends = {symbol: expression_bounds(symbol, ranges_of(sizes[0]))[1] for symbol in seen}
-    if sum(end > _FIRST_CEILING for end in ends.values()) < 2:
+    free = {symbol: size for symbol, size in seen.items() if ends[symbol] == math.inf}
+    if len(free) < 2:
         return _Ceilings()
     counts = (tensor.numel() for tensor in tensors_of(list(gm.graph.nodes)))
     volumes = {expression_of(count) for count in counts if is_dynamic(count)}
     volumes = {volume for volume in volumes if volume.free_symbols <= seen.keys()}
     for growth in _GROWTHS:
-        grown = {s: min(n * growth, _ceiling(_FIRST_CEILING, n), ends[s]) for s, n in seen.items()}
-        if all(volume.xreplace(grown) <= _MOST_ELEMENTS for volume in volumes):
+        grown = {s: min(n * growth, _ceiling(_FIRST_CEILING, n)) for s, n in free.items()}
+        if all(volume.xreplace(ends | grown) <= _MOST_ELEMENTS for volume in volumes):
             break
     return _Ceilings({symbol: int(size) for symbol, size in grown.items()})
 

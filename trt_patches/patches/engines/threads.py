@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 
@@ -17,8 +14,9 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream import entries
-from trt_patches.upstream.compiled import gpu_of, uses_cpp_runtime
-from trt_patches.upstream.pytorch import current_stream_handle
+from trt_patches.upstream.compiled import uses_cpp_runtime
+from trt_patches.upstream.pytorch import is_being_traced
+from trt_patches.upstream.turns import turn_at
 
 PATCH = Patch(
     fault="In the Python runtime, threads that call one compiled module get each other's results. "
@@ -29,31 +27,14 @@ PATCH = Patch(
 )
 
 
-@dataclass
-class _Turn:
-    gpu: int
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    stream: Any = None  # on which the engine's memory was last in use
-
-
-_turns: WeakKeyDictionary[Any, _Turn] = WeakKeyDictionary()  # an engine may be pickled
-
-
 def _run(inner: Callable[..., Any], engine: Any, *args: Any, **kwargs: Any) -> Any:
-    turn = _turns.get(engine) or _turns.setdefault(engine, _Turn(gpu_of(engine)))
-    with turn.lock:
-        is_new = turn.stream is None or current_stream_handle(turn.gpu) != turn.stream.cuda_stream
-        if is_new and not torch.cuda.is_current_stream_capturing():
-            stream = torch.cuda.current_stream(turn.gpu)
-            if turn.stream is not None:
-                stream.wait_stream(turn.stream)
-            turn.stream = stream
+    with turn_at(engine):
         return inner(engine, *args, **kwargs)
 
 
 def _call(inner: Callable[..., Any], module: Any, *args: Any) -> Any:
     """The C++ runtime has a lock, but from 2.13 nothing in it orders two streams."""
-    is_real = uses_cpp_runtime(module) and not torch.compiler.is_compiling()
+    is_real = uses_cpp_runtime(module) and not is_being_traced()
     return _run(inner, module, *args) if is_real else inner(module, *args)
 
 
@@ -68,7 +49,7 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
 
 def install(edits: Edits) -> None:
     upstream.hook("compile_lock")
-    edits.intercept(upstream.hook("run_engine"), _run)
+    around(edits, "run_engine", _run)
     around(edits, "call_engine", _call)
     enter(edits, ("compile", "convert_method", "cross_compile", *entries.DYNAMO), _compile)
 

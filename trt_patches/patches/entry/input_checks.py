@@ -24,7 +24,13 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.reference.sizes import spans_of
 from trt_patches.upstream.calls import has_several_profiles
-from trt_patches.upstream.pytorch import argument_layouts, expression_of, leaves_as_in, value_range
+from trt_patches.upstream.pytorch import (
+    argument_layouts,
+    expression_of,
+    is_being_traced,
+    leaves_as_in,
+    value_range,
+)
 
 PATCH = Patch(
     fault="A size outside its range, or a wrong type or device, gets an error about some inner "
@@ -61,7 +67,7 @@ class _InputCheck(PreHook):
         self._check = functools.lru_cache(_REMEMBERED)(self._check_anew)
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
-        if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
+        if not (is_being_traced() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
             arguments = [*args, *map(kwargs.get, self._names[len(args) :])]
             self._check(
                 *[

@@ -50,12 +50,17 @@ def _load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     return _replayed(module) if LOADED in module.meta else module
 
 
+def _run_engine(inner: Inner, engine: Any, *args: Any, **kwargs: Any) -> Any:
+    """This call may give the engine's own execution context other sizes."""
+    if not torch.compiler.is_dynamo_compiling():
+        last_callers.pop(engine, None)
+    return inner(engine, *args, **kwargs)
+
+
 def _call_engine(inner: Inner, engine: Any, *inputs: Any) -> Any:
     contexts = getattr(capture.running, "contexts", None)
     if contexts is None:
-        if not torch.compiler.is_compiling():
-            last_callers.pop(engine, None)
-        return inner(engine, *inputs)
+        return _run_engine(inner, engine, *inputs)
     if torch.cuda.is_current_stream_capturing():
         return contexts[engine].launch(inputs)
     try:
@@ -84,6 +89,7 @@ def install(edits: Edits) -> None:
     around(edits, "compile_module", _assemble)
     around(edits, "program_module", _load)
     around(edits, "call_engine", _call_engine)
+    around(edits, "run_engine", _run_engine)
     around(edits, "cuda_graph_module", _enter)
     edits.set(Replayer, "is_active", True)
     for owner, name in pytorch.device_synchronizers():

@@ -6,6 +6,7 @@ import math
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor
@@ -62,13 +63,15 @@ class Kind:
     def __init__(self, call: Call, result: Any, written: Collection[int], gpu: int) -> None:
         """`written` has the identity of each input that the call writes to."""
         plain = {place: x for place, x in enumerate(call.inputs) if type(x) is Tensor}
-        self._weights = [x for x in call.inputs if type(x) is Parameter]
+        weights = {place: x for place, x in enumerate(call.inputs) if type(x) is Parameter}
+        self.lost_weights: list[Any] = []  # after which another weight may have the same identity
+        self._weights = {place: ref(x, self.lost_weights.append) for place, x in weights.items()}
         self.copied = [
             place for place, x in plain.items() if id(x) not in written and x.nbytes <= _MOST_COPIED
         ]
         self._in_place = [place for place in plain if place not in self.copied]
         here = torch.device("cuda", gpu)
-        self.is_suitable = all(x.device == here for x in (*plain.values(), *self._weights))
+        self.is_suitable = all(x.device == here for x in (*plain.values(), *weights.values()))
         outputs = (x for x in tree_leaves(result) if isinstance(x, Tensor) and id(x) not in written)
         self.copied_bytes = sum(x.nbytes for x in (*outputs, *map(plain.__getitem__, self.copied)))
         self.forget()
@@ -82,4 +85,4 @@ class Kind:
 
     def addresses(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         used = [(inputs[place].data_ptr(), inputs[place].stride()) for place in self._in_place]
-        return *used, *map(Tensor.data_ptr, self._weights)
+        return *used, *map(Tensor.data_ptr, map(inputs.__getitem__, self._weights))

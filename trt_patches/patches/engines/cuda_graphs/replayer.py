@@ -5,6 +5,7 @@ A capture runs no kernel and follows a real call, so no write is ever made twice
 
 from __future__ import annotations
 
+import contextlib
 import math
 import threading
 import time
@@ -24,6 +25,7 @@ from trt_patches.pipeline.outline import dynamic_engines
 from trt_patches.upstream import cudagraphs, pytorch, specialization
 from trt_patches.upstream.compiled import gpu_of
 from trt_patches.upstream.contexts import takes_other_contexts
+from trt_patches.upstream.turns import turn_at
 
 from .calls import Call, Kind, call_of
 from .capture import Arena, Capture, using
@@ -69,9 +71,13 @@ class Replayer(PreHook):
             elif self._was_asked_for != self._is_asked_for():
                 self._judge(watch)
             if not self._is_blocked:
-                if pytorch.current_gpu() == self._gpu:
+                if not self._turns and pytorch.current_gpu() == self._gpu:
                     return self._call(args, kwargs, watch.state)
-                with torch.cuda.device(self._gpu):
+                with contextlib.ExitStack() as stack:
+                    if pytorch.current_gpu() != self._gpu:
+                        stack.enter_context(torch.cuda.device(self._gpu))
+                    for turn in self._turns:
+                        stack.enter_context(turn)
                     return self._call(args, kwargs, watch.state)
         return self._plain(*args, **kwargs)
 
@@ -96,6 +102,8 @@ class Replayer(PreHook):
         self._gpu = gpu_of(watch.engines[0])
         self._has_own_contexts = all(map(takes_other_contexts, watch.engines))
         self._resized = [] if self._has_own_contexts else dynamic
+        # Calls that go around the replayer use the same contexts as such graphs.
+        self._turns = [] if self._has_own_contexts else [*map(turn_at, watch.engines)]
         self._changes_kernels = len(specialization.kinds_of(dynamic)) > 1
 
     def _call(self, args: Any, kwargs: Any, state: Sequence[Tensor]) -> Any:
@@ -107,7 +115,7 @@ class Replayer(PreHook):
         kind = self._kinds.get(call.key)
         if self._resized and self._captured and not self._keeps_its_sizes(kind):
             self._drop()
-        if kind is None:
+        if kind is None or kind.lost_weights:
             return self._meet(call, args, kwargs)
         capture = kind.captures.get(addresses := kind.addresses(call.inputs))
         is_due = time.monotonic() >= kind.renewal if capture else self._counts(kind, addresses)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any
 
 from torch import Tensor
@@ -19,6 +19,8 @@ class Watch:
     def __init__(self, module: GraphModule) -> None:
         self.engines = [engine for _, engine in engine_calls(module)]
         parts = list(module.modules())
+        self._attributes = [*map(vars, parts)]
+        self._was_wrapped = self._is_wrapped()
         self._hooks = pytorch.hook_tables(parts)
         tables = [*self._hooks, *pytorch.member_tables(parts)]
         self._tables = [table.values() for table in tables]
@@ -34,6 +36,10 @@ class Watch:
         self._counters = [*filter(None, map(cudagraphs.context_counter, self.engines))]
         self._counts = [count() for count in self._counters]
 
+    def _is_wrapped(self) -> bool:
+        """Whether a module's `forward` has been replaced on the instance, as accelerate does."""
+        return any(map(operator.contains, self._attributes, repeat("forward")))
+
     def _look(self) -> list[Any]:
         return [*map(operator.getitem, self._owners, self._names), *chain(*self._tables)]
 
@@ -44,9 +50,11 @@ class Watch:
             and all(map(operator.is_, members, self._members))
             and [*map(Tensor.data_ptr, self.state)] == self._addresses
             and [count() for count in self._counters] == self._counts
+            and self._is_wrapped() == self._was_wrapped
         )
 
     def has_foreign_hooks(self) -> bool:
         """Our hooks and export's only check what a graph's key holds, or rebuild the result."""
         hooks = (hook for table in self._hooks for hook in table.values())
-        return not all(isinstance(h, PreHook) or pytorch.is_exports_check(h) for h in hooks)
+        are_known = all(isinstance(h, PreHook) or pytorch.is_exports_check(h) for h in hooks)
+        return self._was_wrapped or not are_known

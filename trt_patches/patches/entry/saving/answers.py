@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 
 from trt_patches.archive import samples
 from trt_patches.fx.marks import SPANS, STATE, WRITES
@@ -26,7 +27,10 @@ _TF32_EPSILON = 2**-10
 
 def samples_of(program: ExportedProgram, compiled: Any) -> list[samples.Sample]:
     """The smallest and the usual size. If there is none, this raises and says why."""
-    if any(map(draws_random_numbers, program.graph.nodes)):
+    graphs = (
+        part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule)
+    )
+    if any(draws_random_numbers(node) for graph in graphs for node in graph.nodes):
         raise ValueError("the model draws random numbers")
     nodes, eager = user_inputs(program), program.module()
     tensors = tensors_of(list(program.graph.nodes))
@@ -78,7 +82,10 @@ def _first_valid(
         for table, name, x in originals:
             table[name] = copies[id(x)]
         try:
-            with Guard(False):
+            with (
+                torch.random.fork_rng({x.device for x in tensors_of(inputs) if x.is_cuda}),
+                Guard(False),
+            ):
                 layout, places = program.call_spec.in_spec, compiled.meta.get(WRITES, ())
                 return inputs, samples.answers_of(eager.forward, layout, inputs, places)
         except Exception as error:

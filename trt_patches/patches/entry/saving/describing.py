@@ -30,6 +30,8 @@ def record_of(module: GraphModule, program: ExportedProgram) -> stored.Record:
         if stock.is_engine(node.target)
     }
     samples = module.meta.get(SAMPLES, _NO_SAMPLES)
+    if any(engine["is_refittable"] for engine in engines.values()):
+        samples = "its engines can be refitted, so their weights may have changed since the compile"
     return {
         "format": stored.FORMAT,
         "environment": environment(),

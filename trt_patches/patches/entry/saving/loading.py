@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from trt_patches.fx.marks import LOADED, RECORD, SAMPLES, STATE, WRITES
 from trt_patches.fx.nodes import tensors_of, value_of
 from trt_patches.pipeline import route
 from trt_patches.upstream import compiled as stock
-from trt_patches.upstream.kernel_caches import settings_with
+from trt_patches.upstream.kernel_caches import send_settings, settings_with
 from trt_patches.upstream.pytorch import tree_leaves
 
 Inner = Callable[..., Any]
@@ -32,6 +32,7 @@ class _Loaded:
     name: str
     record: stored.Record
     settings: dict[str, Any]  # of the runtime, by engine
+    engines: dict[str, LoadedEngine] = field(default_factory=dict)  # its modules share them
 
     def __reduce__(self) -> Any:
         return tuple, ()  # a copy of the program has other engines
@@ -74,7 +75,7 @@ class LoadedEngine(torch.nn.Module):
 
     @runtime_settings.setter
     def runtime_settings(self, settings: Any) -> None:
-        upstream.hook("send_settings")(self.engine, settings)
+        send_settings(self.engine, settings)
         self._runtime_settings = settings
 
     def forward(self, *inputs: Tensor) -> Any:
@@ -92,7 +93,7 @@ def load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
         for name, facts in record["engines"].items():
             kernels = stored.unpacked(record["kernel_caches"][facts["kernel_cache"]])
             if settings := settings_with(facts["kernel_strategy"], kernels):
-                upstream.hook("send_settings")(program.constants[name], settings)
+                send_settings(program.constants[name], settings)
             loaded.settings[name] = settings
             stock.start(program.constants[name])
     setattr(program, LOADED, loaded)
@@ -139,7 +140,8 @@ def _call_a_module(gm: GraphModule, node: Node, loaded: _Loaded) -> None:
     inputs: Any = node.args[0]
     held = str(node.all_input_nodes[-1].target)
     name, facts = held.removesuffix("_engine"), loaded.record["engines"][held]
-    gm.add_module(name, LoadedEngine(getattr(gm, held), node, facts, loaded.settings[held]))
+    engine = LoadedEngine(getattr(gm, held), node, facts, loaded.settings[held])
+    gm.add_module(name, loaded.engines.setdefault(held, engine))
     with gm.graph.inserting_before(node):
         call = gm.graph.create_node("call_module", name, tuple(inputs), name=name)
     call.meta["val"] = tree_leaves(value_of(node))

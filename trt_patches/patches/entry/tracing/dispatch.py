@@ -17,6 +17,7 @@ from trt_patches.upstream.pytorch import (
     argument_layouts,
     buffer_table,
     input_layout,
+    is_being_traced,
     leaves_as_in,
     write_count,
 )
@@ -40,7 +41,7 @@ class _Chooser(PreHook):
         self.descriptions = [self._described(part.box, part.region) for part in plan.parts]
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
-        if not torch.compiler.is_compiling():
+        if not is_being_traced():
             self.choose(args, kwargs)
 
     def choose(self, args: Any, kwargs: Any) -> int | None:

@@ -12,7 +12,12 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches.patching.hooks import PreHook
-from trt_patches.upstream.pytorch import argument_layouts, leaves_as_in, tree_leaves
+from trt_patches.upstream.pytorch import (
+    argument_layouts,
+    is_being_traced,
+    leaves_as_in,
+    tree_leaves,
+)
 
 
 def overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -47,7 +52,7 @@ class SharedMemoryCheck(PreHook):
         self._cleared: Any = None  # the addresses at the last call that had no overlap
 
     def __call__(self, module: GraphModule, args: Any, kwargs: Any) -> None:
-        if torch.compiler.is_compiling():
+        if is_being_traced():
             return
         flat = not kwargs and all(isinstance(arg, torch.Tensor) for arg in args)
         values = list(args) if flat else self._flattened(module, args, kwargs)
