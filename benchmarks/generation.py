@@ -5,6 +5,7 @@ Each contender compiles in a process of its own, all at once. They are then time
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import logging
 import multiprocessing
@@ -23,6 +24,7 @@ from .timing import wall
 BATCHES, PROMPT, NEW = (1, 8), 512, 128
 _ready: list[Callable[[int], object]] = []  # in a worker: it generates that many tokens
 _kept = contextlib.ExitStack()
+atexit.register(_kept.close)
 
 
 @torch.no_grad()

@@ -6,6 +6,7 @@ Each contender compiles in a process of its own, all at once. They are then time
 from __future__ import annotations
 
 import argparse
+import atexit
 import contextlib
 import gc
 import json
@@ -34,6 +35,7 @@ CONTENDERS = ("eager", "inductor", "stock", "patched", "tuned")
 Row = dict[str, Any]
 _ready: list[tuple[Row, Any, torch.Tensor]] = []  # in a worker: a row, its call and its answer
 _kept = contextlib.ExitStack()
+atexit.register(_kept.close)
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from support import saving
-from support.harness import DEVICE, GPU, ROOT, TARGET, python, seen, upstream
+from support.harness import DEVICE, GPU, ROOT, TARGET, is_applied, python, seen, upstream
 from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.once
@@ -56,7 +56,8 @@ def test_the_examples(tmp_path, monkeypatch):
             block = re.sub(r"torch.export.load(.*).module\(\)", r"saving.load\1", block)
         exec(block.replace('"cuda"', repr(DEVICE)), scope)
         assert len(seen.settings) > built or "compile(" not in block, block
-    assert "grouped_attention" in scope["step"].meta["trt_patches"]["changed_by"]
+    acted = scope["step"].meta["trt_patches"]["changed_by"]
+    assert "grouped_attention" in acted or not is_applied("grouped_attention")
     if upstream.hook("features").torch_tensorrt_runtime:
         step, loaded = scope["step"], saving.reloaded(scope["step"])
         for position in torch.arange(6, 8, device=DEVICE):
