@@ -45,7 +45,7 @@ def strides_an_output(compiled):
         text = plan.decode("latin-1")
         names = set(re.findall(r'"([^"]*)"', re.search(r"  outputs=\{[ -~]*|$", text)[0]))
         for line in re.findall(r"  tensor=\{[ -~]*", text):
-            if re.search(r'name="([^"]*)"', line)[1] in names:
+            if re.search(r'name="([^"]*)"', line)[1] in names and "stride_order=" in line:
                 pairs = zip(_field(line, "dims"), _field(line, "stride_order"), strict=True)
                 order = [int(place) for size, place in pairs if size != "1"]
                 if order != sorted(order, reverse=True):
