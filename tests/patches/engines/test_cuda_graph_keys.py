@@ -9,6 +9,7 @@ from torch import nn
 
 from trt_patches.patches.engines.cuda_graphs.calls import Kind, call_of
 from trt_patches.patches.engines.cuda_graphs.watch import Watch
+from trt_patches.upstream.pytorch import replace_call
 
 pytestmark = pytest.mark.once
 
@@ -51,6 +52,8 @@ def test_each_change_to_a_module_is_noticed():
     changes = [
         lambda: setattr(weight, "data", weight + 1),
         module.recompile,
+        lambda: replace_call(module._run_on_acc_1, torch.tanh),
+        lambda: replace_call(module._run_on_acc_1, None),
         lambda: setattr(module, "_run_on_acc_1", nn.Identity()),
         lambda: module._run_on_gpu_0.register_forward_hook(lambda *_: None),
         lambda: setattr(module, "forward", torch.sin),

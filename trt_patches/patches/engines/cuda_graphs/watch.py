@@ -41,7 +41,11 @@ class Watch:
         return any(map(operator.contains, self._attributes, repeat("forward")))
 
     def _look(self) -> list[Any]:
-        return [*map(operator.getitem, self._owners, self._names), *chain(*self._tables)]
+        return [
+            *map(operator.getitem, self._owners, self._names),
+            *chain(*self._tables),
+            *map(pytorch.replaced_call, self.engines),
+        ]
 
     def is_unchanged(self) -> bool:
         members = self._look()
