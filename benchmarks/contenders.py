@@ -33,13 +33,13 @@ def prepared(problem: Problem, contender: str, row: dict[str, Any]) -> Iterator[
     ):
         build = _builder(problem, model, contender)
         start = time.perf_counter()
-        built = compiled = build()
+        built = build()
         if contender == "patched":  # the copies around a graph are no part of an operator's time
             stack.enter_context(torch.nn.modules.module.register_module_forward_hook(_do_nothing))
         built(*inputs)  # torch.compile and TensorRT-RTX finish compiling here
         if contender not in ("copy", "eager"):
             row["build_s"] = time.perf_counter() - start
-            row["engine_bytes"], row["scratch_bytes"] = _memory(compiled)
+            row["engine_bytes"], row["scratch_bytes"] = _memory(built)
             report = trt_patches.verify(model, built, [problem.inputs], atol=problem.atol)
             row["correct"], row["note"] = report.ok, next(iter(report.problems), None)
         _specialize(built, inputs, problem)

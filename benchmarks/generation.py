@@ -8,17 +8,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import logging
-import multiprocessing
 import statistics
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
 
 import torch
 
 from trt_patches.environment import environment, summary
 
-from . import services
+from . import services, workers
 from .timing import wall
 
 BATCHES, PROMPT, NEW = (1, 8), 512, 128
@@ -72,11 +70,8 @@ def main() -> None:
     if not torch.cuda.is_available():
         raise SystemExit("the benchmarks need a GPU")
     jobs = [(contender, batch) for batch in BATCHES for contender in ("inductor", "patched")]
-    with contextlib.ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in jobs]
-        wait(builds := [pool.submit(_build, *job) for pool, job in zip(pools, jobs, strict=True)])
-        for (contender, batch), pool, build in zip(jobs, pools, builds, strict=True):
+    with workers.built(_build, jobs) as (processes, _):
+        for (contender, batch), (pool, build) in zip(jobs, processes, strict=True):
             releases, (first, rate) = build.result(), pool.submit(_time).result()
             figures = f"first token {first:.1f} ms, {rate * batch:.0f} tokens a second"
             print(f"batch {batch}, {contender}: {figures}", flush=True)

@@ -11,14 +11,11 @@ import contextlib
 import gc
 import json
 import logging
-import multiprocessing
 import os
 import statistics
-import tempfile
 import time
 import warnings
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -28,7 +25,7 @@ import trt_patches
 from trt_patches.environment import environment, summary
 from trt_patches.errors import one_line
 
-from . import chart, memory, services
+from . import chart, services, workers
 from .timing import wall
 
 CONTENDERS = ("eager", "inductor", "stock", "patched", "tuned")
@@ -39,9 +36,8 @@ atexit.register(_kept.close)
 
 
 @torch.no_grad()
-def _build(name: str, contender: str, folder: str) -> int:
+def _build(name: str, contender: str) -> int:
     """Eager shares Inductor's process."""
-    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)  # so caches start empty
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "2"
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
@@ -98,14 +94,8 @@ def _time() -> list[Row]:
 
 def rows(jobs: list[tuple[str, str]]) -> Iterator[Row]:
     """`held_mb` is what a process frees as it ends, once its model is deleted where it can be."""
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        spawn = multiprocessing.get_context("spawn")
-        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in jobs]
-        with memory.peaks() as peaks:
-            builds = [p.submit(_build, *job, folder) for p, job in zip(pools, jobs, strict=True)]
-            wait(builds)
-        for (name, contender), pool, build in zip(jobs, pools, builds, strict=True):
+    with workers.built(_build, jobs) as (processes, peaks):
+        for (name, contender), (pool, build) in zip(jobs, processes, strict=True):
             try:
                 peak, found = peaks[build.result()], pool.submit(_time).result()
             except Exception as error:
@@ -148,11 +138,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="draw them")
     args = parser.parse_args()
-    names = [name for name in services.NAMES if args.k.lower() in name.lower()]
-    if not names:
-        parser.error(f"no model has {args.k!r} in its name: {', '.join(services.NAMES)}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU")
+    names = services.chosen(parser, args.k)
     found = []
     for some in (CONTENDERS[1:-1], CONTENDERS[-1:]):  # `tune` measures, so it gets a quieter GPU
         for row in rows([(name, who) for who in some if who not in args.without for name in names]):

@@ -9,15 +9,11 @@ Calls are timed afterwards, in one process at a time.
 from __future__ import annotations
 
 import argparse
-import contextlib
 import json
-import multiprocessing
 import os
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -25,15 +21,14 @@ import torch
 
 import trt_patches
 
-from . import memory, services
+from . import services, workers
 from .timing import wall
 
 _served: list[Callable[[], Any]] = []  # in a worker, until it is timed
 
 
 @torch.no_grad()
-def _start(name: str, is_checked: bool, folder: str) -> dict[str, Any]:
-    os.environ["TMPDIR"] = tempfile.tempdir = tempfile.mkdtemp(dir=folder)
+def _start(name: str, is_checked: bool) -> dict[str, Any]:
     trt_patches.apply(skip=None if is_checked else "self_check")
     import torch_tensorrt  # noqa: F401
 
@@ -68,17 +63,11 @@ def _call_us() -> float:
 
 def rows(names: list[str]) -> list[dict[str, Any]]:
     jobs = [(name, is_checked) for name in names for is_checked in (False, True)]
-    with contextlib.ExitStack() as stack:
-        folder = stack.enter_context(tempfile.TemporaryDirectory())
-        spawn = multiprocessing.get_context("spawn")
-        pools = [stack.enter_context(ProcessPoolExecutor(1, spawn)) for _ in jobs]
-        with memory.peaks() as peaks:
-            started = [p.submit(_start, *job, folder) for p, job in zip(pools, jobs, strict=True)]
-            wait(started)
+    with workers.built(_start, jobs) as (processes, peaks):
         return [
             {"model": name, "checked": is_checked, **(found := figures.result())}
             | {"peak_mb": peaks[found["pid"]], "call_us": pool.submit(_call_us).result()}
-            for (name, is_checked), pool, figures in zip(jobs, pools, started, strict=True)
+            for (name, is_checked), (pool, figures) in zip(jobs, processes, strict=True)
         ]
 
 
@@ -99,11 +88,7 @@ def main() -> None:
     )
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the rows")
     args = parser.parse_args()
-    names = [name for name in services.NAMES if args.k.lower() in name.lower()]
-    if not names:
-        parser.error(f"no model has {args.k!r} in its name: {', '.join(services.NAMES)}")
-    if not torch.cuda.is_available():
-        parser.error("the benchmarks need a GPU")
+    names = services.chosen(parser, args.k)
     found = rows(names)
     if args.json:
         args.json.write_text(json.dumps(found, indent=1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -172,6 +173,16 @@ _MAKERS: dict[str, Callable[[], Service]] = {
     "1B Llama, one step": _llama,
 }
 NAMES = tuple(_MAKERS)
+
+
+def chosen(parser: argparse.ArgumentParser, text: str) -> list[str]:
+    """The models with that text in their name. It ends the command if none can be run."""
+    names = [name for name in NAMES if text.lower() in name.lower()]
+    if not names:
+        parser.error(f"no model has {text!r} in its name: {', '.join(NAMES)}")
+    if not torch.cuda.is_available():
+        parser.error("the benchmarks need a GPU")
+    return names
 
 
 def service(name: str) -> Service:

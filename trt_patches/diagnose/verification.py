@@ -15,7 +15,7 @@ from trt_patches.fx.marks import RECORD
 from trt_patches.patching import installed
 from trt_patches.reference.arithmetic import Coarser, Wider
 from trt_patches.reference.probe import Probe
-from trt_patches.reference.tolerance import Tolerance
+from trt_patches.reference.tolerance import TF32_EPSILON, Tolerance
 from trt_patches.upstream.specialization import kernels, kinds_of
 
 from . import compare as comparing
@@ -27,7 +27,6 @@ from .samples import Sample, however_spelled, parse
 from .snapshot import Weights, preserved
 
 Compare = Callable[[Any, Any], Any]
-_TF32_EPSILON = 2**-10  # engines multiply float32 matrices in TF32
 
 
 def verify(
@@ -153,7 +152,7 @@ class _Judge:
             self._basis += ", allowing for folded batch norms"
         if probe.multiplies_float32:
             self._basis += f", allowing for products in {_name(half) if half else 'TF32'}"
-            epsilon = max(epsilon, torch.finfo(half).eps if half else _TF32_EPSILON)
+            epsilon = max(epsilon, torch.finfo(half).eps if half else TF32_EPSILON)
         self._tolerance = replace(self._tolerance, epsilon=epsilon, products=probe.products)
         if probe.floats == {torch.float64}:
             self._estimate("no type is wider than float64")

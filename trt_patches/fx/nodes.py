@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from trt_patches.upstream.pytorch import bound, expression_of, hint_of, schema_of, shape_env_of
@@ -183,3 +183,19 @@ def draws_random_numbers(node: Node) -> bool:
     given = arguments(node)
     is_off = any(given.get(name) is False for name in ("train", "training"))
     return not (is_off or given.get("dropout_p") == 0)
+
+
+def nodes_of(module: torch.nn.Module) -> list[Node]:
+    """The nodes of its graph, and of the graphs inside it, such as branches and PyTorch parts."""
+    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
+    return [node for graph in graphs for node in graph.nodes]
+
+
+def is_a_plain_convolution(node: Node) -> bool:
+    """Whether only its batch is dynamic, and it has no groups, dilation or quantized operands."""
+    given = arguments(node)
+    x, weight = value_of(given["input"]), value_of(given["weight"])
+    if x.dim() != weight.dim() or is_dynamic((*weight.shape, *x.shape[1:])):
+        return False
+    is_dense = given["groups"] == 1 and not given.get("transposed") and {*given["dilation"]} == {1}
+    return is_dense and not any("quantize" in str(source.target) for source in node.all_input_nodes)

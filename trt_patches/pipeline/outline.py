@@ -57,15 +57,20 @@ def _computes(node: Node) -> bool:
     )
 
 
+def engine_calls(module: GraphModule) -> list[tuple[Node, Any]]:
+    """Each call of an engine in a partitioned module, with the submodule that it calls."""
+    calls = ((node, str(node.target)) for node in module.graph.find_nodes(op="call_module"))
+    return [(node, module.get_submodule(name)) for node, name in calls if stock.is_engine(name)]
+
+
 def dynamic_engines(compiled: object) -> list[torch.nn.Module]:
     """The engines of a partitioned module whose inputs can have more than one size."""
     if not isinstance(compiled, GraphModule):
         return []
     return [
-        compiled.get_submodule(str(node.target))
-        for node in compiled.graph.find_nodes(op="call_module")
-        if stock.is_engine(str(node.target))
-        and any(is_dynamic(getattr(value, "shape", value)) for value in value_of(node.args))
+        engine
+        for node, engine in engine_calls(compiled)
+        if any(is_dynamic(getattr(value, "shape", value)) for value in value_of(node.args))
     ]
 
 

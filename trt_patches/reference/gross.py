@@ -17,10 +17,9 @@ from trt_patches.fx.families import multiplies_matrices
 from trt_patches.fx.nodes import brief, tensors_of
 
 from .peers import Peers
-from .tolerance import bands, rms
+from .tolerance import TF32_EPSILON, bands, rms
 
 LIMIT = 10  # times PyTorch's own error. Correct engines stay below 4, and faults are far above.
-_TF32_EPSILON = 2**-10
 _LEAST_EPSILON = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded
 _FAR_OFF = 0.1
 _FEW = 64  # elements
@@ -32,7 +31,7 @@ def epsilon_of(module: GraphModule, also_in: Sequence[torch.dtype] = ()) -> floa
     types = {*also_in, *(tensor.dtype for tensor in tensors_of(nodes))}
     found = [torch.finfo(t).eps for t in types if t.is_floating_point and t.itemsize > 1]
     products = any(multiplies_matrices(node.target) for node in nodes)
-    return max(_LEAST_EPSILON, _TF32_EPSILON * products, *found)
+    return max(_LEAST_EPSILON, TF32_EPSILON * products, *found)
 
 
 def random_nodes(module: GraphModule) -> set[Node]:

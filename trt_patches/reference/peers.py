@@ -19,7 +19,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from trt_patches.fx.families import packets
-from trt_patches.fx.nodes import packet_of, tensors_of
+from trt_patches.fx.nodes import nodes_of, packet_of, tensors_of
 from trt_patches.upstream.pytorch import tree_leaves
 
 from .arithmetic import Coarser
@@ -81,8 +81,7 @@ class Peers:
     ) -> None:
         self._module, self._inputs, self._also, self._device = module, inputs, also, device
         self._decisions = _Decisions()
-        graphs = [part.graph for part in module.modules() if isinstance(part, GraphModule)]
-        self._nodes = [node for graph in graphs for node in graph.nodes]
+        self._nodes = nodes_of(module)
         has_halves = any(t.dtype in _FLOATS[:2] for t in tensors_of(self._nodes))
         self._wide = torch.float32 if has_halves else torch.float64
 

@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from trt_patches.fx.attention import only_result
 from trt_patches.fx.families import ATTENTION, packets
-from trt_patches.fx.nodes import packet_of, value_of
+from trt_patches.fx.nodes import nodes_of, packet_of, value_of
 from trt_patches.upstream.pytorch import by_schema, schema_of, tree_leaves
 
 aten = torch.ops.aten
@@ -27,9 +27,7 @@ _ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION
 
 def branches_of(module: GraphModule) -> set[tuple[Node, bool]]:
     """Each `torch.cond`, with each outcome."""
-    graphs = (part.graph for part in module.modules() if isinstance(part, GraphModule))
-    nodes = (node for graph in graphs for node in graph.nodes)
-    conds = (node for node in nodes if node.target is torch.ops.higher_order.cond)
+    conds = (node for node in nodes_of(module) if node.target is torch.ops.higher_order.cond)
     return {(node, outcome) for node in conds for outcome in (False, True)}
 
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+TF32_EPSILON = 2**-10  # engines multiply float32 matrices in TF32
 _LIMIT = 2  # on the ratio of the two errors, as RMS
 _LEAST_RELATIVE = 2e-5  # GPU kernels for exp, sin and the like are not correctly rounded
 _AROUND_ZERO = 1e-6  # where there is no value to give a scale

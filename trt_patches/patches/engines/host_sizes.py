@@ -18,7 +18,7 @@ from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.upstream.compiled import is_engine
+from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream.pytorch import tree_leaves
 
 PATCH = Patch(
@@ -36,12 +36,10 @@ def _partition(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if {_SIZE, f"torch.ops.{_SIZE}"} & set(kwargs.get("torch_executed_ops", ())):
         return gm, support
     before = set(gm.graph.nodes)
-    for call in gm.graph.find_nodes(op="call_module"):
-        if is_engine(call.target):
-            part = gm.get_submodule(call.target)
-            if _compute_results_outside(call, part) | _read_inputs_inside(call, part):
-                compilation.note(__name__)
-                part.recompile()
+    for call, part in engine_calls(gm):
+        if _compute_results_outside(call, part) | _read_inputs_inside(call, part):
+            compilation.note(__name__)
+            part.recompile()
     for node in reversed(gm.graph.nodes):
         if node not in before and not node.users:
             gm.graph.erase_node(node)
@@ -128,8 +126,7 @@ def _split(x: Tensor) -> Tensor:
 
 
 def _passes_no_size(case: Case, compile: Compile) -> str | None:
-    calls = compile(case).graph.find_nodes(op="call_module")
-    results = tree_leaves([value_of(call) for call in calls if is_engine(call.target)])
+    results = tree_leaves([value_of(call) for call, _ in engine_calls(compile(case))])
     return "an engine returns a size" if any(map(is_dynamic, results)) else None
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from trt_patches.fx.nodes import nodes_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
@@ -29,10 +30,9 @@ _ALIAS = torch.ops.aten.alias.default
 
 
 def _drop_aliases(gm: GraphModule) -> bool:
-    graphs = (part.graph for part in gm.modules() if isinstance(part, GraphModule))
-    aliases = [n for graph in graphs for n in graph.find_nodes(op="call_function", target=_ALIAS)]
+    aliases = [node for node in nodes_of(gm) if node.target is _ALIAS]
     for node in aliases:
-        node.replace_all_uses_with(node.args[0])
+        node.replace_all_uses_with(node.all_input_nodes[0])
     return bool(aliases)
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from trt_patches.fx.families import CONVOLUTIONS
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+from trt_patches.fx.nodes import arguments, is_a_plain_convolution, packet_of, value_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -32,15 +32,13 @@ _LEAST_WINDOW = 16  # elements
 def _check(node: Node) -> Match | None:
     given: dict[str, Any] = arguments(node)
     x, weight = value_of(given["input"]), value_of(given["weight"])
-    if is_dynamic((*weight.shape, *x.shape[1:])) or x.dim() != weight.dim():
+    if not is_a_plain_convolution(node):
         return None
     outputs, channels, *window = weight.shape
     strides = [*given["stride"]] * len(window)
-    is_plain = given["groups"] == 1 and not given.get("transposed") and {*given["dilation"]} == {1}
     is_tiled = strides[: len(window)] == window and {*given["padding"]} == {0}
     is_narrow = outputs and 0 < channels <= _MOST_CHANNELS and math.prod(window) >= _LEAST_WINDOW
-    is_quantized = any("quantize" in str(source.target) for source in node.all_input_nodes)
-    if is_plain and is_tiled and is_narrow and x.is_floating_point() and not is_quantized:
+    if is_tiled and is_narrow and x.is_floating_point():
         return Match(given["input"], given["weight"], given["bias"], window)
     return None
 

@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.families import CONVOLUTIONS
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+from trt_patches.fx.nodes import arguments, is_a_plain_convolution, packet_of, value_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -36,12 +36,10 @@ _CHANNEL_MULTIPLE = 8
 def _check(node: Node) -> Match | None:
     given: dict[str, Any] = arguments(node)
     x, weight = value_of(given["input"]), value_of(given["weight"])
-    if x.dim() != 4 or weight.dim() != 4 or is_dynamic((*weight.shape, *x.shape[1:])):
+    if x.dim() != 4 or not is_a_plain_convolution(node):
         return None
-    is_plain = given["groups"] == 1 and not given.get("transposed") and {*given["dilation"]} == {1}
     is_a_stem = weight.shape[1] == 3 and weight.shape[3] >= _LEAST_WIDTH
-    is_quantized = any("quantize" in str(source.target) for source in node.all_input_nodes)
-    if is_plain and is_a_stem and x.dtype == torch.float16 and not is_quantized:
+    if is_a_stem and x.dtype == torch.float16:
         stride, padding = (([*given[name]] * 2)[:2] for name in ("stride", "padding"))
         return Match(given["input"], given["weight"], given["bias"], stride, padding)
     return None

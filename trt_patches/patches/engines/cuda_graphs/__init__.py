@@ -16,11 +16,12 @@ from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import around
+from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs, pytorch
 from trt_patches.upstream.contexts import Context
 
 from . import capture, driver
-from .obstacles import engine_calls, obstacle
+from .obstacles import obstacle
 from .replayer import Replayer, last_callers
 
 PATCH = Patch(

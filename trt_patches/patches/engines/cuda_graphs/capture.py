@@ -22,10 +22,6 @@ Contexts = dict[Any, Context | None]  # by engine module
 running = threading.local()  # its `contexts` serve the engines that this thread calls
 
 
-class Unsuitable(RuntimeError):
-    """A graph would not do what the call does, or would not be worth its cost."""
-
-
 def storage_of(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr() or id(tensor)
 
@@ -90,10 +86,10 @@ class Capture:
         self._results: list[Tensor] = []
         for output in outputs:
             if not isinstance(output, (Tensor, *CONSTANTS)):
-                raise Unsuitable(f"an output is a {type(output).__name__}")
+                raise RuntimeError(f"an output is a {type(output).__name__}")
             if isinstance(output, Tensor) and id(output) not in places:
                 if storage_of(output) in storages or not output.is_cuda:
-                    raise Unsuitable("an output is a view of another tensor, or is on the CPU")
+                    raise RuntimeError("an output is a view of another tensor, or is on the CPU")
                 storages.add(storage_of(output))
                 places[id(output)] = len(held) + len(self._results)
                 self._results.append(output)

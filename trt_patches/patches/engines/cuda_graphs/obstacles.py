@@ -11,19 +11,21 @@ from torch.fx import GraphModule, Node
 
 from trt_patches.fx.families import packets
 from trt_patches.fx.marks import WRITES
-from trt_patches.fx.nodes import describe, draws_random_numbers, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import (
+    describe,
+    draws_random_numbers,
+    nodes_of,
+    packet_of,
+    tensors_of,
+    value_of,
+)
+from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs
-from trt_patches.upstream.compiled import is_engine
 from trt_patches.upstream.contexts import takes_other_contexts
 from trt_patches.upstream.pytorch import OpOverload, hint_of, schema_of, tree_leaves
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 _WAITING = packets("item _local_scalar_dense equal is_nonzero histc")
-
-
-def engine_calls(module: GraphModule) -> list[tuple[Node, Any]]:
-    calls = module.graph.find_nodes(op="call_module")
-    return [(n, module.get_submodule(str(n.target))) for n in calls if is_engine(str(n.target))]
 
 
 def obstacle(module: GraphModule, is_asked_for: bool) -> str | None:
@@ -50,10 +52,9 @@ def _obstacles(module: GraphModule, is_asked_for: bool) -> Iterator[str]:
             yield f"{node.target} returns a size"
         if _has_numbers(node.args) and not takes_other_contexts(engine):
             yield f"{node.target} takes a size from Python"
-    for part in module.modules():
-        for node in part.graph.nodes if isinstance(part, GraphModule) else ():
-            if reason := _reason(node, is_asked_for, knows_writes):
-                yield f"{describe(node) if node.op == 'call_function' else node.name} {reason}"
+    for node in nodes_of(module):
+        if reason := _reason(node, is_asked_for, knows_writes):
+            yield f"{describe(node) if node.op == 'call_function' else node.name} {reason}"
 
 
 def _has_numbers(nodes: Any) -> bool:

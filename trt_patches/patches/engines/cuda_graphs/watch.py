@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from trt_patches.patching.hooks import PreHook
+from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs, pytorch
-
-from .obstacles import engine_calls
 
 
 class Watch:

@@ -72,7 +72,10 @@ def _save(proceed: Proceed, call: Arguments) -> Any:
 
 def _write(proceed: Proceed, call: Arguments) -> Any:
     path = call.get("file_path")
-    is_one_file = call.get("output_format", "torchscript") in ("exported_program", "torchscript")
+    is_one_file = call.get("output_format", "exported_program") in (
+        "exported_program",
+        "torchscript",
+    )
     if not (is_one_file and path and isinstance(path, (str, os.PathLike))):
         return proceed(call)
     with _replacing(Path(path).resolve()) as new:

@@ -8,29 +8,25 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
 
 from trt_patches.archive import samples
 from trt_patches.fx.marks import SPANS, STATE, WRITES
-from trt_patches.fx.nodes import draws_random_numbers, tensors_of
+from trt_patches.fx.nodes import draws_random_numbers, nodes_of, tensors_of
 from trt_patches.reference.data import Data
 from trt_patches.reference.indices import Guard
 from trt_patches.reference.sizes import Sizes, evaluated, nearest_allowed, other_sizes, usual_sizes
+from trt_patches.reference.tolerance import TF32_EPSILON
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import attribute_entries, tree_leaves, user_inputs
 
 # The bytes of inputs and state in the first sample, and in any further one.
 _MOST_BYTES, _MOST_FURTHER_BYTES = 2**25, 2**20
 _ROUNDINGS = 16  # of the coarsest type, by which a result's norm may be off
-_TF32_EPSILON = 2**-10
 
 
 def samples_of(program: ExportedProgram, compiled: Any) -> list[samples.Sample]:
     """The smallest and the usual size. If there is none, this raises and says why."""
-    graphs = (
-        part.graph for part in program.graph_module.modules() if isinstance(part, GraphModule)
-    )
-    if any(draws_random_numbers(node) for graph in graphs for node in graph.nodes):
+    if any(map(draws_random_numbers, nodes_of(program.graph_module))):
         raise ValueError("the model draws random numbers")
     nodes, eager = user_inputs(program), program.module()
     tensors = tensors_of(list(program.graph.nodes))
@@ -62,7 +58,7 @@ def _bytes(data: Data, sizes: Sizes) -> int:
 def _limit(tensors: Sequence[Tensor], compiled: Any) -> float:
     dtypes = {x.dtype for x in tensors if x.is_floating_point() and x.itemsize > 1}
     dtypes |= {dtype for part in compiled.modules() if (dtype := stock.half_type(part))}
-    return _ROUNDINGS * max([_TF32_EPSILON, *(torch.finfo(dtype).eps for dtype in dtypes)])
+    return _ROUNDINGS * max([TF32_EPSILON, *(torch.finfo(dtype).eps for dtype in dtypes)])
 
 
 def _first_valid(

@@ -13,7 +13,7 @@ from trt_patches.environment import environment
 from trt_patches.fx.marks import RECORD, SAMPLES, STATE, WRITES
 from trt_patches.fx.nodes import expression_bounds, is_dynamic, value_of
 from trt_patches.patching import installed
-from trt_patches.upstream import compiled as stock
+from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs
 from trt_patches.upstream.kernel_caches import kernels_of
 from trt_patches.upstream.pytorch import expression_of, user_inputs
@@ -23,11 +23,9 @@ _NO_SAMPLES = "the module was compiled with no GPU, or is a copy"
 
 def record_of(module: GraphModule, program: ExportedProgram) -> stored.Record:
     caches: dict[bytes, int] = {}  # engines often have the same kernels
-    calls = module.graph.find_nodes(op="call_module")
     engines = {
-        f"{node.name}_engine": _engine(node, module.get_submodule(node.target), caches)
-        for node in calls
-        if stock.is_engine(node.target)
+        f"{node.name}_engine": _engine(node, engine, caches)
+        for node, engine in engine_calls(module)
     }
     samples = module.meta.get(SAMPLES, _NO_SAMPLES)
     if any(engine["is_refittable"] for engine in engines.values()):
