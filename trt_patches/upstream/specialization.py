@@ -38,7 +38,8 @@ def kernels(engine_modules: Iterable[Any], kind: str) -> Iterator[None]:
                 module.runtime_settings = settings.merge(**{STRATEGY: strategy})
             elif kind == SPECIALIZED and holds_engine(module):  # a first call gets general ones
                 stack.callback(replace_call, module, None)
-                replace_call(module, _specializing_twin(module))
+                # A module in that place would be registered as a child, and never be called.
+                replace_call(module, _specializing_twin(module).forward)
         yield
 
 

@@ -16,6 +16,7 @@ from support.harness import (
     as_module,
     compile_model,
     dim,
+    is_applied,
     on_device,
     rand,
     self_checking,
@@ -457,3 +458,14 @@ def test_a_miscompile_is_mended_with_its_own_patch_off(patch):
             verdict = judge(replace(case, options=options, may_fall_back=True), engines_run=True)
             assert verdict.verdict == "ok", verdict
     assert any("an engine disagreed" in str(warning.message) for warning in caught)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not is_applied("single_rows"), reason="this TensorRT has no such fault")
+def test_a_fault_of_the_specialized_kernels_alone_is_mended():
+    trt_patches.apply(skip="single_rows")
+    model, samples = nn.Linear(256, 256).to(DEVICE), [rand(n, 256).to(DEVICE) for n in (8, 1, 5)]
+    with pytest.warns(PatchWarning, match="with specialized kernels"):
+        compiled = compile_model(model, (samples[0],), ({0: dim("batch", 1, 9)},))
+    for x in samples:
+        torch.testing.assert_close(compiled(x), model(x))

@@ -88,7 +88,11 @@ class Trial:
         engines = [self._engine] if self._partition.is_dynamic else []
         torch.cuda.empty_cache()
         for kind in specialization.kinds_of(engines):
-            with specialization.kernels(engines, kind), stock.any_profile(self._engine):
+            with (
+                self.skipped.on_error(kind or "all"),  # changing the kernels takes memory
+                specialization.kernels(engines, kind),
+                stock.any_profile(self._engine),
+            ):
                 for call in self._in_order(kind):
                     with self.skipped.on_error(call.label):
                         if problem := self._problem(call):
