@@ -45,10 +45,11 @@ if not GPU:
 
 def load(path):
     module = torch.export.load(path).module()
-    for node in () if GPU else module.graph.nodes:
-        if str(node.target).startswith("tensorrt.execute_engine"):
-            node.target = _evaluate
-    module.recompile()
+    for part in () if GPU else getattr(module, "parts", [module]):
+        for node in part.graph.nodes:
+            if str(node.target).startswith("tensorrt.execute_engine"):
+                node.target = _evaluate
+        part.recompile()
     return module
 
 

@@ -29,7 +29,7 @@ for _ in range(2):
 
 def shipped(folder, modules, generate, args, want):
     engines = [module.meta["trt_patches"]["engines"] for module in modules]
-    assert max(engines) == 1 or not upstream.does("attention with fewer queries than keys")
+    assert max(engines) == 1
     assert torch.equal(torch.cat([*generate(*modules, *args)], 1), want)
     if not upstream.hook("features").torch_tensorrt_runtime:
         return

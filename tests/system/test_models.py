@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support.harness import GPU, check, dim, upstream
+from support.harness import GPU, check, dim
 
 transformers = pytest.importorskip("transformers")
 TINY = {
@@ -13,7 +13,6 @@ TINY = {
     "num_attention_heads": 2,
 }
 # On 2.11, attention that was traced on the CPU has no converter.
-ATTENTION = {"attn_implementation": "sdpa" if GPU or upstream.at_least("2.12") else "eager"}
 SIZES = [{0: dim("batch", 1, 8), 1: dim("length", 2, 128)}] * 2
 
 
@@ -43,13 +42,13 @@ ATOL = 2e-2 if GPU else 1e-4
 @pytest.mark.sample(2)
 def test_small(kind, ours):
     config = transformers.AutoConfig.for_model(kind, **TINY)
-    model = transformers.AutoModel.from_config(config, **ATTENTION)
+    model = transformers.AutoModel.from_config(config)
     compiled = check(HiddenStates(model), list(padded_batches()), SIZES, ours=ours, atol=ATOL)
     assert len(list(compiled.children())) == 1
 
 
 @pytest.mark.slow
 def test_pretrained_roberta_base():
-    model = transformers.AutoModel.from_pretrained("FacebookAI/roberta-base", **ATTENTION)
+    model = transformers.AutoModel.from_pretrained("FacebookAI/roberta-base")
     compiled = check(HiddenStates(model), list(padded_batches()), SIZES, ours="cumsum", atol=ATOL)
     assert len(list(compiled.children())) == 1

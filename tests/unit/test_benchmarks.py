@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from support.harness import RELEASE, TARGET, check, python, torch_tensorrt
+from support.harness import TARGET, check, python, torch_tensorrt
 
 import trt_patches
 from benchmarks import chart, decode, grid, models, operators, summary
@@ -43,8 +43,6 @@ def test_a_small_decode_step_is_right_and_repeats_no_cache(as_inputs):
 @pytest.mark.parametrize("name", grid.OPERATORS)
 @pytest.mark.sample(6)
 def test_the_least_of_the_grid_is_right(name):
-    if name == "grouped attention" and RELEASE == "2.11":
-        pytest.skip("it runs in PyTorch there")
     problem = grid.problem(name, grid.SHAPES[0], dynamic=True)
     check(problem.model, [problem.inputs], problem.dynamic)
 
@@ -79,7 +77,6 @@ def test_a_filter_that_matches_nothing_is_an_error():
     assert "no workload" in python("-m", "benchmarks", "nonesuch", ok=False).stderr
 
 
-@pytest.mark.skipif(RELEASE == "2.11", reason="its attention is decomposed there")
 def test_a_llama_from_transformers_gets_the_same_rewrites():
     step = decode.llama(256, layers=1, heads=4, vocabulary=100)
     program = torch.export.export(copy.deepcopy(step.model), step.inputs, strict=step.strict)

@@ -136,6 +136,15 @@ def gated_bias(draw):
     return model, [rand(*draw.shape(2, 3), 5), rand(width, 5), rand(width)], None
 
 
+def odd_heads(draw):
+    def model(scores, values):
+        return scores.masked_fill(scores > 9, -torch.inf).softmax(-1) @ values
+
+    batch, length = draw.size(2), draw.size(5, [1])
+    inputs = rand(batch, 2, draw.size(3), length), rand(batch, 2, length, draw.size(10))
+    return model, [x.half() for x in inputs], draw.batch(batch, 2)
+
+
 def convolution(draw):
     groups, width = draw.choice([2, 3]), draw.size(2, [1])
     channels, bias = groups * width, draw.random() < 0.5

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import io
 import json
 import os
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import IO, Any
 
 from trt_patches.environment import summary
@@ -16,6 +18,7 @@ from trt_patches.errors import PatchError
 
 ENTRY = "trt_patches.json"
 FORMAT = 1
+_PARTS = "trt_patches_parts"
 _ZIP = b"PK\x03\x04"
 _BINDING = {"gpu": "GPU", "backend": "backend", "tensorrt": "TensorRT"}
 _BINDING |= {"torch_tensorrt": "Torch-TensorRT"}
@@ -73,6 +76,22 @@ def read(file: Any, is_thorough: bool = False) -> Record | None:
             f"{FORMAT}, so upgrade it"
         )
     return record
+
+
+def add_parts(file: Path, others: Sequence[Path]) -> None:
+    """Puts the saved programs for the other parts of a range inside that of the first."""
+    with zipfile.ZipFile(file, "a") as archive:
+        root = archive.namelist()[0].partition("/")[0]
+        for number, other in enumerate(others, 1):
+            archive.write(other, f"{root}/{_PARTS}/{number}.pt2")
+
+
+def other_parts(file: Any) -> Iterator[IO[bytes]]:
+    """The files that `add_parts` has put in."""
+    with _opened(file) as stream, zipfile.ZipFile(stream) as archive:
+        for name in archive.namelist():
+            if name.split("/")[1:-1] == [_PARTS]:
+                yield io.BytesIO(archive.read(name))
 
 
 def differences(record: Record, here: Mapping[str, Any]) -> list[str]:

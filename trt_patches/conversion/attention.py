@@ -77,23 +77,31 @@ def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
         name: operands.convert(recorded.get(name), value, name)
         for name, value in by_schema(node.target, args, kwargs).items()
     }
+    return as_results(node, attention_of(node, given, product).cast(given["query"].dtype).raw)
+
+
+def as_results(node: Node, first: Any) -> Any:
+    """PyTorch's kernels also return statistics, which this node's readers do not use."""
+    recorded = value_of(node)
+    return first if isinstance(recorded, torch.Tensor) else (first, *[None] * (len(recorded) - 1))
+
+
+def attention_of(node: Node, given: dict[str, Any], product: Product) -> Tensor:
+    """`given` has the node's converted operands, by their names in its schema."""
+    recorded = arguments(node)
     q, k, v = (_with_static_sizes(given[name], recorded[name]) for name in _OPERANDS)
     k, v = _for_each_head(k, q), _for_each_head(v, q)
     q = q.broadcast_to(q.resized(0, k.shape[0])) if same(q.shape[0], 1) else q
     mask = given.get("attn_mask", given.get("attn_bias"))
     scale = scale_of(recorded["query"], given.get("scale"))
     if not given.get("is_causal"):
-        result = attend(q, k, v, mask, scale, product)
-    elif mask is None:
+        return attend(q, k, v, mask, scale, product)
+    if mask is None:
         scores = _scores(q, k, scale, product)
         v = v.sized_like((*scores.shape[:2], scores.shape[3], v.shape[3]))
-        result = product(where(_earlier(node, q, k), scores, -math.inf).softmax(), v)
-    else:
-        hidden = False if mask.dtype == torch.bool else -math.inf
-        result = attend(q, k, v, where(_earlier(node, q, k), mask, hidden), scale, product)
-    if isinstance(value_of(node), torch.Tensor):
-        return result.raw
-    return (result.raw, *[None] * (len(value_of(node)) - 1))
+        return product(where(_earlier(node, q, k), scores, -math.inf).softmax(), v)
+    hidden = False if mask.dtype == torch.bool else -math.inf
+    return attend(q, k, v, where(_earlier(node, q, k), mask, hidden), scale, product)
 
 
 def _with_static_sizes(x: Tensor, source: Node) -> Tensor:

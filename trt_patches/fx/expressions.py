@@ -1,10 +1,10 @@
-"""Evaluates an expression of sizes for whole arrays of them at once."""
+"""Expressions of sizes, and their values for whole arrays of sizes at once."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import sympy
@@ -26,6 +26,14 @@ _FOLDED = {
     "GreaterThan": np.greater_equal,
     "StrictGreaterThan": np.greater,
 }
+
+
+class Served(NamedTuple):
+    """The sizes that one program serves."""
+
+    symbols: Mapping[tuple[int, int], Any]  # by the place of an input and its axis
+    conditions: list[Any]
+    description: str
 
 
 def evaluated(expression: Any, values: Mapping[Any, Any]) -> Any:

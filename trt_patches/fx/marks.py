@@ -12,3 +12,4 @@ LOADED = "trt_patches_loaded"  # of a module that was made from a program with a
 LEFT = "trt_patches_left"  # why this very node must run in PyTorch
 CONVERTIBLE = "trt_patches_convertible"  # a converter took the node when it was last looked up
 VIEW_IN_ATEN = "trt_patches_aten"  # the operator of a view that is spelt as in eager code
+REGION = "trt_patches_region"  # of a compiled module for a part of the ranges: its `Served`

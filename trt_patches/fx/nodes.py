@@ -16,6 +16,8 @@ from torch.fx.node import map_arg
 
 from trt_patches.upstream.pytorch import bound, expression_of, hint_of, schema_of, shape_env_of
 
+from .families import WHOLE_VIEWS
+
 _BEYOND_ANY_SIZE = 2**62
 
 
@@ -199,3 +201,9 @@ def is_a_plain_convolution(node: Node) -> bool:
         return False
     is_dense = given["groups"] == 1 and not given.get("transposed") and {*given["dilation"]} == {1}
     return is_dense and not any("quantize" in str(source.target) for source in node.all_input_nodes)
+
+
+def maker_of(node: Any) -> Any:
+    """The node that computed these values, looking through views and casts."""
+    only_passes = packet_of(node) in WHOLE_VIEWS or packet_of(node) is torch.ops.aten._to_copy
+    return maker_of(node.all_input_nodes[0]) if only_passes else node

@@ -31,7 +31,7 @@ SPEED_UP = Stage(
     "cache_reads experts grid_tables batch_norm patch_embedding stem embedding_bag",
 )
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
-GUARD = Stage("post_lowering", "gated_bias single_rows convolution")
+GUARD = Stage("post_lowering", "gated_bias odd_heads single_rows convolution")
 GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")
 FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 
@@ -46,7 +46,7 @@ PLACE = Stage("converter_lookup")
 ASSEMBLE = Stage(
     "compile_module convert_module size_range",
     "cuda_graphs compile_record tracing input_checks empty_inputs write_back devices "
-    "partition_edges self_check launches safety_net convolution profiles",
+    "attention_bias partition_edges self_check launches safety_net convolution profiles",
 )
 # Define and build one network.
 BUILD = Stage("build_engine", "safety_net build_errors")

@@ -6,7 +6,6 @@ from .versions import at_least, tensorrt_at_least
 
 # The first release of Torch-TensorRT that does each.
 _TORCH_TENSORRT = {
-    "attention with fewer queries than keys": "2.12",
     "complex inputs and outputs": "2.12",
     "runtime settings": "2.13",
     "automatic choice of runtime": "2.13",
@@ -23,8 +22,10 @@ _TENSORRT = {
     "transposed storage of products": "11.0",
     "int8 as plain integers": "11.2",
     "kernels for one row kept apart": "11.2",
+    "strided transposed volumes": "11.2",
     "exact fp16 division": "11.2",
     "folding of constant keys": "11.2",
+    "wrong fusion of attention with one head": "11.3",
 }
 
 

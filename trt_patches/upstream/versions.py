@@ -105,9 +105,6 @@ def guessed_maximum(least: float) -> int:
     return max(int(least), 1) * (2**12 if at_least("2.12") else 2**16)
 
 
-def fuses_float32_sums() -> bool:
-    """Whether casts are known to make fused attention add up in float32.
-
-    TensorRT 11.3 and 11.4 fuse some attention wrongly that is spelled out as products.
-    """
-    return is_rtx() and tensorrt_at_least("11.2") and not tensorrt_at_least("11.3")
+def ignores_casts_around_products() -> bool:
+    """Whether an fp16 product adds up in fp16 even where `use_fp32_acc` has put casts around it."""
+    return not tensorrt_at_least("11.2") and is_rtx_on_hopper()

@@ -244,11 +244,70 @@ def test_a_new_file_keeps_the_link_the_permissions_and_the_extra_files(doubling,
         save(doubling, tmp_path / "missing/model.pt2")
 
 
-def test_several_parts_are_refused_before_anything_is_written(tmp_path):
-    compiled = compiled_from(
-        lambda x: x * 2 if len(x) <= 4 else x + 1, inputs=[ranged((2,), (3,), (9,))]
-    )
-    with pytest.raises(trt_patches.PatchError, match=r"from 2 to 4\n.*from 5 to 9"):
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.total = nn.Buffer(torch.zeros(4))
+
+    def forward(self, x, *, scale):
+        self.total += x.sum(0)
+        return (x * scale if len(x) <= 4 else x + scale) + self.total
+
+
+@pytest.fixture(scope="module")
+def branching(tmp_path_factory):
+    rows = ranged((1, 4), (3, 4), (9, 4))
+    compiled = compiled_from(Branching(), inputs=[rows], kwarg_inputs={"scale": rows})
+    save(compiled, path := tmp_path_factory.mktemp("parts") / "model.pt2")
+    assert os.listdir(path.parent) == ["model.pt2"]
+    return path
+
+
+@pytest.mark.parametrize("is_named", [True, False], ids=["a path", "a buffer"])
+def test_a_split_range_keeps_its_parts_and_their_one_state(branching, is_named):
+    model = Branching().to(DEVICE)
+    loaded = load(branching if is_named else io.BytesIO(branching.read_bytes()))
+    for rows in (3, 9, 1, 5, 4, 2, 9, 9, 9, 3):
+        x = on_gpu(rows, 4)
+        assert_close(loaded(x, scale=x * 2), model(x, scale=x * 2))
+    with pytest.raises(ValueError, match=r"shapes \[\[10, 4\].* to 4.*from 5 to 9"):
+        loaded(on_gpu(10, 4), scale=on_gpu(10, 4))
+    assert python("-m", "trt_patches", "status", str(branching)).stdout.count("engines: 1") == 2
+
+
+def test_without_the_library_the_first_part_loads_and_refuses_the_others_sizes(branching):
+    with trt_patches.disabled():
+        loaded, x = load(branching), on_gpu(3, 4)
+        assert_close(loaded(x, scale=x), x * x + x.sum(0))
+        with pytest.raises((RuntimeError, AssertionError), match=r"only for|<= 4"):
+            loaded(on_gpu(5, 4), scale=on_gpu(5, 4))
+
+
+def test_a_loaded_program_refuses_the_sizes_that_its_model_did():
+    def model(x):
+        assert len(x) % 3 == 0
+        return x * 2
+
+    loaded = reloaded(compiled_from(model, inputs=[ranged((6,), (9,), (30,))]))
+    for _ in range(4):
+        assert_close(loaded(x := on_gpu(12)), x * 2)
+    with pytest.raises(RuntimeError, match="only for"):
+        loaded(on_gpu(13))
+
+
+def test_a_part_for_a_size_of_one():
+    def model(x):
+        return x + 1 if len(x) == 1 else x.cumsum(0)
+
+    loaded = reloaded(compiled_from(model, inputs=[ranged((1, 2), (3, 2), (8, 2))]))
+    for rows in (1, 2, 8):
+        assert_close(loaded(x := on_gpu(rows, 2)), model(x))
+
+
+def test_sizes_that_run_in_the_model_itself_are_refused_before_anything_is_written(tmp_path):
+    with pytest.warns(trt_patches.PatchWarning, match="too many paths"):
+        compiled = compiled_from(lambda x: sum(x), inputs=[ranged((2,), (3,), (30,))])
+    with pytest.raises(trt_patches.PatchError, match="a file cannot hold"):
         save(compiled, tmp_path / "model.pt2")
     assert not os.listdir(tmp_path)
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import GPU, RELEASE, check, compile_model, dim, on_device, rand
+from support.harness import RELEASE, check, compile_model, dim, on_device, rand
 
 from trt_patches import upstream
 
@@ -33,7 +33,6 @@ def test_what_the_layer_cannot_take_is_still_right(fault):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("use_fp32_acc", [None, False])
-@pytest.mark.skipif(RELEASE == "2.11" and not GPU, reason="it is traced to a kernel for the CPU")
 def test_two_attentions_with_one_query_share_an_engine(dtype, use_fp32_acc):
     def model(q, k, v):
         attend = torch.nn.functional.scaled_dot_product_attention

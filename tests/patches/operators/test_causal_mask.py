@@ -1,8 +1,6 @@
 import pytest
 import torch.nn.functional as F
-from support.harness import RELEASE, check, dim, rand
-
-pytestmark = pytest.mark.skipif(RELEASE == "2.11", reason="it runs in PyTorch there")
+from support.harness import check, dim, rand
 
 
 def causal(q, k, v):

@@ -145,6 +145,26 @@ def test_transposed_with_a_stride_and_a_dilation():
     check(nn.Sequential(layer, nn.ReLU()), [(rand(1, 2, 5, 5),)], pytorch=left, atol=0.01)
 
 
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (lambda: nn.ConvTranspose1d(4, 16, 5, 2, 2, groups=2), [(12,), (7,)]),
+        (lambda: nn.ConvTranspose1d(33, 33, 3, 2, 1, 1, groups=3, bias=False), [(12,), (33,)]),
+        (lambda: nn.ConvTranspose1d(4, 4, 2, 3, groups=4), [(5,), (2,)]),
+        (lambda: nn.ConvTranspose2d(6, 4, (3, 4), (3, 2), (0, 1), (2, 1), 2), [(5, 4), (9, 4)]),
+        (lambda: nn.ConvTranspose3d(3, 2, 2, 2), [(8, 68, 20), (3, 68, 20)]),
+    ],
+    ids=["groups", "output padding", "gaps", "an image", "a volume"],
+)
+@pytest.mark.parametrize("dynamic", [None, [{2: loose()}]], ids=["static", "dynamic"])
+@pytest.mark.sample(5)
+def test_strided_transposed_kernels_that_leave_holes(layer, sizes, dynamic):
+    model = layer()
+    samples = [(rand(3, model.in_channels, *size),) for size in sizes[: 1 + bool(dynamic)]]
+    check(model, samples, dynamic, atol=1e-4)
+    assert not (upstream.is_rtx() and model.groups > 1 and seen.of_kind("DECONVOLUTION"))
+
+
 def test_transposed_in_bfloat16():
     check(nn.ConvTranspose2d(4, 4, 3, 2, 1).bfloat16(), [(rand(1, 4, 5, 5).bfloat16(),)])
 

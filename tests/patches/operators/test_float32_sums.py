@@ -16,7 +16,7 @@ from support.harness import (
 )
 from torch import nn
 
-fused = pytest.mark.skipif(not upstream.fuses_float32_sums(), reason="only products are covered")
+fused = pytest.mark.skipif(not upstream.is_rtx(), reason="only products are covered")
 
 
 def error_over_eagers(model, sample, **options):
@@ -33,7 +33,21 @@ def test_it_is_the_default_and_a_value_that_is_passed_wins(frontend, given):
     ratio = error_over_eagers(nn.Linear(4096, 64).half(), sample, frontend=frontend, **given)
     [product] = seen.of_kind("MATRIX_MULTIPLY")
     assert product.output == (torch.float16 if given else torch.float32)
-    assert given or ratio < 1.5 or not upstream.tensorrt_at_least("11.2"), "1.4 ignores the casts"
+    assert given or ratio < 1.5
+
+
+@pytest.mark.parametrize("kind", ["linear", "matmul", "addmm"])
+def test_a_long_product_where_tensorrt_ignores_the_casts(kind, monkeypatch):
+    monkeypatch.setattr(upstream, "ignores_casts_around_products", lambda: True)
+    weight, bias = rand(1024, 64).half() / 32, rand(64).half()
+    model = {
+        "linear": lambda x, weight, bias: F.linear(x, weight.T, bias),
+        "matmul": lambda x, weight, bias: x[None] @ weight,
+        "addmm": lambda x, weight, bias: torch.addmm(bias, x, weight, beta=2),
+    }[kind]
+    samples = [(rand(n, 1024).half(), weight, bias) for n in (64, 3)]
+    check(model, samples, [{0: loose()}, None, None])
+    assert {layer.output for layer in seen.of_kind("ELEMENTWISE")} >= {torch.float32}
 
 
 @pytest.mark.skipif(not upstream.is_rtx(), reason="only products are covered")
@@ -84,3 +98,13 @@ def test_a_nan_reaches_just_the_queries_that_see_it():
         want = torch.zeros(1, 2, 32, dtype=torch.bool)
         want[0, 0, 20 if kind == "causal" else 0 :], want[0, 1, 5] = True, True
         assert torch.equal(compile_model(model, (q, k, v))(q, k, v).isnan().all(3).cpu(), want)
+
+
+@fused
+def test_one_head_is_not_fused_where_that_can_be_wrong(monkeypatch):
+    does = upstream.does
+    monkeypatch.setattr(upstream, "does", lambda what: "one head" in what or does(what))
+    check(
+        ATTENTION["padding"], [(*(rand(2, 1, 9, 16).half() for _ in "qkv"), rand(2, 1, 1, 9) > -1)]
+    )
+    assert [layer.output for layer in seen.of_kind("SOFTMAX")] == [torch.float32]

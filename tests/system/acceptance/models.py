@@ -12,7 +12,6 @@ Choices that keep the comparison honest:
 """
 
 import torch
-from support.harness import upstream
 from torch import nn
 
 from .kit import Case, case, dim, in_pytorch
@@ -402,7 +401,6 @@ def _caches(batch):
 
 
 @case
-@in_pytorch("_scaled_dot_product_efficient_attention", only_if=not upstream.at_least("2.12"))
 def model_llama_decode_static_cache():
     """Llama decode, fp16: transformers' StaticCache over input buffers (index_copy_), 1 to 8 new
     tokens.

@@ -88,7 +88,6 @@ def rep_scale_factor_with_aligned_corners():
 
 
 @case
-@in_pytorch("_scaled_dot_product_flash_attention_for_cpu", only_if=not upstream.at_least("2.12"))
 def rep_builtin_self_attention():
     """The stock multi-head attention module without biases or returned weights."""
 

@@ -153,8 +153,14 @@ def own_patches_are_independent():
         compiled(model, *inputs)(*inputs)
         return bool(inputs[0].any())
 
+    def stock_keeps_it():
+        try:
+            return written(only=[])
+        except ValueError:  # 2.11 cannot convert this write
+            return False
+
     try:
-        if written(only=[]) and not (written(skip="write_back") and written(only="scatter")):
+        if stock_keeps_it() and not (written(skip="write_back") and written(only="scatter")):
             raise Wrong("a write that stock keeps is lost")
     finally:
         trt_patches.apply()

@@ -40,7 +40,7 @@ _ERFC: tuple[float, ...] = 0.17087277, -0.82215223, 1.48851587, -1.13520398, 0.2
 _ERFC += -0.18628806, 0.09678418, 0.37409196, 1.00002368, -1.26551223
 
 _PYTORCHS = overloads(
-    "all all.dim all.dims addmv baddbmm glu squeeze alias_copy diagonal_copy expand_copy "
+    "all all.dim all.dims addmv baddbmm squeeze alias_copy diagonal_copy expand_copy "
     "narrow_copy permute_copy squeeze_copy squeeze_copy.dim squeeze_copy.dims t_copy "
     "transpose_copy.int unsqueeze_copy view_copy unbind_copy.int unsafe_split.Tensor "
     "channel_shuffle block_diag"
@@ -161,11 +161,14 @@ def _searchsorted(
 
 
 def _glu(x: Tensor, dim: int = -1) -> Any:
-    if not is_dynamic(x.shape[dim]):
-        return NotImplemented
     half, wide = x.shape[dim] // 2, x.to(torch.promote_types(x.dtype, torch.float32))
-    places = torch.arange(half, device=x.device)  # a slice would add guards on its ends
-    value, gate = (wide.index_select(dim, places + start) for start in (0, half))
+    if is_dynamic(half):
+        places = torch.arange(half, device=x.device)  # a slice would add guards on its ends
+        value, gate = (wide.index_select(dim, places + start) for start in (0, half))
+    elif has_stock_converter(aten.glu.default):
+        return NotImplemented
+    else:
+        value, gate = (wide.narrow(dim, start, half) for start in (0, half))
     return (value * gate.sigmoid()).to(x.dtype)
 
 

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, WHOLE_VIEWS, packets
-from trt_patches.fx.nodes import packet_of
+from trt_patches.fx.nodes import maker_of, packet_of
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -31,13 +31,9 @@ aten = torch.ops.aten
 _PASSING = WHOLE_VIEWS | {aten._to_copy}
 
 
-def _source(node: Node) -> Node:
-    return _source(node.all_input_nodes[0]) if packet_of(node) in _PASSING else node
-
-
 def _is_biased_product(node: Node) -> bool:
     if packet_of(node) is aten.add:
-        return any(packet_of(_source(term)) in MATRIX_PRODUCTS for term in node.all_input_nodes)
+        return any(packet_of(maker_of(term)) in MATRIX_PRODUCTS for term in node.all_input_nodes)
     is_linear = packet_of(node) is aten.linear and len(node.all_input_nodes) > 2
     return is_linear or packet_of(node) in BIASED_PRODUCTS
 
@@ -51,7 +47,7 @@ def _is_multiplied(node: Node) -> bool:
 
 
 def _check(activation: Node) -> Match | None:
-    is_biased = _is_biased_product(_source(activation.all_input_nodes[0]))
+    is_biased = _is_biased_product(maker_of(activation.all_input_nodes[0]))
     return Match(activation) if is_biased and _is_multiplied(activation) else None
 
 

@@ -27,7 +27,6 @@ PATCH = Patch(
     fix="For up to 16 tokens, or a range of them that starts there and reads a static cache, "
     "stacks the heads of a group as the rows of one query. A single token still accumulates in "
     "float32.",
-    first="2.12",
 )
 
 aten = torch.ops.aten
@@ -112,8 +111,6 @@ def _repeats_nothing(case: Case, compile: Compile) -> str | None:
 def cases() -> list[Case]:
     sample = torch.randn(2, 8, 1, 32).half(), torch.randn(2, 2, 64, 32).half()
     samples = [(*sample, (torch.arange(64) < 40)[None])]
-    if not upstream.does("attention with fewer queries than keys"):
-        return [Case("a decode step with groups", _step, samples, may_fall_back=True)]
     return [
         Case("a decode step with groups", _step, samples),
         Case("its cache is not repeated", _step_as_exported, samples, inspect=_repeats_nothing),

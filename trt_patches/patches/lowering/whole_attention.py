@@ -1,4 +1,4 @@
-"""Hands half-precision attention to its converter whole, as releases after 2.11 do."""
+"""Hands attention to its converter whole, as releases after 2.11 do."""
 
 from __future__ import annotations
 
@@ -9,28 +9,33 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.export import Dim
+from torch.fx import Node
 
-from trt_patches.fx.nodes import known_equal
+from trt_patches.conversion import attention
+from trt_patches.conversion.register import Call, register
+from trt_patches.fx.families import ATTENTION
+from trt_patches.fx.nodes import is_dynamic, known_equal, tensors_of
 from trt_patches.network import HALVES
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import change_decompositions
+from trt_patches.upstream.pytorch import by_schema
 
 PATCH = Patch(
-    fault="Half-precision attention, once traced to one of PyTorch's kernels, can give an "
-    "engine that does not launch.",
-    fix="Converts attention as one operator, as later releases do.",
+    fault="Attention is traced to one of PyTorch's kernels. In half precision that can give an "
+    "engine that does not launch, and with fewer queries than keys it runs in PyTorch.",
+    fix="Converts attention as one operator, as later releases do, and with matrix products where "
+    "the queries and the keys differ in shape.",
     last="2.11",
 )
 
 
-def _converter_takes(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, *_: Any, **rest: Any
-) -> bool:
-    alike = known_equal(query.shape, key.shape) and known_equal(query.shape, value.shape)
-    ranks = {part.dim() for part in (query, attn_mask) if part is not None}
-    return alike and ranks == {4} and query.dtype in HALVES and not rest.get("enable_gqa")
+def _converter_takes(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> bool:
+    parts = query, key, value
+    if any(part.dim() != 4 or is_dynamic(part.shape[1::2]) for part in parts):
+        return False
+    return known_equal(key.shape[3], value.shape[3])
 
 
 def _unless_taken(stock: Callable[..., Any] | None) -> Callable[..., Any] | None:
@@ -41,10 +46,26 @@ def _unless_taken(stock: Callable[..., Any] | None) -> Callable[..., Any] | None
     return stock and decompose
 
 
+def _suits_the_layer(node: Node) -> bool:
+    """Only half precision has a fused kernel, and the layer takes masks with four axes."""
+    query, *others = tensors_of(node.args[:4])
+    are_alike = all(known_equal(query.shape, other.shape) for other in others[:2])
+    return are_alike and query.dtype in HALVES and all(other.dim() == 4 for other in others)
+
+
+def _with_products(call: Call, *args: Any, **kwargs: Any) -> Any:
+    given = by_schema(call.node.target, args, kwargs)
+    result = attention.attention_of(call.node, given, attention.summed_in_float32)
+    return attention.as_results(call.node, result)
+
+
 def install(edits: Edits) -> None:
     change_decompositions(
         edits, {torch.ops.aten.scaled_dot_product_attention.default: _unless_taken}
     )
+    for kernel in ATTENTION:
+        takes = attention.can_be_spelled_out
+        register(edits, kernel.default, _with_products, takes=takes, stock=_suits_the_layer)
 
 
 def _attend(x: torch.Tensor) -> torch.Tensor:
@@ -61,5 +82,10 @@ def cases() -> list[Case]:
             [(torch.randn(n, 17, 4, 32).half(),) for n in (2, 1, 8)],
             ({0: Dim("batch", min=1, max=8)},),
             needs_gpu=True,
-        )
+        ),
+        Case(
+            "fewer queries than keys",
+            lambda q, k: F.scaled_dot_product_attention(q, k, k),
+            [(torch.randn(2, 4, 3, 32), torch.randn(2, 4, 8, 32))],
+        ),
     ]

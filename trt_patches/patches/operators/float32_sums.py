@@ -11,10 +11,15 @@ import torch.nn.functional as F
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
-from trt_patches.conversion.widening import in_float32
-from trt_patches.fx.families import multiplies_matrices
-from trt_patches.fx.nodes import arguments, known_equal, tensors_of, value_of
+from trt_patches.conversion.attention import (
+    Product,
+    can_be_spelled_out,
+    spelled_out,
+    summed_in_float32,
+)
+from trt_patches.conversion.widening import in_float32, product_in_float32
+from trt_patches.fx.families import MATRIX_PRODUCTS, multiplies_matrices
+from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, tensors_of, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -26,14 +31,15 @@ PATCH = Patch(
     fault="Matrix products, convolutions and attention in fp16 accumulate in fp16, which gives two "
     "to eight times eager's error.",
     fix="Turns `use_fp32_acc` on unless you set it or the model is quantized. On TensorRT-RTX the "
-    "option also covers convolutions that sum more than 512 terms, and on 1.6 it covers attention.",
+    "option also covers attention, and convolutions that sum more than 512 terms. On 1.4 with "
+    "Hopper, which ignores the option, linear layers of that length run in TF32.",
 )
 
 aten = torch.ops.aten
 # None counts as False until lowering is over. True would upcast all of a decomposed attention.
 _UNSAID = {"use_fp32_acc": None}
-# The most terms that a convolution may accumulate in fp16. Tensor cores add 16 at a time exactly,
-# so short sums lose little.
+# The most terms that may be accumulated in fp16. Tensor cores add 16 at a time exactly, so
+# short sums lose little.
 _MOST_HALF_TERMS = 512
 
 
@@ -55,9 +61,31 @@ def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
         if _is_a_long_convolution(node) and args[0].dtype == trt.float16:
             # No float16 kernel adds up in float32, but TF32 holds every float16 exactly.
             return in_float32(convert, args)
-        if upstream.fuses_float32_sums() and _loses_digits(node):
-            return spelled_out(args, kwargs, summed_in_float32)
+        if _is_a_long_linear_layer(node) and upstream.ignores_casts_around_products():
+            return product_in_float32(node, args, kwargs)
+        if _loses_digits(node):
+            return spelled_out(args, kwargs, _product_for(node))
     return convert(args)
+
+
+def _product_for(attention: Node) -> Product:
+    """Scores that stay in float32 keep TensorRT from choosing its fused kernel."""
+    has_one_head = known_equal(value_of(attention.args[0]).shape[1], 1)
+    if has_one_head and upstream.does("wrong fusion of attention with one head"):
+        return lambda a, b: a.cast(torch.float32) @ b.cast(torch.float32)
+    return summed_in_float32
+
+
+def _is_a_long_linear_layer(node: Node) -> bool:
+    """The kernel for a single row accumulates in float32 as it is."""
+    if packet_of(node) not in MATRIX_PRODUCTS | {aten.addmm}:
+        return False
+    x, weight = tensors_of(node.args[1:3] if packet_of(node) is aten.addmm else node.args[:2])
+    if weight.dim() != 2 or x.dim() < 2 or is_dynamic(weight.shape):
+        return False
+    is_half = x.dtype == weight.dtype == torch.float16
+    terms = weight.shape[int(packet_of(node) is aten.linear)]
+    return is_half and terms > _MOST_HALF_TERMS and not known_equal(math.prod(x.shape[:-1]), 1)
 
 
 def _is_a_long_convolution(node: Node) -> bool:

@@ -7,7 +7,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from trt_patches import upstream
-from trt_patches.archive.record import ENTRY
+from trt_patches.archive.record import ENTRY, add_parts
 from trt_patches.errors import PatchError, one_line
 from trt_patches.fx.marks import RECORD, SAMPLES
 from trt_patches.patching import compilation
@@ -50,9 +50,11 @@ _FOR_TRACING = "inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrac
 def _save(proceed: Proceed, call: Arguments) -> Any:
     given = call["module"]
     module: Any = getattr(given, "compiled_module", given)  # under CUDA graphs
-    _refuse_several_parts(module)
     output_format = call.get("output_format", "exported_program")
     is_ours = output_format == "exported_program" and call.get("use_legacy_exporter") is None
+    if len(parts := getattr(module, "meta", {}).get(RECORD, {}).get("parts", ())) > 1:
+        _require_programs(module, parts, is_ours)
+        return _save_parts(proceed, call, module.parts)
     if not (is_ours and can_flatten(module)):
         return _write(proceed, call)
     args, keywords = inputs_of(call)
@@ -82,14 +84,31 @@ def _write(proceed: Proceed, call: Arguments) -> Any:
         return proceed(call | {"file_path": str(new)})
 
 
-def _refuse_several_parts(module: Any) -> None:
-    parts = getattr(module, "meta", {}).get(RECORD, {}).get("parts", ())
-    if len(parts) > 1:
-        raise PatchError(
-            "trt_patches: the model takes several paths over its ranges, and one saved program "
-            "can have only one. Compile and save it for each of these ranges:"
-            + "".join(f"\n  {part['sizes']}" for part in parts)
-        )
+def _require_programs(module: Any, parts: Sequence[Any], is_ours: bool) -> None:
+    if any(part["runs_in"] != "engines" for part in parts):
+        problem = "some of its sizes run in the model itself, which a file cannot hold"
+    elif not (is_ours and all(map(can_flatten, module.parts))):
+        problem = "several parts are saved only in the default format, as they were compiled"
+    else:
+        return
+    raise PatchError(
+        f"trt_patches: the model takes several paths over its ranges, and {problem}. Compile and "
+        "save it for each of these ranges:" + "".join(f"\n  {part['sizes']}" for part in parts)
+    )
+
+
+def _save_parts(proceed: Proceed, call: Arguments, modules: Sequence[Any]) -> None:
+    file = call["file_path"]
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        first, *others = paths = [folder / f"{n or 'model'}.pt2" for n in range(len(modules))]
+        for module, path in zip(modules, paths, strict=True):
+            _save(proceed, call | {"module": module, "file_path": str(path)})
+        add_parts(first, others)
+        if isinstance(file, (str, os.PathLike)):
+            new = stack.enter_context(_replacing(Path(file).resolve()))
+            file = stack.enter_context(new.open("wb"))
+        shutil.copyfileobj(stack.enter_context(first.open("rb")), file)
 
 
 @contextlib.contextmanager

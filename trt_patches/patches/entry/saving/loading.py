@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import operator
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.kernel_caches import send_settings, settings_with
 from trt_patches.upstream.pytorch import tree_leaves
 
+from .parts import LoadedParts
+
 Inner = Callable[..., Any]
 
 
@@ -33,6 +36,7 @@ class _Loaded:
     record: stored.Record
     settings: dict[str, Any]  # of the runtime, by engine
     engines: dict[str, LoadedEngine] = field(default_factory=dict)  # its modules share them
+    other_parts: Sequence[ExportedProgram] = ()
 
     def __reduce__(self) -> Any:
         return tuple, ()  # a copy of the program has other engines
@@ -89,6 +93,7 @@ def load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
         return inner(*args, **kwargs)
     loaded = _Loaded(stored.name_of(file), record, {})
     with loaded.explaining():
+        loaded.other_parts = [load(inner, part) for part in stored.other_parts(file)]
         program = inner(*args, **kwargs)
         for name, facts in record["engines"].items():
             kernels = stored.unpacked(record["kernel_caches"][facts["kernel_cache"]])
@@ -97,7 +102,15 @@ def load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
             loaded.settings[name] = settings
             stock.start(program.constants[name])
     setattr(program, LOADED, loaded)
+    _share_state([program, *loaded.other_parts])
     return program
+
+
+def _share_state(programs: Sequence[ExportedProgram]) -> None:
+    state: dict[str, Any] = {}
+    for program in programs:
+        for name in vars(program)[LOADED].record["state"]:
+            program.state_dict[name] = state.setdefault(name, program.state_dict[name])
 
 
 def load_any(inner: Inner, *args: Any, **kwargs: Any) -> Any:
@@ -121,7 +134,10 @@ def _record_in(file: Any) -> stored.Record | None:
 
 
 def module_of(inner: Inner, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
-    module, loaded = inner(program, *args, **kwargs), vars(program).get(LOADED)
+    if (loaded := vars(program).get(LOADED)) and loaded.other_parts:
+        setattr(first := copy.copy(program), LOADED, replace(loaded, other_parts=()))
+        return LoadedParts([part.module(*args, **kwargs) for part in (first, *loaded.other_parts)])
+    module = inner(program, *args, **kwargs)
     if not loaded:
         return module
     record = loaded.record

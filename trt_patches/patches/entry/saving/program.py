@@ -13,7 +13,7 @@ from torch.export import graph_signature as specs
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.fx.marks import SPANS
+from trt_patches.fx.marks import REGION, SPANS
 from trt_patches.fx.nodes import ranges_of, value_of
 from trt_patches.upstream.pytorch import (
     bound,
@@ -26,6 +26,7 @@ from trt_patches.upstream.pytorch import (
 )
 
 from .flattening import Flattened
+from .parts import assert_sizes
 
 _ARGUMENTS: dict[Any, Any] = {
     Tensor: specs.TensorArgument,
@@ -40,6 +41,8 @@ def as_program(
 ) -> ExportedProgram:
     """It takes that many inputs by position, or with None as many as it was compiled with."""
     flat, nesting = Flattened(compiled), codegen_of(compiled.graph).pytree_info
+    if REGION in compiled.meta:
+        assert_sizes(flat.graph, flat.inputs, compiled.meta[REGION])
     results: Any = flat.graph.output_node().args[0]
     inputs = [
         *(_held_spec(node, *held) for node, held in flat.held.items()),

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trt_patches.errors import warn
-from trt_patches.fx.marks import RECORD, SPANS
+from trt_patches.fx.marks import RECORD, REGION, SPANS
 from trt_patches.patching.hooks import PreHook
 from trt_patches.upstream.pytorch import (
     argument_layouts,
@@ -151,6 +151,8 @@ def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
     """One module for all the ranges. Its record says which sizes run where."""
     chooser = _Chooser(plan, modules)
     parts = [{"sizes": sizes, "runs_in": "engines"} for sizes in chooser.descriptions]
+    for module, part, sizes in zip(modules, plan.parts, chooser.descriptions, strict=True):
+        module.meta[REGION] = part.region.served(part.box, sizes)
     if chooser.is_alone:
         modules[0].register_forward_pre_hook(chooser, with_kwargs=True)
         modules[0].meta.setdefault(RECORD, {})["parts"] = parts

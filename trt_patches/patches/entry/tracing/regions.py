@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import sympy
 
-from trt_patches.fx.expressions import evaluated
+from trt_patches.fx.expressions import Served, evaluated
 
 from .exporter import Axis, Ranges
 
@@ -37,6 +38,18 @@ class Region:
 
     def holds(self, sizes: Sizes) -> Any:
         return functools.reduce(np.logical_and, self.conditions(sizes), np.True_)
+
+    def served(self, box: Box, description: str) -> Served:
+        """The same conditions with a symbol for each axis, which a saved program can test."""
+        own = {at: sympy.Symbol("size_{}_{}".format(*at), integer=True) for at in self.axes}
+        names = {size: own[at] for at, size in reversed([*self.axes.items()]) if size.is_Symbol}
+        guards = [guard for guard in self.guards if guard.free_symbols <= names.keys()]
+        found = [guard.xreplace(names) for guard in guards]
+        found += [sympy.Eq(own[at], size.xreplace(names)) for at, size in self.axes.items()]
+        found += [
+            end for at, (low, high) in box.items() for end in (own[at] >= low, own[at] <= high)
+        ]
+        return Served(own, [c for c in dict.fromkeys(found) if c is not sympy.true], description)
 
     def gaps(self, box: Box) -> list[Any]:
         """The guards that say more than the box does."""

@@ -25,7 +25,6 @@ PATCH = Patch(
     fault="With TensorRT-RTX on Hopper, a step that writes a few positions of a cache and "
     "then attends to it copies the whole cache, twice.",
     fix="Reads the old cache in place, and corrects the result for the new entries.",
-    first="2.12",
 )
 
 aten = torch.ops.aten
@@ -138,7 +137,5 @@ def cases() -> list[Case]:
     samples = [
         (torch.randn(2, 2, 1, 32).half(), torch.randn(2, 2, 512, 32).half(), torch.tensor([300]))
     ]
-    if not upstream.does("attention with fewer queries than keys"):
-        return [Case("attention to a written cache", _step, samples, may_fall_back=True)]
     is_fast = Case("that cache is not copied", _step, samples, inspect=_copies_nothing)
     return [Case("attention to a written cache", _step, samples), *[is_fast] * (not not_needed())]
