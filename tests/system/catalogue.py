@@ -292,7 +292,8 @@ def judge(name):
         with specialization.kernels(engines, specialization.SPECIALIZED):
             error = max(error, worst(compiled, 2))
     if error > (limit := max(10 * own, 0.02)):
-        if worst(torch.export.export(model, samples[0]).module(), 1) > limit:
+        traced = (torch.export.export(model, x).module()(*x) for x in samples)
+        if max(map(_error, traced, exact)) > limit:
             return "unexportable", "the exported program differs from eager"
         return "wrong", f"off by {error:.3g}, and eager by {own:.3g}"
     if netted := [str(w.message) for w in caught if "after a failure" in str(w.message)]:

@@ -124,4 +124,8 @@ def _earlier(node: Node, q: Tensor, k: Tensor) -> Tensor:
     rows, columns = iota(q.net, q.shape[2]), iota(q.net, k.shape[2])
     if packet_of(node) is torch.ops.aten._scaled_dot_product_flash_attention:
         rows = rows + (k.shape[2] - q.shape[2])
-    return ~(columns.along(3, 4) > rows.along(2, 4))
+    if same(q.shape[2], k.shape[2]):
+        return ~(columns.along(3, 4) > rows.along(2, 4))
+    # TensorRT-RTX 1.4 replaces that comparison by a causal mask of its own, which is aligned
+    # at the last key.
+    return columns.along(3, 4) - rows.along(2, 4) < 1

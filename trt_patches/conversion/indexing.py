@@ -49,7 +49,7 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
         return x
     at = _place_of_indices(axes)
     free = [size for axis, size in enumerate(x.shape) if axis not in indices]
-    values = values.cast(x.dtype).broadcast_to((*free[:at], *shape, *free[at:]))
+    values = _fitted(values.cast(x.dtype), (*free[:at], *shape, *free[at:]))
     values = values.flatten(at, at + len(shape))
     positions = {
         axis: _position(index, x.shape[axis]).broadcast_to(shape).flatten()
@@ -64,6 +64,19 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     if fits and (only_indexed_lead or has_wide_rows):
         return _scatter_rows(x, positions, values, at)
     return _select_through_map(x, positions, values, at)
+
+
+def _fitted(values: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Broadcasts the updates, but not along a static axis that TensorRT only cannot infer.
+
+    A broadcast of unknown extent makes the scatter's kernel a hundred times slower.
+    """
+    values = values.with_rank(len(shape))
+    known = [
+        wanted if isinstance(wanted, int) and wanted == typical(own) == highest(own) else own
+        for own, wanted in zip(values.shape, shape, strict=True)
+    ]
+    return values.reshape(known).broadcast_to(shape)
 
 
 def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:

@@ -3,7 +3,7 @@ import operator
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, rand
+from support.harness import compile_model, on_device, rand
 from torch.fx import GraphModule
 
 from trt_patches.patches.engines import attention_bias
@@ -18,9 +18,9 @@ def attend(x, bias):
 
 @pytest.mark.gpu
 def test_a_bias_from_an_engine():
-    sample = rand(2, 2, 9, 16), rand(2, 2, 9, 9)
-    left = ["scaled_dot_product_attention"]
-    check(attend, [sample], pytorch=left, torch_executed_ops={KERNEL}, atol=1e-4)
+    sample = on_device([rand(2, 2, 9, 16), rand(2, 2, 9, 9)])
+    compiled = compile_model(attend, sample, torch_executed_ops={KERNEL})
+    torch.testing.assert_close(compiled(*sample), attend(*sample))
 
 
 def test_the_operator_gets_the_kernels_arguments():
