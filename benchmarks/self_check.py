@@ -2,8 +2,7 @@
 
 Each model is compiled and warmed up with the check and without it, in fresh processes that all run
 at once and have empty kernel caches. It is warm once TensorRT-RTX has specialized its kernels for
-the usual size and the ends of the range, as in the serving guide.
-Calls are timed afterwards, in one process at a time.
+the sizes of its workloads. Calls are timed afterwards, in one process at a time.
 """
 
 from __future__ import annotations

@@ -59,6 +59,11 @@ def binds_an_operand_twice(compiled):
     return any(len(set(args)) < len(args) for args in (_field(x, "input_args") for x in fused))
 
 
+def kernels(compiled):
+    """The names of the kernels that TensorRT generated, in the order of the program."""
+    return [_field(line, "name")[0] for line in _lines(compiled, "function")]
+
+
 def confuses_groups(compiled):
     """Convolutions that share a number of groups, and whose weights differ in shape.
 

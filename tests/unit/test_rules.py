@@ -185,6 +185,18 @@ def own_residual(draw):
     return model, [x, rand(channels, channels, 3, 3)], [*draw.batch(2), None]
 
 
+def early_reads(draw):
+    channels = draw.size(4, [1])
+
+    def model(x, weight):
+        y = F.conv2d(x, weight)
+        return (F.conv2d(y, weight) + y).relu() * F.conv2d(x * 2, weight)
+
+    x = rand(draw.size(2), channels, draw.size(3, [1]), 3)
+    x.view(-1)[::17] = torch.nan
+    return model, [x, rand(channels, channels, 1, 1)], None
+
+
 def pooling(draw):
     window = draw.size(3, [1, 2]), draw.size(2, [1]), 0, 1, draw.random() < 0.5
     before = draw.choice([F.relu, torch.neg])
@@ -255,6 +267,7 @@ def traced(model, inputs, dynamic):
 @pytest.mark.parametrize("patch", dict.fromkeys(step.patch for step in STEPS))
 def test_the_rewritten_graph_equals_the_original(patch, request, monkeypatch):
     monkeypatch.setattr("trt_patches.patches.lowering.many_writes._LEAST_WRITES", 4)
+    monkeypatch.setattr("trt_patches.patches.lowering.single_rows._LARGE", 1)
     rules, acted = [step.action for step in STEPS if step.patch == patch], set()
     for number in range(3 * request.config.getoption("--examples")):
         model, inputs, dynamic = globals()[patch](Draw(number))

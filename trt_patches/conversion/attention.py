@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.fx.attention import only_result, scale_of
 from trt_patches.fx.families import ATTENTION
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, tensors_of, value_of
 from trt_patches.network import Tensor, iota, same, where
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.pytorch import by_schema
@@ -63,7 +64,14 @@ def can_be_spelled_out(node: Node) -> bool:
     parts = tensors_of(node.args[:3])
     if len(parts) < 3 or any(part.dim() != 4 for part in parts) or arguments(node)["dropout_p"]:
         return False
+    is_square = known_equal(parts[0].shape[2], parts[1].shape[2])
+    if arguments(node)["is_causal"] and not is_square and _misreads_causal_masks():
+        return False
     return not any(is_dynamic((part.shape[1], part.shape[3])) for part in parts)
+
+
+def _misreads_causal_masks() -> bool:
+    return upstream.is_rtx() and not upstream.does("causal masks that are not square")
 
 
 def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
@@ -124,8 +132,4 @@ def _earlier(node: Node, q: Tensor, k: Tensor) -> Tensor:
     rows, columns = iota(q.net, q.shape[2]), iota(q.net, k.shape[2])
     if packet_of(node) is torch.ops.aten._scaled_dot_product_flash_attention:
         rows = rows + (k.shape[2] - q.shape[2])
-    if same(q.shape[2], k.shape[2]):
-        return ~(columns.along(3, 4) > rows.along(2, 4))
-    # TensorRT-RTX 1.4 replaces that comparison by a causal mask of its own, which is aligned
-    # at the last key.
-    return columns.along(3, 4) - rows.along(2, 4) < 1
+    return ~(columns.along(3, 4) > rows.along(2, 4))

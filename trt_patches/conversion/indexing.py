@@ -20,6 +20,7 @@ from trt_patches.network import (
     full,
     highest,
     iota,
+    is_static,
     lowest,
     maximum,
     position_type,
@@ -49,7 +50,7 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
         return x
     at = _place_of_indices(axes)
     free = [size for axis, size in enumerate(x.shape) if axis not in indices]
-    values = _fitted(values.cast(x.dtype), (*free[:at], *shape, *free[at:]))
+    values = values.cast(x.dtype).broadcast_to((*free[:at], *shape, *free[at:]))
     values = values.flatten(at, at + len(shape))
     positions = {
         axis: _position(index, x.shape[axis]).broadcast_to(shape).flatten()
@@ -61,22 +62,11 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     has_wide_rows = typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW
     # With repeats, the updates can outnumber the slices, which the scatter layer cannot take.
     fits = highest(values.shape[at] - product(x.shape[axis] for axis in axes)) <= 0
-    if fits and (only_indexed_lead or has_wide_rows):
+    # A dynamic table of indices, as for the tokens of a batch, gives it a very slow kernel.
+    is_a_table = not is_static(shape) and sum(not same(size, 1) for size in shape) > 1
+    if fits and not is_a_table and (only_indexed_lead or has_wide_rows):
         return _scatter_rows(x, positions, values, at)
     return _select_through_map(x, positions, values, at)
-
-
-def _fitted(values: Tensor, shape: Sequence[Size]) -> Tensor:
-    """Broadcasts the updates, but not along a static axis that TensorRT only cannot infer.
-
-    A broadcast of unknown extent makes the scatter's kernel a hundred times slower.
-    """
-    values = values.with_rank(len(shape))
-    known = [
-        wanted if isinstance(wanted, int) and wanted == typical(own) == highest(own) else own
-        for own, wanted in zip(values.shape, shape, strict=True)
-    ]
-    return values.reshape(known).broadcast_to(shape)
 
 
 def get(x: Tensor, indices: Mapping[int, Tensor]) -> Tensor:

@@ -32,7 +32,7 @@ SPEED_UP = Stage(
 )
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
 GUARD = Stage("post_lowering", "gated_bias odd_heads single_rows convolution")
-GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual pooling")
+GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual early_reads pooling")
 FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 
 BEFORE_STOCK_PASSES = NORMALIZE, PRECISION, TAKE_WRITES_OUT, REPRESENT, SPEED_UP, GUARD

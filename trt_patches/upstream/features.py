@@ -22,6 +22,7 @@ _TENSORRT = {
     "transposed storage of products": "11.0",
     "int8 as plain integers": "11.2",
     "kernels for one row kept apart": "11.2",
+    "causal masks that are not square": "11.2",
     "strided transposed volumes": "11.2",
     "exact fp16 division": "11.2",
     "folding of constant keys": "11.2",

@@ -43,10 +43,6 @@ def kernels(engine_modules: Iterable[Any], kind: str) -> Iterator[None]:
         yield
 
 
-def keep_general_kernels(engine_module: Any) -> None:
-    engine_module.runtime_settings = engine_module.runtime_settings.merge(**{STRATEGY: "none"})
-
-
 def _changes_kernels(module: Any) -> bool:
     if not is_rtx() or getattr(module, "engine", None) is None:
         return False

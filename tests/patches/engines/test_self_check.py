@@ -1,5 +1,6 @@
 """With no GPU, the evaluator stands in for the engines that are checked."""
 
+import itertools
 import re
 import warnings
 from dataclasses import replace
@@ -16,7 +17,6 @@ from support.harness import (
     as_module,
     compile_model,
     dim,
-    is_applied,
     on_device,
     rand,
     self_checking,
@@ -24,6 +24,7 @@ from support.harness import (
     upstream,
 )
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 import trt_patches
 from trt_patches import PatchWarning, VerificationError
@@ -144,6 +145,19 @@ def test_a_dead_engine_is_mended(edits):
     assert moved(compiled) == ["cos"]
     assert "Failed to create execution context" in record(compiled)["mended"][0]["problem"]
     torch.testing.assert_close(compiled(X), model(X))
+
+
+def test_an_engine_that_is_wrong_only_in_some_calls_is_mended(edits, monkeypatch):
+    def model(x):
+        return (x.sin() + 1).relu().cos() * 2
+
+    def races(engine, inputs, outputs):
+        if next(vars(engine).setdefault("calls", itertools.count())) % 10 == 9:
+            tree_leaves(outputs)[0][0] += 1
+
+    monkeypatch.setattr("trt_patches.patches.engines.self_check.trial._REPEATING_SECONDS", 60)
+    spoil_engines(edits, races, has(aten.relu.default, aten.cos.default))
+    assert moved(mended(model, (X,))) == ["cos"]
 
 
 def test_an_engine_that_cannot_start_when_it_is_loaded_is_mended(edits):
@@ -270,7 +284,7 @@ def test_the_users_example_is_used(edits, frontend):
     passed = []
     spoil_engines(edits, lambda m, inputs, out: passed.append(inputs[0].clone()))
     compile_model(torch.cos, (X,), frontend=frontend)(X)
-    assert len(passed) == 2, "the check, and the call"
+    assert len(passed) >= 2, "the check, and the call"
     assert torch.equal(passed[0], X)
 
 
@@ -461,7 +475,7 @@ def test_a_miscompile_is_mended_with_its_own_patch_off(patch):
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not is_applied("single_rows"), reason="this TensorRT has no such fault")
+@pytest.mark.skipif(upstream.does("kernels for one row kept apart"), reason="no such fault")
 def test_a_fault_of_the_specialized_kernels_alone_is_mended():
     trt_patches.apply(skip="single_rows")
     model, samples = nn.Linear(256, 256).to(DEVICE), [rand(n, 256).to(DEVICE) for n in (8, 1, 5)]

@@ -39,7 +39,7 @@ def test_the_epilogue_has_a_copy(kind):
 
 @pytest.mark.skipif(GPU, reason="there `check` shows the wrong values")
 def test_tensorrt_binds_it_twice_otherwise():
-    trt_patches.apply(skip="own_residual")
+    trt_patches.apply(skip=["own_residual", "early_reads"])
     assert binds_an_operand_twice(compile_model(KINDS["a residual"](), SAMPLES[0], BATCH))
 
 

@@ -1,6 +1,8 @@
 import pytest
 import torch.nn.functional as F
-from support.harness import check, dim, rand
+from support.harness import RELEASE, check, dim, rand
+
+pytestmark = pytest.mark.skipif(RELEASE == "2.11", reason="it runs in PyTorch there")
 
 
 def causal(q, k, v):

@@ -207,10 +207,3 @@ def test_models_that_share_a_runtime_cache_keep_their_own_kernels():
     with torch_tensorrt.runtime.runtime_cache(compiled, ""):
         for model, engines in zip(models, compiled, strict=True):
             trt_patches.verify(model, engines, samples).raise_if_failed()
-
-
-@pytest.mark.gpu
-@pytest.mark.skipif(not (upstream.is_rtx() and upstream.at_least("2.13")), reason="needs RTX 1.6")
-def test_wide_groups_in_float32_keep_the_general_kernels():
-    [engine] = dynamic_engines(check(nn.Conv2d(32, 32, 3, groups=4), batches(), BATCH, atol=0.02))
-    assert engine.runtime_settings.dynamic_shapes_kernel_specialization_strategy == "none"

@@ -80,6 +80,9 @@ ATTENTION = {
 @pytest.mark.parametrize("kind", ATTENTION)
 @pytest.mark.sample(3)
 def test_attention_stays_one_kernel(kind):
+    if "more keys" in kind and not upstream.does("causal masks that are not square"):
+        pytest.skip("this TensorRT fuses it wrongly")
+
     def sample(length):
         return [*(rand(2, 4, length, 64).half() for _ in range(3)), rand(2, 1, 1, length) > -1]
 

@@ -283,7 +283,7 @@ def test_upstreams_plugin_keeps_what_it_does_right(loaded):
         assert list(map(converts_by_stock, nodes)) == [loaded, False, False]
 
 
-def test_updates_whose_heads_were_inferred_are_not_broadcast():
+def test_a_dynamic_table_of_indices_scatters_only_numbers():
     def model(cache, positions, x):
         rows = torch.arange(8, device=x.device)[:, None]
         cache = cache.clone()
@@ -295,4 +295,4 @@ def test_updates_whose_heads_were_inferred_are_not_broadcast():
 
     length = dim("length", 2, 32)
     check(model, [sample(5), sample(32)], [None, {1: length}, {1: length}])
-    assert not [layer for layer in seen.of_kind("SLICE") if layer.output == torch.float32]
+    assert [layer.output for layer in seen.of_kind("SCATTER")] == [torch.int32]

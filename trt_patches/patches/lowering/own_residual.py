@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
@@ -69,6 +70,7 @@ class _Residual(nn.Module):
     def forward(self, x: Tensor) -> Any:
         x = self.stem(x).relu()
         for block in self.blocks:
+            x = F.avg_pool2d(x, 2)  # `early_reads` copies what comes straight from a convolution
             x = (x + (block(x) * self.scale + self.shift)).relu()
         return x.amax((2, 3))
 

@@ -1,7 +1,8 @@
 """Keeps a matrix product with a dynamic number of rows from ever having just one.
 
 If the first size for which TensorRT-RTX 1.4 specializes a product has one row, it uses that kernel
-for all later sizes too, and computes only their first row.
+for all later sizes too, and computes only their first row. On Hopper, 1.6 gives a dynamic product
+of one row a kernel that uses no tensor cores.
 """
 
 from __future__ import annotations
@@ -23,16 +24,19 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 from trt_patches.pipeline.outline import lowered_nodes
-from trt_patches.upstream.pytorch import expression_of
+from trt_patches.upstream.pytorch import expression_of, hint_of
 
 PATCH = Patch(
     fault="On TensorRT-RTX 1.4, once a dynamic engine has been called with a batch of 1, its "
-    "linear layers can compute only the first row of every larger batch.",
-    fix="Gives such a product one more row, and drops it from the result.",
+    "linear layers can compute only the first row of every larger batch. Later releases are slow "
+    "for one row on Hopper.",
+    fix="Gives such a product one more row, and drops it from the result. After 1.4 it does so "
+    "only for large weights, where the usual size has one row.",
 )
 
 aten = torch.ops.aten
 _PRODUCTS = MATRIX_PRODUCTS | {aten.addmm}
+_LARGE = 2**20  # weights, below which the padding's own kernels would take up the gain
 
 
 def _may_be_one(size: Any) -> bool:
@@ -49,7 +53,18 @@ def _check(node: Node) -> Match | None:
     if left.dim() < 2 or right.dim() < 2:
         return None
     rows = math.prod(left.shape[:-1]) if right.dim() == 2 else left.shape[-2]
-    return Match(packet_of(node), node.args, node.kwargs) if _may_be_one(rows) else None
+    is_padded = _may_be_one(rows) and (_reuses_kernels() or _is_usually_slow(rows, right))
+    return Match(packet_of(node), node.args, node.kwargs) if is_padded else None
+
+
+def _reuses_kernels() -> bool:
+    return upstream.is_rtx() and not upstream.does("kernels for one row kept apart")
+
+
+def _is_usually_slow(rows: Any, weight: Tensor) -> bool:
+    """Export traces a usual size of 1 at 2."""
+    is_large = weight.dim() == 2 and not is_dynamic(weight.shape) and weight.numel() >= _LARGE
+    return is_large and (hint_of(rows) or math.inf) <= 2 ** len(expression_of(rows).free_symbols)
 
 
 def _with_a_row_more(op: Any, args: Any, kwargs: Any) -> Tensor:
@@ -67,8 +82,8 @@ RULE = Rule(calls_of(_PRODUCTS), _check, _with_a_row_more, Purpose.GUARD)
 
 
 def not_needed() -> str | None:
-    is_prone = upstream.is_rtx() and not upstream.does("kernels for one row kept apart")
-    return None if is_prone else "this TensorRT does not reuse a kernel for one row"
+    is_prone = _reuses_kernels() or upstream.is_rtx_on_hopper()
+    return None if is_prone else "this TensorRT is not known to be wrong or slow for one row"
 
 
 def install(edits: Edits) -> None:
@@ -82,6 +97,7 @@ def _never_has_one_row(case: Case, compile: Compile) -> str | None:
 
 
 def cases() -> list[Case]:
-    samples, batch = [(torch.randn(n, 32),) for n in (8, 1, 5)], ({0: Dim("batch", min=1, max=9)},)
+    samples = [(torch.randn(n, 1024),) for n in (2, 1, 5)]
+    batch = ({0: Dim("batch", min=1, max=9)},)
     inspect = None if not_needed() else _never_has_one_row
-    return [Case("a batch of 1, then more", nn.Linear(32, 8), samples, batch, inspect=inspect)]
+    return [Case("a batch of 1, then more", nn.Linear(1024, 1024), samples, batch, inspect=inspect)]

@@ -19,7 +19,15 @@ from trt_patches.conversion.attention import (
 )
 from trt_patches.conversion.widening import in_float32, product_in_float32
 from trt_patches.fx.families import MATRIX_PRODUCTS, multiplies_matrices
-from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import (
+    arguments,
+    is_a_convolution,
+    is_dynamic,
+    known_equal,
+    packet_of,
+    tensors_of,
+    value_of,
+)
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -89,8 +97,7 @@ def _is_a_long_linear_layer(node: Node) -> bool:
 
 
 def _is_a_long_convolution(node: Node) -> bool:
-    is_one = node.target is aten.convolution.default or "conv_asym_pad" in str(node.target)
-    if not is_one:
+    if not is_a_convolution(node):
         return False
     weight, given = value_of(node.args[1]), arguments(node)
     channels = weight.shape[0] // given["groups"] if given.get("transposed") else weight.shape[1]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -24,6 +26,12 @@ from trt_patches.upstream.features import does
 from trt_patches.upstream.pytorch import tree_leaves
 
 NO_MEMORY = "it does not fit in memory"
+_REPEATS, _REPEATING_SECONDS = 40, 0.1
+_MOST_COMPARED = 3  # different results of one call, which an engine that adds atomically gives
+
+
+class _Refused(Exception):
+    """The engine did not run."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,22 +114,41 @@ class Trial:
         return sorted(self.expected, key=lambda call: call.label != "smallest")
 
     def _problem(self, call: Call) -> str | None:
-        passed = [_copy(value, self._device) for value in call.inputs]
+        """Kernels that race are wrong only in some calls, so the first size is repeated."""
+        repeats = _REPEATS if call is next(iter(self.expected)) else 1
+        compared: list[list[Any]] = []
+        deadline = math.inf
+        for _ in range(repeats):
+            passed = [_copy(value, self._device) for value in call.inputs]
+            try:
+                outputs = self._launch(call, passed)
+            except _Refused as error:
+                return str(error)
+            results, problem = [*outputs, *(passed[place] for place in self._writes)], None
+            if not any(all(map(_same_bits, known, results)) for known in compared):
+                with Guard(call.trusted):
+                    problem = self._difference(call, outputs, passed)
+                if repeats > 1:
+                    compared.append([_copy(value, self._device) for value in results])
+            for output in outputs:  # a later call that writes nothing must not find it in memory
+                if isinstance(output, Tensor):
+                    output.zero_()
+            deadline = min(deadline, time.monotonic() + _REPEATING_SECONDS)
+            if problem or len(compared) == _MOST_COMPARED or time.monotonic() > deadline:
+                return problem
+        return None
+
+    def _launch(self, call: Call, passed: list[Any]) -> list[Any]:
         try:
             with interpreter.logged_errors(any_thread=True) as logged:
-                outputs = tree_leaves(self._engine(*passed))
+                outputs: list[Any] = tree_leaves(self._engine(*passed))
                 _wait(self._device)
         except Exception as error:
             if is_out_of_memory(error) or is_out_of_memory(RuntimeError(*logged)):
                 raise MemoryError from error
             _raise_if_cuda_is_lost(self._device, call, error)
-            return f"the engine raised {one_line(error)}"
-        with Guard(call.trusted):
-            problem = self._difference(call, outputs, passed)
-        for output in outputs:  # a later call that writes nothing must not find it in memory
-            if isinstance(output, Tensor):
-                output.zero_()
-        return problem
+            raise _Refused(f"the engine raised {one_line(error)}") from error
+        return outputs
 
     def _difference(self, call: Call, outputs: list[Any], passed: list[Any]) -> str | None:
         module, settings = self._partition.module, self._partition.settings
@@ -154,6 +181,8 @@ def _same_bits(before: Any, after: Any) -> bool:
     if not isinstance(before, Tensor):
         return True
     before = before.to(after.device)
+    if before.shape != after.shape:
+        return False
     return torch.equal(before, after) or bool(((before == after) | (before != before)).all())
 
 

@@ -17,10 +17,11 @@ PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed "
     "convolution is wrong with more output padding than padding, and crashes with a computed 1-D "
     "kernel or, on TensorRT-RTX, in bfloat16 or with both a stride and a dilation. On TensorRT-RTX "
-    "it can also crash at its first call if its stride or its input length is 1, and "
-    "patch-embedding convolutions accumulate in fp16. With dynamic sizes, two convolutions with "
-    "the same number of groups but different weight shapes, as in EfficientNet and ResNeSt, are "
-    "wrong once warmed up. From 2.14, a dynamic amount of padding before a convolution crashes.",
+    "it can also crash at its first call if its stride or its input length is 1, or leave holes if "
+    "it has groups, and patch-embedding convolutions accumulate in fp16. With dynamic sizes, two "
+    "convolutions with the same number of groups but different weight shapes, as in EfficientNet "
+    "and ResNeSt, are wrong once warmed up. From 2.14, a dynamic amount of padding before a "
+    "convolution crashes.",
     fix="Applies output padding as a separate step, replaces a transposed convolution by a regular "
     "one where they are equivalent, computes the bf16 and patch-embedding cases in float32, and "
     "pads the channels so that the group counts differ. The remaining cases fall back to PyTorch.",

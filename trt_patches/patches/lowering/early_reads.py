@@ -1,0 +1,123 @@
+"""Keeps a convolution's epilogue from reading what the kernel before it is still writing.
+
+From Hopper on, TensorRT-RTX starts a kernel before the one in front of it has finished. A
+convolution waits before it reads its input, but not before it reads the other operands of the
+pointwise work that is fused into it. No convolution's kernel can hold a selection, so one that
+changes nothing puts a kernel in between, which does wait. Engines are portable, so this does not
+depend on the GPU that builds them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from trt_patches import upstream
+from trt_patches.fx.families import CONVOLUTIONS, PRODUCTS, joins_an_epilogue
+from trt_patches.fx.nodes import packet_of, tensors_of
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
+from trt_patches.pipeline.outline import lowered_nodes
+
+PATCH = Patch(
+    fault="Where the results of two convolutions are combined, as in a ResNet's shortcut, one "
+    "kernel can read the other's result before it is written. Some calls are then wrong, and "
+    "others are right.",
+    fix="Puts a kernel between the two.",
+)
+
+aten = torch.ops.aten
+_LONGEST_EPILOGUE = 12  # nodes
+_PRONE = CONVOLUTIONS
+_TYPES = torch.float32, torch.float16, torch.bfloat16
+
+
+def _is_a_convolution(node: Node) -> bool:
+    return packet_of(node) in _PRONE or "conv_asym_pad" in str(node.target)
+
+
+def _is_a_product(node: Node) -> bool:
+    return packet_of(node) in PRODUCTS or _is_a_convolution(node)
+
+
+def _writers(node: Node, only_fused: bool, steps: int = _LONGEST_EPILOGUE) -> Iterator[Node]:
+    """The products whose kernels may compute this value. `only_fused` is for one never stored."""
+    if only_fused and sum(bool(user.users) for user in node.users) > 1:
+        return
+    if _is_a_product(node):
+        yield node
+    elif steps and joins_an_epilogue(node.target) and packet_of(node) is not aten.where:
+        for source in node.all_input_nodes:
+            yield from _writers(source, only_fused, steps - 1)
+
+
+def _are_apart(first: Node, second: Node) -> bool:
+    """Whether a third product reads the first one's result, and feeds the second."""
+    waiting, seen = [(source, False) for source in second.all_input_nodes], set()
+    while waiting:
+        node, is_behind_another = step = waiting.pop()
+        if node is first and is_behind_another:
+            return True
+        if node > first and step not in seen:
+            seen.add(step)
+            is_behind_another |= _is_a_product(node)
+            waiting += [(source, is_behind_another) for source in node.all_input_nodes]
+    return False
+
+
+def _joins(graph: Graph) -> list[Node]:
+    return [n for n in graph.nodes if joins_an_epilogue(n.target) and len(n.all_input_nodes) > 1]
+
+
+def _check(join: Node) -> Match | None:
+    operands = [node for node in join.all_input_nodes if tensors_of(node)]
+    for fused in operands:
+        readers = {node for node in _writers(fused, True) if _is_a_convolution(node)}
+        for operand in (node for node in operands if node is not fused and readers):
+            writers = set(_writers(operand, False)) - readers
+            if any(not _are_apart(writer, reader) for writer in writers for reader in readers):
+                if tensors_of(operand)[0].dtype in _TYPES:
+                    return Match(operand, replaces=operand, readers=[join])
+    return None
+
+
+def _selected(x: Tensor) -> Tensor:
+    return torch.where(x.isnan(), torch.nan, x)
+
+
+RULE = Rule(_joins, _check, _selected, Purpose.GUARD)
+
+
+def not_needed() -> str | None:
+    return None if upstream.is_rtx() else "only TensorRT-RTX is known to have the race"
+
+
+def install(edits: Edits) -> None:
+    rewrite(edits, route.GUARD_LOWERED, RULE)
+
+
+class _Shortcut(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.long = nn.Sequential(nn.Conv2d(64, 16, 1), nn.ReLU(), nn.Conv2d(16, 256, 1))
+        self.short, self.last = nn.Conv2d(64, 256, 1), nn.Conv2d(256, 8, 1)
+
+    def forward(self, x: Tensor) -> Any:
+        return self.last((self.long(x) + self.short(x)).relu())
+
+
+def _cannot_race(case: Case, compile: Compile) -> str | None:
+    """The fault depends on timing, so this reads the graph."""
+    nodes = lowered_nodes(case, compile)
+    return "two kernels can race" if any(map(_check, _joins(nodes[0].graph))) else None
+
+
+def cases() -> list[Case]:
+    inspect = None if not_needed() else _cannot_race
+    return [Case("a shortcut", _Shortcut(), [(torch.randn(3, 64, 24, 32),)], inspect=inspect)]
