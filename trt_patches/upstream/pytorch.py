@@ -24,8 +24,6 @@ from torch.utils._pytree import (
     tree_structure,
     tree_unflatten,
 )
-from torch.utils._sympy.interp import sympy_interp
-from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = [
@@ -303,8 +301,3 @@ def guard_at_most(size: Any, most: int) -> None:
     declared = dict(ranges)
     bool(size <= most)
     ranges.update(declared)
-
-
-def computed(expression: Any, values: Mapping[Any, Any]) -> Any:
-    """Applies Python's operators to the symbols' values, which may be proxies of nodes."""
-    return sympy_interp(PythonReferenceAnalysis, dict(values), expression)

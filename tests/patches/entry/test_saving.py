@@ -2,6 +2,7 @@ import collections
 import copy
 import dataclasses
 import io
+import math
 import os
 
 import pytest
@@ -293,6 +294,35 @@ def test_a_loaded_program_refuses_the_sizes_that_its_model_did():
         assert_close(loaded(x := on_gpu(12)), x * 2)
     with pytest.raises(RuntimeError, match="only for"):
         loaded(on_gpu(13))
+
+
+@pytest.mark.parametrize(
+    "is_long",
+    [lambda n: n / 3 > 2.5, lambda n: math.floor(n * 0.3) % 2, lambda n: math.ceil(n / 4) % 2],
+    ids=["quotient", "floor", "ceiling"],
+)
+def test_a_path_that_floats_decide(is_long):
+    def model(x):
+        return x + 1 if is_long(x.shape[0]) else x * 2
+
+    loaded = reloaded(compiled_from(model, inputs=[ranged((2,), (5,), (14,))]))
+    for length in range(2, 15):
+        assert_close(loaded(x := on_gpu(length)), model(x))
+
+
+def test_a_dict_in_another_order():
+    specs = {"a": ranged((1,), (3,), (6,)), "b": ranged((1,), (2,), (5,))}
+    loaded = reloaded(compiled_from(lambda d: d["a"].sum() - d["b"], inputs=[specs]))
+    a, b = on_gpu(6), on_gpu(2)
+    for _ in range(4):
+        assert_close(loaded({"b": b, "a": a}), a.sum() - b)
+
+
+def test_a_loaded_split_range_is_copied_but_not_saved_as_its_first_part(branching, tmp_path):
+    x = on_gpu(7, 4)
+    assert_close(copy.deepcopy(load(branching))(x, scale=x), x + x + x.sum(0))
+    with pytest.raises(trt_patches.PatchError, match="Copy its file"):
+        torch_tensorrt.save(torch.export.load(branching), tmp_path / "again.pt2")
 
 
 def test_a_part_for_a_size_of_one():

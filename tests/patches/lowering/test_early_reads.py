@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support import plans
 from support.harness import GPU, as_module, check, compile_model, is_applied, on_device, rand
 from torch import nn
@@ -25,6 +26,7 @@ class Block(nn.Module):
 RACING = {
     "a shortcut": lambda m, x, y: m.also_wide(x.relu()) + y,
     "its own input": lambda m, x, y: m.same(y) + y,
+    "behind SiLU": lambda m, x, y: F.silu(m.same(z := F.silu(y))) + z,
 }
 SAMPLE = (rand(3, 64, 24, 32),)
 

@@ -71,3 +71,12 @@ def test_masked_heads_that_are_no_multiple_of_8_wide(width, dtype):
 def test_latent_and_multi_query_attention_stay_in_the_engine(heads, width):
     shapes = (2, 4, 8, 32), (2, heads, 8, 32), (2, heads, 8, width)
     check(attend, [[rand(*shape).half() for shape in shapes]])
+
+
+def test_dropout_is_not_left_out():
+    def model(q):
+        return torch.nn.functional.scaled_dot_product_attention(q, q * 2, q * 3, dropout_p=0.5)
+
+    [q] = on_device([rand(2, 4, 8, 16)])
+    compiled = compile_model(model, [q])
+    assert not torch.equal(compiled(q), compiled(q))

@@ -9,7 +9,7 @@ depend on the GPU that builds them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches import upstream
-from trt_patches.fx.families import CONVOLUTIONS, PRODUCTS, joins_an_epilogue
+from trt_patches.fx.families import CONVOLUTIONS, PRODUCTS, SPLITS, VIEWS, joins_an_epilogue
 from trt_patches.fx.nodes import packet_of, tensors_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -34,6 +34,7 @@ PATCH = Patch(
 
 aten = torch.ops.aten
 _LONGEST_EPILOGUE = 12  # nodes
+_WITHOUT_A_KERNEL = VIEWS | SPLITS | {aten.cat}
 _PRONE = CONVOLUTIONS
 _TYPES = torch.float32, torch.float16, torch.bfloat16
 
@@ -46,15 +47,33 @@ def _is_a_product(node: Node) -> bool:
     return packet_of(node) in PRODUCTS or _is_a_convolution(node)
 
 
-def _writers(node: Node, only_fused: bool, steps: int = _LONGEST_EPILOGUE) -> Iterator[Node]:
-    """The products whose kernels may compute this value. `only_fused` is for one never stored."""
-    if only_fused and sum(bool(user.users) for user in node.users) > 1:
-        return
-    if _is_a_product(node):
-        yield node
-    elif steps and joins_an_epilogue(node.target) and packet_of(node) is not aten.where:
-        for source in node.all_input_nodes:
-            yield from _writers(source, only_fused, steps - 1)
+def _behind(node: Node, passes: Callable[[Node], bool]) -> set[Node]:
+    """The node and what it is computed from, as far back as nodes pass."""
+    found, front = {node}, {node}
+    for _ in range(_LONGEST_EPILOGUE):
+        front = {source for each in front if passes(each) for source in each.all_input_nodes}
+        front -= found
+        found |= front
+    return found
+
+
+def _is_pointwise(node: Node) -> bool:
+    return joins_an_epilogue(node.target) and packet_of(node) is not aten.where
+
+
+def _writers(operand: Node) -> set[Node]:
+    """The products whose kernels may store this operand."""
+    behind = _behind(operand, lambda n: _is_pointwise(n) or packet_of(n) in _WITHOUT_A_KERNEL)
+    return set(filter(_is_a_product, behind))
+
+
+def _hosts(operand: Node, join: Node) -> set[Node]:
+    """The convolutions whose kernels may compute the join, since nothing else needs the operand."""
+    inside = {join}
+    for node in sorted(_behind(operand, _is_pointwise), reverse=True):
+        if all(user in inside and _is_pointwise(user) for user in node.users if user.users):
+            inside.add(node)
+    return set(filter(_is_a_convolution, inside))
 
 
 def _are_apart(first: Node, second: Node) -> bool:
@@ -72,15 +91,15 @@ def _are_apart(first: Node, second: Node) -> bool:
 
 
 def _joins(graph: Graph) -> list[Node]:
-    return [n for n in graph.nodes if joins_an_epilogue(n.target) and len(n.all_input_nodes) > 1]
+    return [n for n in graph.nodes if _is_pointwise(n) and len(n.all_input_nodes) > 1]
 
 
 def _check(join: Node) -> Match | None:
     operands = [node for node in join.all_input_nodes if tensors_of(node)]
     for fused in operands:
-        readers = {node for node in _writers(fused, True) if _is_a_convolution(node)}
+        readers = _hosts(fused, join)
         for operand in (node for node in operands if node is not fused and readers):
-            writers = set(_writers(operand, False)) - readers
+            writers = _writers(operand) - readers
             if any(not _are_apart(writer, reader) for writer in writers for reader in readers):
                 if tensors_of(operand)[0].dtype in _TYPES:
                     return Match(operand, replaces=operand, readers=[join])

@@ -11,7 +11,7 @@ from torch.fx import Node
 from trt_patches import upstream
 from trt_patches.conversion.attention import can_be_spelled_out, spelled_out, summed_in_float32
 from trt_patches.fx.families import ATTENTION, VIEWS
-from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, tensors_of, value_of
 from trt_patches.network import HALVES
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
@@ -23,7 +23,7 @@ from trt_patches.upstream.pytorch import tree_leaves
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
     "wide as its keys. Two attentions that share a query can crash the builder, and through 2.14 a "
-    "constant key in half precision gives wrong values.",
+    "constant key in half precision gives wrong values. Its dropout is ignored.",
     fix="Gives it four axes, pads narrow values, and pads heads in half precision to a multiple of "
     "8. A shared query or a constant key gets matrix products in place of the attention layer, and "
     "the rest runs in PyTorch.",
@@ -91,6 +91,8 @@ def _with_like_operands(
 def _beyond_the_layer(node: Node, settings: Any) -> str | None:
     if packet_of(node) not in ATTENTION or len(parts := tensors_of(node.args[:3])) < 3:
         return None
+    if arguments(node)["dropout_p"]:
+        return "it has dropout, which the attention layer would leave out"
     if any(part.dim() != 4 for part in parts):
         return "the attention layer takes four axes"
     if any(is_dynamic(part.shape[-1]) or is_dynamic(part.shape[1]) for part in parts):

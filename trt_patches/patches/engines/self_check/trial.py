@@ -95,16 +95,23 @@ class Trial:
     def failure(self) -> Failure | None:
         engines = [self._engine] if self._partition.is_dynamic else []
         torch.cuda.empty_cache()
+        failure = None
         for kind in specialization.kinds_of(engines):
             with (
                 self.skipped.on_error(kind or "all"),  # changing the kernels takes memory
                 specialization.kernels(engines, kind),
                 stock.any_profile(self._engine),
             ):
-                for call in self._in_order(kind):
-                    with self.skipped.on_error(call.label):
-                        if problem := self._problem(call):
-                            return Failure(call, kind, problem)
+                failure = self._failure_with(kind)
+            if failure:
+                break
+        return failure
+
+    def _failure_with(self, kind: str) -> Failure | None:
+        for call in self._in_order(kind):
+            with self.skipped.on_error(call.label):
+                if problem := self._problem(call):
+                    return Failure(call, kind, problem)
         return None
 
     def _in_order(self, kind: str) -> list[Call]:
@@ -128,7 +135,7 @@ class Trial:
             if not any(all(map(_same_bits, known, results)) for known in compared):
                 with Guard(call.trusted):
                     problem = self._difference(call, outputs, passed)
-                if repeats > 1:
+                if repeats > 1 and not problem:
                     compared.append([_copy(value, self._device) for value in results])
             for output in outputs:  # a later call that writes nothing must not find it in memory
                 if isinstance(output, Tensor):

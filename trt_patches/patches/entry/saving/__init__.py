@@ -50,6 +50,11 @@ _FOR_TRACING = "inputs", "arg_inputs", "kwarg_inputs", "dynamic_shapes", "retrac
 def _save(proceed: Proceed, call: Arguments) -> Any:
     given = call["module"]
     module: Any = getattr(given, "compiled_module", given)  # under CUDA graphs
+    if loading.has_other_parts(module):
+        raise PatchError(
+            "trt_patches: this program was loaded with several parts, and saving it again would "
+            "keep only the first. Copy its file instead"
+        )
     output_format = call.get("output_format", "exported_program")
     is_ours = output_format == "exported_program" and call.get("use_legacy_exporter") is None
     if len(parts := getattr(module, "meta", {}).get(RECORD, {}).get("parts", ())) > 1:

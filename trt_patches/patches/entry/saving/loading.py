@@ -20,10 +20,11 @@ from trt_patches.environment import environment
 from trt_patches.errors import PatchError, is_out_of_memory, one_line
 from trt_patches.fx.marks import LOADED, RECORD, SAMPLES, STATE, WRITES
 from trt_patches.fx.nodes import tensors_of, value_of
+from trt_patches.patching.hooks import PreHook
 from trt_patches.pipeline import route
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.kernel_caches import send_settings, settings_with
-from trt_patches.upstream.pytorch import tree_leaves
+from trt_patches.upstream.pytorch import argument_layouts, tree_leaves, tree_unflatten
 
 from .parts import LoadedParts
 
@@ -133,6 +134,28 @@ def _record_in(file: Any) -> stored.Record | None:
     return None
 
 
+def has_other_parts(program: Any) -> bool:
+    return bool((loaded := getattr(program, LOADED, None)) and loaded.other_parts)
+
+
+class _KeysInOrder(PreHook):
+    """A forward pre-hook. Export's check of the inputs takes a dict's values in the order given."""
+
+    def __init__(self, layout: Any) -> None:
+        self._example = tree_unflatten([None] * layout.num_leaves, layout)
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> Any:
+        return _ordered((args, kwargs), self._example)
+
+
+def _ordered(value: Any, example: Any) -> Any:
+    if type(value) is dict and isinstance(example, dict) and value.keys() == example.keys():
+        return {key: _ordered(value[key], example[key]) for key in example}
+    if type(value) in (list, tuple) and type(value) is type(example) and len(value) == len(example):
+        return type(value)(map(_ordered, value, example))
+    return value
+
+
 def module_of(inner: Inner, program: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
     if (loaded := vars(program).get(LOADED)) and loaded.other_parts:
         setattr(first := copy.copy(program), LOADED, replace(loaded, other_parts=()))
@@ -148,6 +171,9 @@ def module_of(inner: Inner, program: ExportedProgram, *args: Any, **kwargs: Any)
     for node in [*filter(stock.runs_engine, module.graph.nodes)]:
         _call_a_module(module, node, loaded)
     module.recompile()
+    if not all(layout.is_leaf() for layout in argument_layouts(program.call_spec.in_spec)):
+        hook = _KeysInOrder(program.call_spec.in_spec)
+        module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
     return module
 
 

@@ -43,8 +43,7 @@ class Region:
         """The same conditions with a symbol for each axis, which a saved program can test."""
         own = {at: sympy.Symbol("size_{}_{}".format(*at), integer=True) for at in self.axes}
         names = {size: own[at] for at, size in reversed([*self.axes.items()]) if size.is_Symbol}
-        guards = [guard for guard in self.guards if guard.free_symbols <= names.keys()]
-        found = [guard.xreplace(names) for guard in guards]
+        found = [guard.xreplace(names) for guard in self.gaps(box)]
         found += [sympy.Eq(own[at], size.xreplace(names)) for at, size in self.axes.items()]
         found += [
             end for at, (low, high) in box.items() for end in (own[at] >= low, own[at] <= high)
@@ -56,7 +55,8 @@ class Region:
         spans = {self.axes[at]: span for at, span in box.items()}
         found = []
         for guard in (g for g in dict.fromkeys(self.guards) if g.free_symbols <= spans.keys()):
-            lines = [_sample(*spans[symbol], 32) for symbol in guard.free_symbols]
+            count = int(_MOST_POINTS ** (1 / max(len(guard.free_symbols), 1)))
+            lines = [_sample(*spans[symbol], count) for symbol in guard.free_symbols]
             values = dict(zip(guard.free_symbols, np.ix_(*lines), strict=True))
             found += [guard] * (not np.all(evaluated(guard, values)))
         return found
