@@ -267,7 +267,8 @@ def test_status_command():
     )
     assert found["environment"]["torch_tensorrt"] == torch_tensorrt.__version__
     theirs = {p["name"]: p["state"] for p in found["patches"]}
-    by_the_gpu = {name: theirs[name] for name in ("cache_reads", "stem")}  # the harness forces them
+    forced = "cache_reads", "single_rows", "stem"  # by the harness, whatever the GPU is
+    by_the_gpu = {name: theirs[name] for name in forced}
     assert theirs == states() | {"slice": "skipped"} | by_the_gpu
 
 
