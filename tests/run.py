@@ -21,7 +21,7 @@ from pathlib import Path
 
 sys.path.insert(1, str(Path(__file__).parent.parent))
 
-from support.harness import self_checking
+from support.harness import GPU, self_checking
 from support.pool import run_all
 from system.acceptance import judge as acceptance
 from system.programs import judge as programs
@@ -35,6 +35,8 @@ def work(args, job):
     warnings.filterwarnings("error", ".*after a failure", trt_patches.PatchWarning)
     if args.stock:
         trt_patches.revert()
+    elif args.suite == "operators" and not GPU:  # the evaluator is too slow for the ranges' ends
+        trt_patches.apply(skip="self_check")
     log = logging.handlers.BufferingHandler(sys.maxsize)
     LOG.handlers = [log]
     LOG.setLevel(logging.INFO)
