@@ -7,6 +7,7 @@ import os
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers
 from support.harness import (
     DEVICE,
@@ -366,3 +367,33 @@ def test_a_reloaded_export_that_is_compiled_and_saved_in_inference_mode():
         program = torch.export.load(io.BytesIO(file.getvalue()))
         loaded = reloaded(torch_tensorrt.dynamo.compile(program, [x], **OPTIONS), inputs=[x])
         assert_close(loaded(x), model(x), atol=4e-3, rtol=0)
+
+
+class Denoiser(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.enter, self.leave = nn.Conv2d(4, 32, 3, padding=1), nn.Conv2d(64, 4, 3, padding=1)
+        self.time, self.norm = nn.Linear(16, 32), nn.GroupNorm(8, 32)
+        self.query, self.pairs = nn.Linear(32, 32), nn.Linear(24, 64)
+
+    def forward(self, latent, step, text):
+        angles = step.expand(2)[:, None] * torch.exp(-torch.arange(8, device=step.device).float())
+        skip = self.enter(latent)
+        time = self.time(torch.cat([angles.cos(), angles.sin()], 1).to(skip.dtype))
+        x = F.avg_pool2d(F.silu(self.norm(skip + time[:, :, None, None])), 2).flatten(2).mT
+        parts = self.query(x), *self.pairs(text).chunk(2, 2)
+        heads = [part.unflatten(2, (2, 16)).transpose(1, 2) for part in parts]
+        x = x + F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        x = F.interpolate(x.mT.reshape(2, 32, 4, 4), scale_factor=2.0)
+        return (self.leave(torch.cat([x, skip], 1)),)
+
+
+def test_a_denoiser_with_a_scalar_time_step():
+    def sample(step):
+        return on_device([rand(2, 4, 8, 8).half(), torch.tensor(step), rand(2, 7, 24).half()])
+
+    model = as_module(Denoiser().half())
+    with torch.inference_mode():
+        loaded = reloaded(compile_model(model, sample(981.0)), inputs=list(sample(981.0)))
+        for inputs in (sample(981.0), sample(21.0)):
+            assert_close(loaded(*inputs), model(*inputs), atol=0.03, rtol=0)

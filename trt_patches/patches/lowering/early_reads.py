@@ -1,14 +1,15 @@
 """Keeps a convolution's epilogue from reading what the kernel before it is still writing.
 
-From Hopper on, TensorRT-RTX starts a kernel before the one in front of it has finished. A
-convolution waits before it reads its input, but not before it reads the other operands of the
-pointwise work that is fused into it. No convolution's kernel can hold a selection, so one that
-changes nothing puts a kernel in between, which does wait. Engines are portable, so this does not
-depend on the GPU that builds them.
+On Hopper, TensorRT-RTX starts a convolution before the kernel in front of it has finished. Networks
+then give varying results if a convolution's fused pointwise work has that kernel's result as an
+operand, which it evidently does not wait for. No convolution's kernel can hold a selection, so one
+that changes nothing puts another kernel in between. Engines are portable, so this does not depend
+on the GPU that builds them.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,8 +18,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches import upstream
-from trt_patches.fx.families import CONVOLUTIONS, PRODUCTS, SPLITS, VIEWS, joins_an_epilogue
-from trt_patches.fx.nodes import packet_of, tensors_of
+from trt_patches.fx.families import PRODUCTS, SPLITS, VIEWS, joins_an_epilogue
+from trt_patches.fx.nodes import is_a_convolution, makes_floats, packet_of, value_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -35,16 +36,10 @@ PATCH = Patch(
 aten = torch.ops.aten
 _LONGEST_EPILOGUE = 12  # nodes
 _WITHOUT_A_KERNEL = VIEWS | SPLITS | {aten.cat}
-_PRONE = CONVOLUTIONS
-_TYPES = torch.float32, torch.float16, torch.bfloat16
-
-
-def _is_a_convolution(node: Node) -> bool:
-    return packet_of(node) in _PRONE or "conv_asym_pad" in str(node.target)
 
 
 def _is_a_product(node: Node) -> bool:
-    return packet_of(node) in PRODUCTS or _is_a_convolution(node)
+    return packet_of(node) in PRODUCTS or is_a_convolution(node)
 
 
 def _behind(node: Node, passes: Callable[[Node], bool]) -> set[Node]:
@@ -73,7 +68,7 @@ def _hosts(operand: Node, join: Node) -> set[Node]:
     for node in sorted(_behind(operand, _is_pointwise), reverse=True):
         if all(user in inside and _is_pointwise(user) for user in node.users if user.users):
             inside.add(node)
-    return set(filter(_is_a_convolution, inside))
+    return set(filter(is_a_convolution, inside))
 
 
 def _are_apart(first: Node, second: Node) -> bool:
@@ -95,14 +90,13 @@ def _joins(graph: Graph) -> list[Node]:
 
 
 def _check(join: Node) -> Match | None:
-    operands = [node for node in join.all_input_nodes if tensors_of(node)]
-    for fused in operands:
+    tensors = (node for node in join.all_input_nodes if isinstance(value_of(node), Tensor))
+    operands = list(filter(makes_floats, tensors))
+    for fused, other in itertools.permutations(operands, 2):
         readers = _hosts(fused, join)
-        for operand in (node for node in operands if node is not fused and readers):
-            writers = _writers(operand) - readers
-            if any(not _are_apart(writer, reader) for writer in writers for reader in readers):
-                if tensors_of(operand)[0].dtype in _TYPES:
-                    return Match(operand, replaces=operand, readers=[join])
+        pairs = itertools.product(_writers(other) - readers, readers)
+        if not all(itertools.starmap(_are_apart, pairs)):
+            return Match(other, replaces=other, readers=[join])
     return None
 
 

@@ -109,7 +109,7 @@ def _serves(part: Any, shapes: Sequence[Any]) -> bool:
             return shapes[inputs.index(node.args[0])][node.args[1]]
         return node.target(*map_arg(node.args, value))
 
-    return bool(value(_assertion(part).args[0]))
+    return bool(value(_assertion(part).all_input_nodes[0]))
 
 
 class LoadedParts(torch.nn.Module):
