@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from trt_patches import upstream
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import known_equal, packet_of, tensors_of
 from trt_patches.patching import compilation
@@ -63,5 +64,6 @@ def cases() -> list[Case]:
             lambda q, k: F.scaled_dot_product_attention(q, k, k, is_causal=True),
             [(torch.randn(2, 4, 3, 32).half(), torch.randn(2, 4, 8, 32).half())],
             options={"use_fp32_acc": False},  # or there is no attention layer
+            may_fall_back=not upstream.does("causal masks that are not square"),
         )
     ]
