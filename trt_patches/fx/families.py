@@ -28,6 +28,7 @@ UNIT_AXES = packets("squeeze unsqueeze")  # these add or drop an axis of size 1
 PERMUTATIONS = packets("permute transpose t")
 REARRANGEMENTS = RESHAPES | UNIT_AXES | PERMUTATIONS  # each element appears once in the result
 WHOLE_VIEWS = REARRANGEMENTS | packets("expand clone alias")  # in an engine, a clone is no copy
+VIEWS_AND_CASTS = WHOLE_VIEWS | packets("_to_copy")  # these pass every value on
 VIEWS = WHOLE_VIEWS | packets("slice select")
 SPLITS = packets("split split_with_sizes chunk")
 GATHERS = packets("index index_select gather embedding flip roll repeat")

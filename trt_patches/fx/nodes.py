@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from trt_patches.upstream.pytorch import bound, expression_of, hint_of, schema_of, shape_env_of
 
-from .families import CONVOLUTIONS, WHOLE_VIEWS
+from .families import CONVOLUTIONS, VIEWS_AND_CASTS
 
 _BEYOND_ANY_SIZE = 2**62
 
@@ -205,8 +205,7 @@ def is_a_plain_convolution(node: Node) -> bool:
 
 def maker_of(node: Any) -> Any:
     """The node that computed these values, looking through views and casts."""
-    only_passes = packet_of(node) in WHOLE_VIEWS or packet_of(node) is torch.ops.aten._to_copy
-    return maker_of(node.all_input_nodes[0]) if only_passes else node
+    return maker_of(node.all_input_nodes[0]) if packet_of(node) in VIEWS_AND_CASTS else node
 
 
 def is_a_convolution(node: Node) -> bool:

@@ -93,7 +93,8 @@ def _check(join: Node) -> Match | None:
     tensors = (node for node in join.all_input_nodes if isinstance(value_of(node), Tensor))
     operands = list(filter(makes_floats, tensors))
     for fused, other in itertools.permutations(operands, 2):
-        readers = _hosts(fused, join)
+        if not (readers := _hosts(fused, join)):
+            continue
         pairs = itertools.product(_writers(other) - readers, readers)
         if not all(itertools.starmap(_are_apart, pairs)):
             return Match(other, replaces=other, readers=[join])

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, WHOLE_VIEWS, packets
+from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, VIEWS_AND_CASTS, packets
 from trt_patches.fx.nodes import maker_of, packet_of
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -28,7 +28,6 @@ PATCH = Patch(
 )
 
 aten = torch.ops.aten
-_PASSING = WHOLE_VIEWS | {aten._to_copy}
 
 
 def _is_biased_product(node: Node) -> bool:
@@ -41,7 +40,7 @@ def _is_biased_product(node: Node) -> bool:
 def _is_multiplied(node: Node) -> bool:
     return any(
         packet_of(user) in (aten.mul, aten.pow)
-        or (packet_of(user) in _PASSING and _is_multiplied(user))
+        or (packet_of(user) in VIEWS_AND_CASTS and _is_multiplied(user))
         for user in node.users
     )
 

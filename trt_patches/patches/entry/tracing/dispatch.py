@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from trt_patches.errors import warn
+from trt_patches.fx.expressions import Served
 from trt_patches.fx.marks import RECORD, REGION, SPANS
 from trt_patches.patching.hooks import PreHook
 from trt_patches.upstream.pytorch import (
@@ -38,7 +39,8 @@ class _Chooser(PreHook):
         self._layouts = argument_layouts(input_layout(modules[0]))
         self._regions = [part.region for part in plan.parts]
         self._part_for = functools.lru_cache(_REMEMBERED)(self._part_anew)
-        self.descriptions = [self._described(part.box, part.region) for part in plan.parts]
+        self.served = [self._served(part.box, part.region) for part in plan.parts]
+        self.descriptions = [each.description for each in self.served]
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
         if not is_being_traced():
@@ -73,15 +75,16 @@ class _Chooser(PreHook):
     def _name(self, at: tuple[int, int]) -> str:
         return f"{self._inputs[at[0]]}.shape[{at[1]}]"
 
-    def _described(self, box: Box, region: Region) -> str:
+    def _served(self, box: Box, region: Region) -> Served:
         spans = ", ".join(
             f"{self._name(at)} from {low} to {high}" for at, (low, high) in box.items()
         )
         named = {
             n: type(n)(self._name(at)) for at, n in reversed([*region.axes.items()]) if n.is_Symbol
         }
-        gaps = [str(guard.xreplace(named)) for guard in region.gaps(box)]
-        return spans + (f", where {' and '.join(gaps)}" if gaps else "")
+        gaps = region.gaps(box)
+        where = " and ".join(str(guard.xreplace(named)) for guard in gaps)
+        return region.served(box, gaps, spans + (f", where {where}" if gaps else ""))
 
 
 class Parts(torch.nn.Module):
@@ -151,8 +154,8 @@ def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
     """One module for all the ranges. Its record says which sizes run where."""
     chooser = _Chooser(plan, modules)
     parts = [{"sizes": sizes, "runs_in": "engines"} for sizes in chooser.descriptions]
-    for module, part, sizes in zip(modules, plan.parts, chooser.descriptions, strict=True):
-        module.meta[REGION] = part.region.served(part.box, sizes)
+    for module, served in zip(modules, chooser.served, strict=True):
+        module.meta[REGION] = served
     if chooser.is_alone:
         modules[0].register_forward_pre_hook(chooser, with_kwargs=True)
         modules[0].meta.setdefault(RECORD, {})["parts"] = parts

@@ -39,11 +39,11 @@ class Region:
     def holds(self, sizes: Sizes) -> Any:
         return functools.reduce(np.logical_and, self.conditions(sizes), np.True_)
 
-    def served(self, box: Box, description: str) -> Served:
-        """The same conditions with a symbol for each axis, which a saved program can test."""
+    def served(self, box: Box, gaps: Sequence[Any], description: str) -> Served:
+        """The box and its gaps with a symbol for each axis, which a saved program can test."""
         own = {at: sympy.Symbol("size_{}_{}".format(*at), integer=True) for at in self.axes}
         names = {size: own[at] for at, size in reversed([*self.axes.items()]) if size.is_Symbol}
-        found = [guard.xreplace(names) for guard in self.gaps(box)]
+        found = [guard.xreplace(names) for guard in gaps]
         found += [sympy.Eq(own[at], size.xreplace(names)) for at, size in self.axes.items()]
         found += [
             end for at, (low, high) in box.items() for end in (own[at] >= low, own[at] <= high)
