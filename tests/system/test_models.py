@@ -12,7 +12,6 @@ TINY = {
     "num_hidden_layers": 2,
     "num_attention_heads": 2,
 }
-# On 2.11, attention that was traced on the CPU has no converter.
 SIZES = [{0: dim("batch", 1, 8), 1: dim("length", 2, 128)}] * 2
 
 

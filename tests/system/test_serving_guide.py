@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 from support import saving
-from support.harness import DEVICE, GPU, ROOT, TARGET, is_applied, python, seen, upstream
+from support.harness import DEVICE, GPU, ROOT, TARGET, python, seen, upstream
 from torch.utils._pytree import tree_leaves
 
 pytestmark = pytest.mark.once
@@ -57,7 +57,7 @@ def test_the_examples(tmp_path, monkeypatch):
         exec(block.replace('"cuda"', repr(DEVICE)), scope)
         assert len(seen.settings) > built or "compile(" not in block, block
     acted = scope["step"].meta["trt_patches"]["changed_by"]
-    assert "grouped_attention" in acted or not is_applied("grouped_attention")
+    assert "grouped_attention" in acted
     if upstream.hook("features").torch_tensorrt_runtime:
         step, loaded = scope["step"], saving.reloaded(scope["step"])
         for position in torch.arange(6, 8, device=DEVICE):

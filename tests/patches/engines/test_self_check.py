@@ -280,11 +280,12 @@ def test_a_size_that_does_not_fit_is_skipped_and_recorded(edits):
 
 
 @pytest.mark.parametrize("frontend", FRONTENDS)
-def test_the_users_example_is_used(edits, frontend):
+def test_the_users_example_is_used(edits, frontend, monkeypatch):
+    monkeypatch.setattr("trt_patches.patches.engines.self_check.trial._REPEATS", 1)
     passed = []
     spoil_engines(edits, lambda m, inputs, out: passed.append(inputs[0].clone()))
     compile_model(torch.cos, (X,), frontend=frontend)(X)
-    assert len(passed) >= 2, "the check, and the call"
+    assert len(passed) == 2, "the check, and the call"
     assert torch.equal(passed[0], X)
 
 

@@ -156,7 +156,9 @@ def own_patches_are_independent():
     def stock_keeps_it():
         try:
             return written(only=[])
-        except ValueError:  # 2.11 cannot convert this write
+        except ValueError:
+            if upstream.at_least("2.12"):  # only 2.11 cannot convert this write
+                raise
             return False
 
     try:
