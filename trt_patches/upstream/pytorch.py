@@ -255,6 +255,13 @@ def current_stream_handle(gpu: int) -> int:
     return int(torch._C._cuda_getCurrentRawStream(gpu))
 
 
+def keep_busy(device: torch.device) -> None:
+    """Occupies the current stream of a GPU for about a millisecond."""
+    if device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda._sleep(2_000_000)  # type: ignore[no-untyped-call]
+
+
 # torch.compile
 
 

@@ -152,11 +152,25 @@ def test_an_engine_that_is_wrong_only_in_some_calls_is_mended(edits, monkeypatch
         return (x.sin() + 1).relu().cos() * 2
 
     def races(engine, inputs, outputs):
-        if next(vars(engine).setdefault("calls", itertools.count())) % 10 == 9:
+        if next(vars(engine).setdefault("calls", itertools.count())) % 9 == 8:
             tree_leaves(outputs)[0][0] += 1
 
     monkeypatch.setattr("trt_patches.patches.engines.self_check.trial._REPEATING_SECONDS", 60)
     spoil_engines(edits, races, has(aten.relu.default, aten.cos.default))
+    assert moved(mended(model, (X,))) == ["cos"]
+
+
+def test_an_engine_that_reads_what_the_call_before_it_left_is_mended(edits, monkeypatch):
+    def model(x):
+        return (x.sin() + 1).relu().cos() * 2
+
+    def reads_early(engine, inputs, outputs):
+        row = tree_leaves(outputs)[0][0]
+        stale, engine.left = vars(engine).get("left", row), row.clone()
+        row.copy_(stale)
+
+    monkeypatch.setattr("trt_patches.patches.engines.self_check.trial._REPEATING_SECONDS", 60)
+    spoil_engines(edits, reads_early, has(aten.relu.default, aten.cos.default))
     assert moved(mended(model, (X,))) == ["cos"]
 
 

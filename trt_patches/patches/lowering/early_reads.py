@@ -63,12 +63,12 @@ def _writers(operand: Node) -> set[Node]:
 
 
 def _hosts(operand: Node, join: Node) -> set[Node]:
-    """The convolutions whose kernels may compute the join, since nothing else needs the operand."""
+    """The products whose kernels may compute the join, since nothing else needs the operand."""
     inside = {join}
     for node in sorted(_behind(operand, _is_pointwise), reverse=True):
         if all(user in inside and _is_pointwise(user) for user in node.users if user.users):
             inside.add(node)
-    return set(filter(is_a_convolution, inside))
+    return set(filter(_is_a_product, inside))
 
 
 def _are_apart(first: Node, second: Node) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,7 +23,7 @@ from trt_patches.reference.replay import Replay, branches_of
 from trt_patches.upstream import aliasing, interpreter, specialization
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.features import does
-from trt_patches.upstream.pytorch import tree_leaves
+from trt_patches.upstream.pytorch import keep_busy, tree_leaves
 
 NO_MEMORY = "it does not fit in memory"
 _REPEATS, _REPEATING_SECONDS = 40, 0.1
@@ -81,6 +81,12 @@ class Trial:
         for call in calls:
             with self.skipped.on_error(call.label), Guard(call.trusted):
                 self.expected[call] = replay.results(call.inputs, self._writes.values())
+        self._repeated = next(iter(self.expected), None)
+        self._takes_reversed = False
+        if self._repeated:
+            with Skipped().on_error("reversed"), Guard(trusted=False):
+                Replay(partition.module, self._device).results(self._reversed(self._repeated))
+                self._takes_reversed = True
         for node, outcome in branches_of(partition.module) - replay.branches_taken:
             self.skipped[f"{node} where it is {outcome}"] = (
                 "none of the data leads into that branch"
@@ -122,10 +128,12 @@ class Trial:
 
     def _problem(self, call: Call) -> str | None:
         """Kernels that race are wrong only in some calls, so the first size is repeated."""
-        repeats = _REPEATS if call is next(iter(self.expected)) else 1
+        repeats = _REPEATS if call is self._repeated else 1
         compared: list[list[Any]] = []
         deadline = math.inf
-        for _ in range(repeats):
+        for number in range(repeats):
+            if number:
+                self._invite_a_race(call)
             passed = [_copy(value, self._device) for value in call.inputs]
             try:
                 outputs = self._launch(call, passed)
@@ -144,6 +152,23 @@ class Trial:
             if problem or len(compared) == _MOST_COMPARED or time.monotonic() > deadline:
                 return problem
         return None
+
+    def _invite_a_race(self, call: Call) -> None:
+        """A kernel that reads too early must find other values than those of this same call.
+
+        Kernels also overlap most when they were all launched while the GPU was still busy.
+        """
+        if self._takes_reversed:
+            with suppress(_Refused):  # other data can give sizes that the engine does not take
+                self._launch(call, self._reversed(call))
+        keep_busy(self._device)
+
+    def _reversed(self, call: Call) -> list[Any]:
+        """The same values in the opposite order."""
+        return [
+            x.to(self._device).flatten().flip(0).view(x.shape) if isinstance(x, Tensor) else x
+            for x in call.inputs
+        ]
 
     def _launch(self, call: Call, passed: list[Any]) -> list[Any]:
         try:
