@@ -190,7 +190,9 @@ def early_reads(draw):
 
     def model(x, weight):
         y = F.conv2d(x, weight)
-        return (F.conv2d(y, weight) + y).relu() * F.conv2d(x * 2, weight)
+        y = (F.conv2d(y, weight) + y).relu() * F.conv2d(x * 2, weight)
+        rows = F.linear(y.movedim(1, -1), weight[..., 0, 0])
+        return rows + F.linear(rows, weight[..., 0, 0])
 
     x = rand(draw.size(2), channels, draw.size(3, [1]), 3)
     x.view(-1)[::17] = torch.nan

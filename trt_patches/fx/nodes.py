@@ -16,7 +16,7 @@ from torch.fx.node import map_arg
 
 from trt_patches.upstream.pytorch import bound, expression_of, hint_of, schema_of, shape_env_of
 
-from .families import CONVOLUTIONS, VIEWS_AND_CASTS
+from .families import BIASED_PRODUCTS, CONVOLUTIONS, VIEWS_AND_CASTS
 
 _BEYOND_ANY_SIZE = 2**62
 
@@ -211,3 +211,8 @@ def maker_of(node: Any) -> Any:
 def is_a_convolution(node: Node) -> bool:
     """This counts the operator into which Torch-TensorRT fuses a padding."""
     return packet_of(node) in CONVOLUTIONS or "conv_asym_pad" in str(node.target)
+
+
+def factors_of(node: Node) -> Any:
+    """The two operands that a matrix product multiplies, without its bias."""
+    return node.args[1:3] if packet_of(node) in BIASED_PRODUCTS else node.args[:2]

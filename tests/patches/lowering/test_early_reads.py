@@ -6,47 +6,72 @@ from support.harness import GPU, as_module, check, compile_model, is_applied, on
 from torch import nn
 
 import trt_patches
+from trt_patches.upstream.pytorch import keep_busy
 
 pytestmark = pytest.mark.skipif(not is_applied("early_reads"), reason="not needed here")
 
 
 class Block(nn.Module):
-    def __init__(self, combine):
+    def __init__(self, combine, layer, narrow, wide):
         super().__init__()
-        self.wide, self.also_wide = nn.Conv2d(64, 256, 1), nn.Conv2d(64, 256, 1)
-        self.same, self.narrow = nn.Conv2d(256, 256, 1), nn.Conv2d(256, 64, 1)
-        self.norm, self.last = nn.BatchNorm2d(256), nn.Conv2d(256, 8, 1)
+        self.wide, self.also_wide = layer(narrow, wide), layer(narrow, wide)
+        self.same, self.narrow, self.last = layer(wide, wide), layer(wide, narrow), layer(wide, 8)
         self.combine = combine
-        nn.init.uniform_(self.norm.weight, 0.5, 2)
 
     def forward(self, x):
-        return self.last(self.combine(self, x, self.norm(self.wide(x))).relu())
+        return self.last(self.combine(self, x, self.wide(x)).relu())
+
+
+def convolutions(combine):
+    return Block(combine, lambda a, b: nn.Conv2d(a, b, 1), 64, 256), (3, 64, 24, 32)
+
+
+def linear_layers(combine):
+    return Block(combine, nn.Linear, 512, 1024), (2048, 512)
 
 
 RACING = {
-    "a shortcut": lambda m, x, y: m.also_wide(x.relu()) + y,
+    "a shortcut": lambda m, x, y: m.also_wide(x.sin()) + y,
     "its own input": lambda m, x, y: m.same(y) + y,
-    "behind SiLU": lambda m, x, y: F.silu(m.same(z := F.silu(y))) + z,
+    "behind GELU": lambda m, x, y: m.same(z := F.gelu(y)) + z,
 }
-SAMPLE = (rand(3, 64, 24, 32),)
+each_kind = pytest.mark.parametrize("kind", RACING)
+each_layer = pytest.mark.parametrize("layers", [convolutions, linear_layers])
 
 
-@pytest.mark.parametrize("kind", RACING)
-def test_a_kernel_stands_between_the_two(kind):
-    compiled = check(Block(RACING[kind]), [SAMPLE], atol=0.01, disable_tf32=False)
+@each_kind
+@each_layer
+def test_a_kernel_stands_between_the_two(kind, layers):
+    model, shape = layers(RACING[kind])
+    compiled = check(model, [(rand(*shape),)], atol=0.01, disable_tf32=False)
     assert GPU or any("Sele" in name for name in plans.kernels(compiled))
 
 
-def test_a_residual_from_further_back_stays_in_the_epilogue():
-    compiled = compile_model(Block(lambda m, x, y: m.also_wide(m.narrow(y).relu()) + y), SAMPLE)
+@each_layer
+def test_a_residual_from_further_back_stays_in_the_epilogue(layers):
+    model, shape = layers(lambda m, x, y: m.also_wide(m.narrow(y).relu()) + y)
+    compiled = compile_model(model, (rand(*shape),))
     assert "early_reads" not in compiled.meta["trt_patches"]["changed_by"]
 
 
+@pytest.mark.parametrize("gate", [F.silu, F.gelu, F.relu])
+def test_a_gated_unit_is_left_alone_where_it_is_one_product(gate):
+    model, shape = linear_layers(lambda m, x, y: gate(y) * m.also_wide(x))
+    compiled = compile_model(model, (rand(*shape),))
+    assert ("early_reads" in compiled.meta["trt_patches"]["changed_by"]) == (gate is F.relu)
+    assert GPU or any("Mul" in name for name in plans.kernels(compiled))
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", RACING)
-def test_every_call_is_right(kind):
+@each_kind
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_every_call_is_right(kind, layers, dtype):
+    """The data alternates, since a stale read of the same data would be right."""
     trt_patches.apply(skip=["cuda_graphs", "self_check"])
-    model, [x] = as_module(Block(RACING[kind])), on_device(SAMPLE)
-    compiled = compile_model(model, SAMPLE, disable_tf32=False, max_aux_streams=0)
-    results = torch.stack([compiled(x) for _ in range(200)])
-    torch.testing.assert_close(results, model(x).expand_as(results), atol=0.01, rtol=0)
+    model, shape = layers(RACING[kind])
+    model, data = as_module(model).to(dtype), on_device([rand(*shape).to(dtype) for _ in range(2)])
+    compiled = compile_model(model, (data[0],), disable_tf32=False)
+    for x in [*data] * 40:
+        keep_busy(x.device)
+        torch.testing.assert_close(compiled(x), model(x), atol=0.01, rtol=0)

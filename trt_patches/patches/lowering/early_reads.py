@@ -1,10 +1,10 @@
-"""Keeps a convolution's epilogue from reading what the kernel before it is still writing.
+"""Keeps the epilogue of a product from reading what the kernel before it is still writing.
 
-On Hopper, TensorRT-RTX starts a convolution before the kernel in front of it has finished. Networks
-then give varying results if a convolution's fused pointwise work has that kernel's result as an
-operand, which it evidently does not wait for. No convolution's kernel can hold a selection, so one
-that changes nothing puts another kernel in between. Engines are portable, so this does not depend
-on the GPU that builds them.
+On Hopper, TensorRT-RTX starts a convolution or a matrix product before the kernel in front of it
+has finished. Its fused pointwise work does not wait for that kernel, and so reads stale values if
+that kernel's result is one of its operands. No product's kernel can hold a selection, so one that
+changes nothing puts another kernel in between, which does wait. Engines are portable, so this does
+not depend on the GPU that builds them.
 """
 
 from __future__ import annotations
@@ -18,24 +18,42 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches import upstream
-from trt_patches.fx.families import PRODUCTS, SPLITS, VIEWS, joins_an_epilogue
-from trt_patches.fx.nodes import is_a_convolution, makes_floats, packet_of, value_of
+from trt_patches.fx.families import (
+    ATTENTION,
+    PRODUCTS,
+    SPLITS,
+    VIEWS,
+    VIEWS_AND_CASTS,
+    joins_an_epilogue,
+    packets,
+)
+from trt_patches.fx.nodes import (
+    factors_of,
+    is_a_convolution,
+    maker_of,
+    makes_floats,
+    packet_of,
+    value_of,
+)
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 from trt_patches.pipeline.outline import lowered_nodes
+from trt_patches.upstream.pytorch import tree_leaves, tree_map
 
 PATCH = Patch(
-    fault="Where the results of two convolutions are combined, as in a ResNet's shortcut, one "
-    "kernel can read the other's result before it is written. Some calls are then wrong, and "
-    "others are right.",
+    fault="Where the results of two convolutions or linear layers are combined, as in a ResNet's "
+    "shortcut, one kernel can read the other's result before it is written. Some calls are then "
+    "wrong, and others are right.",
     fix="Puts a kernel between the two.",
 )
 
 aten = torch.ops.aten
 _LONGEST_EPILOGUE = 12  # nodes
 _WITHOUT_A_KERNEL = VIEWS | SPLITS | {aten.cat}
+_LINEAR = packets("linear mm addmm")
+_GATES = packets("mul neg sigmoid silu gelu") | VIEWS_AND_CASTS
 
 
 def _is_a_product(node: Node) -> bool:
@@ -68,7 +86,7 @@ def _hosts(operand: Node, join: Node) -> set[Node]:
     for node in sorted(_behind(operand, _is_pointwise), reverse=True):
         if all(user in inside and _is_pointwise(user) for user in node.users if user.users):
             inside.add(node)
-    return set(filter(_is_a_product, inside))
+    return {node for node in inside if _is_a_product(node) and packet_of(node) not in ATTENTION}
 
 
 def _are_apart(first: Node, second: Node) -> bool:
@@ -85,6 +103,19 @@ def _are_apart(first: Node, second: Node) -> bool:
     return False
 
 
+def _is_a_gated_unit(join: Node) -> bool:
+    """TensorRT computes both linear layers of a Llama's MLP as one, and gates in another kernel.
+
+    It does not do that for every activation: a ReLU can join its layer first.
+    """
+    ends = _behind(join, lambda node: packet_of(node) in _GATES)
+    ends = {node for node in ends if packet_of(node) not in _GATES and makes_floats(node)}
+    if any(packet_of(node) not in _LINEAR for node in ends):
+        return False
+    inputs, weights = zip(*(map(maker_of, factors_of(node)) for node in ends), strict=True)
+    return len(set(inputs)) == 1 and all(weight.op == "get_attr" for weight in weights)
+
+
 def _joins(graph: Graph) -> list[Node]:
     return [n for n in graph.nodes if _is_pointwise(n) and len(n.all_input_nodes) > 1]
 
@@ -96,16 +127,21 @@ def _check(join: Node) -> Match | None:
         if not (readers := _hosts(fused, join)):
             continue
         pairs = itertools.product(_writers(other) - readers, readers)
-        if not all(itertools.starmap(_are_apart, pairs)):
-            return Match(other, replaces=other, readers=[join])
+        if not all(itertools.starmap(_are_apart, pairs)) and not _is_a_gated_unit(join):
+            # If either product could host the join, neither may, and it takes just one kernel.
+            guarded = [other, fused] if _hosts(other, join) else [other]
+            return Match(join.target, (join.args, join.kwargs), guarded)
     return None
 
 
-def _selected(x: Tensor) -> Tensor:
-    return torch.where(x.isnan(), torch.nan, x)
+def _behind_selections(op: Any, arguments: Any, guarded: list[Tensor]) -> Tensor:
+    selected = {id(x): torch.where(x.isnan(), torch.nan, x) for x in guarded}
+    args, kwargs = tree_map(lambda x: selected.get(id(x), x), arguments)
+    result: Tensor = tree_leaves(op(*args, **kwargs))[0]
+    return result
 
 
-RULE = Rule(_joins, _check, _selected, Purpose.GUARD)
+RULE = Rule(_joins, _check, _behind_selections, Purpose.GUARD)
 
 
 def not_needed() -> str | None:

@@ -18,7 +18,14 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.families import MATRIX_PRODUCTS
-from trt_patches.fx.nodes import expression_bounds, is_dynamic, packet_of, ranges_of, value_of
+from trt_patches.fx.nodes import (
+    expression_bounds,
+    factors_of,
+    is_dynamic,
+    packet_of,
+    ranges_of,
+    value_of,
+)
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -48,8 +55,7 @@ def _may_be_one(size: Any) -> bool:
 
 
 def _check(node: Node) -> Match | None:
-    is_addmm = packet_of(node) is aten.addmm
-    left, right = value_of(node.args[is_addmm : 2 + is_addmm])
+    left, right = value_of(factors_of(node))
     if left.dim() < 2 or right.dim() < 2:
         return None
     rows = math.prod(left.shape[:-1]) if right.dim() == 2 else left.shape[-2]

@@ -21,6 +21,7 @@ from trt_patches.conversion.widening import in_float32, product_in_float32
 from trt_patches.fx.families import MATRIX_PRODUCTS, multiplies_matrices
 from trt_patches.fx.nodes import (
     arguments,
+    factors_of,
     is_a_convolution,
     is_dynamic,
     known_equal,
@@ -88,7 +89,7 @@ def _is_a_long_linear_layer(node: Node) -> bool:
     """The kernel for a single row accumulates in float32 as it is."""
     if packet_of(node) not in MATRIX_PRODUCTS | {aten.addmm}:
         return False
-    x, weight = tensors_of(node.args[1:3] if packet_of(node) is aten.addmm else node.args[:2])
+    x, weight = tensors_of(factors_of(node))
     if weight.dim() != 2 or x.dim() < 2 or is_dynamic(weight.shape):
         return False
     is_half = x.dtype == weight.dtype == torch.float16
