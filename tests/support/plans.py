@@ -64,6 +64,12 @@ def kernels(compiled):
     return [_field(line, "name")[0] for line in _lines(compiled, "function")]
 
 
+def most_blocks(compiled):
+    """The most thread blocks that one of those kernels launches."""
+    grids = (re.search(r"grid = \{ (\d+)", line)[1] for line in _lines(compiled, "function"))
+    return max(map(int, grids), default=0)
+
+
 def confuses_groups(compiled):
     """Convolutions that share a number of groups, and whose weights differ in shape.
 

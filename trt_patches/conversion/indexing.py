@@ -20,7 +20,6 @@ from trt_patches.network import (
     full,
     highest,
     iota,
-    is_static,
     lowest,
     maximum,
     position_type,
@@ -62,9 +61,7 @@ def put(x: Tensor, indices: Mapping[int, Tensor], values: Tensor, accumulate: bo
     has_wide_rows = typical(product(x.shape[axes[-1] + 1 :])) >= _WIDE_ROW
     # With repeats, the updates can outnumber the slices, which the scatter layer cannot take.
     fits = highest(values.shape[at] - product(x.shape[axis] for axis in axes)) <= 0
-    # A dynamic table of indices, as for the tokens of a batch, gives it a very slow kernel.
-    is_a_table = not is_static(shape) and sum(not same(size, 1) for size in shape) > 1
-    if fits and not is_a_table and (only_indexed_lead or has_wide_rows):
+    if fits and (only_indexed_lead or has_wide_rows):
         return _scatter_rows(x, positions, values, at)
     return _select_through_map(x, positions, values, at)
 

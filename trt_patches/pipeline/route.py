@@ -19,7 +19,9 @@ ENTRY = Stage(
 DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attention")
 
 # Read the graph as it was traced, before casts stand between its nodes.
-NORMALIZE = Stage("post_lowering", "alias fixed_sizes as_strided many_writes grouped_attention")
+NORMALIZE = Stage(
+    "post_lowering", "alias fixed_sizes inferred_sizes as_strided many_writes grouped_attention"
+)
 # Choose the types. A written value is cast back to the type of its tensor here.
 PRECISION = Stage("post_lowering", "mixed_precision")
 # From here on the graph is pure.

@@ -281,18 +281,3 @@ def test_upstreams_plugin_keeps_what_it_does_right(loaded):
     with Edits() as edits:
         edits.intercept(upstream.hook("plugin_is_loaded"), lambda inner: loaded)
         assert list(map(converts_by_stock, nodes)) == [loaded, False, False]
-
-
-def test_a_dynamic_table_of_indices_scatters_only_numbers():
-    def model(cache, positions, x):
-        rows = torch.arange(8, device=x.device)[:, None]
-        cache = cache.clone()
-        cache[rows, :, positions] = x.view(*positions.shape, -1, 16)
-        return cache
-
-    def sample(length):
-        return rand(8, 2, 40, 16), torch.arange(length).repeat(8, 1), rand(8, length, 32)
-
-    length = dim("length", 2, 32)
-    check(model, [sample(5), sample(32)], [None, {1: length}, {1: length}])
-    assert [layer.output for layer in seen.of_kind("SCATTER")] == [torch.int32]

@@ -62,6 +62,7 @@ def calls_for(
             out[label] = "a size with no upper bound ends before it"
             continue
         attempts = (inputs for at in choices for inputs in data.attempts(at, label == "example"))
+        torch.cuda.empty_cache()  # one size's blocks are too small for the next
         with out.on_error(label):
             made = (Call(label, _as_taken(compiled, x), data.are_own(x)) for x in attempts)
             calls.append(_first_valid(compiled, engines, made, label == "example"))

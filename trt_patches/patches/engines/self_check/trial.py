@@ -79,6 +79,7 @@ class Trial:
         self.expected: dict[Call, list[Any]] = {}
         replay = Replay(partition.module, self._device)
         for call in calls:
+            torch.cuda.empty_cache()  # one size's blocks are too small for the next
             with self.skipped.on_error(call.label), Guard(call.trusted):
                 self.expected[call] = replay.results(call.inputs, self._writes.values())
         self._repeated = next(iter(self.expected), None)
