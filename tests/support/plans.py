@@ -89,6 +89,20 @@ def loads_of_reductions(compiled):
     return sum(len(re.findall(rb"\*\)__v\d+\)\[", body)) for body in bodies)
 
 
+def reuses_a_register(compiled):
+    """A reduction that takes a value of one of its terms for a value at the place of its result."""
+    bodies = re.findall(rb"::write_output<.*?\n\}", b"".join(_plans(compiled)), re.DOTALL)
+    once = (
+        block for body in bodies for block in re.findall(rb"if\(index < 1\).*?\n  \}", body, re.S)
+    )
+    return any(b"[(index - threadIdx.x)" in block for block in once)
+
+
+def names_a_nan(compiled):
+    """Whether a generated kernel has NaN as a constant."""
+    return any(re.search(rb'__v\d+ = [\w(]*nanf\(""\)', plan) for plan in _plans(compiled))
+
+
 def attention_sums(compiled):
     """The types in which its fused attention kernels add up."""
     return set(re.findall(r"hmma_(\w+)_traits", b"".join(_plans(compiled)).decode("latin-1")))

@@ -145,20 +145,28 @@ def odd_heads(draw):
     return model, [x.half() for x in inputs], draw.batch(batch, 2)
 
 
+class Shifted(nn.Conv1d):
+    def forward(self, x):
+        return 3 - super().forward(x)
+
+
 def convolution(draw):
     groups, width = draw.choice([2, 3]), draw.size(2, [1])
     channels, bias = groups * width, draw.random() < 0.5
     second = nn.ConvTranspose2d if draw.number % 2 else nn.Conv2d
     layers = [nn.Conv2d(channels, channels, 3, groups=groups, bias=bias) for _ in range(2)]
     layers.append(second(channels, 2 * channels, 1, 2, groups=groups, bias=bias))
+    layers += [nn.Flatten(2), Shifted(2 * channels, draw.size(3, [1]), 1)]
     return nn.Sequential(*layers), [rand(2, channels, *[draw.size(7, [5])] * 2)], draw.batch(2)
 
 
 def double_reads(draw):
-    def model(x):
-        return (x * x.flatten()[:1].sum() * (x[..., :1] if x.dim() else x)).sum(-1)
+    def model(x, row, weight):
+        total = (x * x.flatten()[:1].sum() * (x[..., :1] if x.dim() else x)).sum(-1)
+        return total, row + F.linear(row * 2, weight)
 
-    return model, [rand(*draw.shape(2, 3, 9))], None
+    width = draw.size(8)
+    return model, [rand(*draw.shape(2, 3, 9)), rand(draw.size(1), width), rand(width, width)], None
 
 
 def rejoins(draw):
@@ -197,6 +205,15 @@ def early_reads(draw):
     x = rand(draw.size(2), channels, draw.size(3, [1]), 3)
     x.view(-1)[::17] = torch.nan
     return model, [x, rand(channels, channels, 1, 1)], None
+
+
+def padded_columns(draw):
+    function, width = draw.choice([torch.log, lambda x: x**-2]), draw.size(7)
+
+    def model(x, first, second):
+        return F.linear(function(F.linear(x, first).abs() + 1), second)
+
+    return model, [rand(*draw.shape(2, 3), 5), rand(width, 5), rand(draw.size(4), width)], None
 
 
 def pooling(draw):

@@ -34,7 +34,9 @@ SPEED_UP = Stage(
 )
 # Break up what TensorRT compiles wrongly, before and after Torch-TensorRT's own passes.
 GUARD = Stage("post_lowering", "gated_bias odd_heads single_rows convolution")
-GUARD_LOWERED = Stage("post_lowering", "double_reads rejoins own_residual early_reads pooling")
+GUARD_LOWERED = Stage(
+    "post_lowering", "double_reads rejoins own_residual early_reads padded_columns pooling"
+)
 FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 
 BEFORE_STOCK_PASSES = NORMALIZE, PRECISION, TAKE_WRITES_OUT, REPRESENT, SPEED_UP, GUARD
@@ -56,7 +58,8 @@ BUILD = Stage("build_engine", "safety_net build_errors")
 CONVERT = Stage(
     "call_converter run_node",
     "safety_net float32_sums result_types static_sizes convolution integer_inputs bias_inputs "
-    "float32_attention float32_products attention_shapes causal_mask hidden_rows attention_heads",
+    "float32_attention float32_products attention_shapes causal_mask hidden_rows attention_heads "
+    "half_activations",
 )
 # Call the compiled module.
 RUN = Stage("call_engine run_engine cuda_graph_module", "threads cuda_graphs write_back devices")

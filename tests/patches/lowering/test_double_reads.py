@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.harness import GPU, check, compile_model, dim, rand
-from support.plans import loads_of_reductions
+from support.plans import loads_of_reductions, reuses_a_register
 
 import trt_patches
 
@@ -71,3 +71,29 @@ def test_dynamic_sizes_need_no_gather():
     compiled = check(model, [(rand(*shape),)], [{0: dim()}], atol=2e-3)
     assert not is_changed(compiled)
     assert GPU or loads_of_reductions(compiled) >= loads
+
+
+class Residual(torch.nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.layers = torch.nn.ModuleList(torch.nn.Linear(width, width) for _ in range(2))
+
+    def forward(self, x):
+        y = x.relu() * 2
+        for layer in self.layers:
+            y = y + layer(y)
+        return y
+
+
+@pytest.mark.parametrize("width", [8, 33])
+def test_a_residual_of_one_row(width):
+    model, sample = Residual(width), (rand(1, width),)
+    assert not reuses_a_register(check(model, [sample], atol=5e-3))
+    if not GPU:  # there the values tell
+        trt_patches.apply(skip="double_reads")
+        assert reuses_a_register(compile_model(model, sample))
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (1, 256)], ids=["two rows", "a long row"])
+def test_other_residuals_need_no_gather(shape):
+    assert not is_changed(compile_model(Residual(shape[1]), (rand(*shape),)))

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
-from support.harness import GPU, as_module, check, compile_model, is_applied, on_device, rand
+from support.harness import GPU, as_module, check, compile_model, is_applied, loose, on_device, rand
 from torch import nn
 
 import trt_patches
@@ -75,3 +75,18 @@ def test_every_call_is_right(kind, layers, dtype):
     for x in [*data] * 40:
         keep_busy(x.device)
         torch.testing.assert_close(compiled(x), model(x), atol=0.01, rtol=0)
+
+
+def test_the_selection_leaves_no_nan_in_the_padding_of_an_odd_width():
+    model = Block(lambda m, x, y: F.elu(y) * m.also_wide(x), nn.Linear, 16, 7).bfloat16()
+    samples = [(rand(1, length, 16).bfloat16(),) for length in (12, 7)]
+    compiled = check(model, samples, [{1: loose()}])
+    assert "early_reads" in compiled.meta["trt_patches"]["changed_by"]
+    assert not plans.names_a_nan(compiled)
+
+
+def test_a_gate_on_a_reshaped_result():
+    def gated(m, x, y):
+        return m.same(y).view(x.shape[0], 4, -1).flatten(1) * m.also_wide(x).sigmoid()
+
+    check(Block(gated, nn.Linear, 16, 32), [(rand(n, 16),) for n in (5, 3)], [{0: loose()}])

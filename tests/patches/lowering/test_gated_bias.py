@@ -37,6 +37,15 @@ def test_the_bias_is_added(kind, dynamic):
     assert not drops_a_bias(check(Block(KINDS[kind]), SAMPLES[: 1 + bool(dynamic)], dynamic))
 
 
+@pytest.mark.parametrize("reader", [lambda y: y.topk(2)[0], lambda y: F.softplus(y, 2)])
+def test_a_converter_that_multiplies(reader):
+    class Reads(nn.Linear):
+        def forward(self, x):
+            return reader(F.gelu(super().forward(x)))
+
+    assert not drops_a_bias(check(Reads(64, 64), [(rand(12, 64),)]))
+
+
 def test_under_torch_compile():
     check(Block(KINDS["GEGLU"]), SAMPLES[:1], frontend="torch.compile")
 
@@ -44,7 +53,7 @@ def test_under_torch_compile():
 @pytest.mark.skipif(GPU, reason="there `check` shows the wrong values")
 def test_tensorrt_drops_it_otherwise():
     trt_patches.apply(skip="gated_bias")
-    assert drops_a_bias(compile_model(Block(KINDS["GEGLU"]), SAMPLES[0]))
+    assert drops_a_bias(compile_model(Block(KINDS["scaled ReLU"]), SAMPLES[0]))
 
 
 def test_other_activations_keep_their_fusions():

@@ -207,3 +207,13 @@ def test_models_that_share_a_runtime_cache_keep_their_own_kernels():
     with torch_tensorrt.runtime.runtime_cache(compiled, ""):
         for model, engines in zip(models, compiled, strict=True):
             trt_patches.verify(model, engines, samples).raise_if_failed()
+
+
+@pytest.mark.parametrize("axis", [0, 2], ids=["batch", "length"])
+def test_a_number_added_to_a_dynamic_convolution(axis):
+    class Shifted(torch.nn.Conv1d):
+        def forward(self, x):
+            return super().forward(x) + 3
+
+    samples = [(rand(4, 8, 12).narrow(axis, 0, n).contiguous(),) for n in (4, 3)]
+    check(Shifted(8, 8, 1), samples, [{axis: loose(2, 16)}])

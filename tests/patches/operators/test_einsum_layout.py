@@ -64,3 +64,13 @@ def test_scaled_scores_of_static_sizes_do_not_crash_the_builder(dtype):
         return torch.einsum("bid,bjd->bij", q, k) * 0.25
 
     check(model, [[rand(2, 32, 64, dtype=dtype) for _ in "qk"]], ours="permute")
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+def test_merging_a_single_head_does_not_crash_the_builder(batch):
+    def model(x):
+        y = (x @ x.mT).transpose(1, 2).flatten(2) * 2
+        y[..., -1] = 0.5
+        return y
+
+    check(model, [(rand(batch, 1, 8, 64).half(),)], ours="permute")

@@ -91,7 +91,7 @@ KINDS = [
         [
             "F.group_norm({x}, {groups}, {C}, {C})",
             "F.batch_norm({x}, {C}, {C}.abs() + 0.5, {C}, {C})",
-            "F.normalize({x}, dim={a})",
+            "F.normalize({x}, dim={a}, eps=0.1)",  # or it jumps at 0 along an axis of size 1
         ],
     ),
     (4, ["{act:{x}}"]),

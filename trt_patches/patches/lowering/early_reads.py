@@ -10,7 +10,6 @@ not depend on the GPU that builds them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,9 +17,9 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches import upstream
+from trt_patches.fx.epilogues import behind, is_a_product
 from trt_patches.fx.families import (
     ATTENTION,
-    PRODUCTS,
     SPLITS,
     VIEWS,
     VIEWS_AND_CASTS,
@@ -29,7 +28,6 @@ from trt_patches.fx.families import (
 )
 from trt_patches.fx.nodes import (
     factors_of,
-    is_a_convolution,
     maker_of,
     makes_floats,
     packet_of,
@@ -50,24 +48,13 @@ PATCH = Patch(
 )
 
 aten = torch.ops.aten
-_LONGEST_EPILOGUE = 12  # nodes
 _WITHOUT_A_KERNEL = VIEWS | SPLITS | {aten.cat}
 _LINEAR = packets("linear mm addmm")
 _GATES = packets("mul neg sigmoid silu gelu") | VIEWS_AND_CASTS
 
 
-def _is_a_product(node: Node) -> bool:
-    return packet_of(node) in PRODUCTS or is_a_convolution(node)
-
-
-def _behind(node: Node, passes: Callable[[Node], bool]) -> set[Node]:
-    """The node and what it is computed from, as far back as nodes pass."""
-    found, front = {node}, {node}
-    for _ in range(_LONGEST_EPILOGUE):
-        front = {source for each in front if passes(each) for source in each.all_input_nodes}
-        front -= found
-        found |= front
-    return found
+def _is_a_float_tensor(node: Node) -> bool:
+    return isinstance(value_of(node), Tensor) and makes_floats(node)
 
 
 def _is_pointwise(node: Node) -> bool:
@@ -76,17 +63,17 @@ def _is_pointwise(node: Node) -> bool:
 
 def _writers(operand: Node) -> set[Node]:
     """The products whose kernels may store this operand."""
-    behind = _behind(operand, lambda n: _is_pointwise(n) or packet_of(n) in _WITHOUT_A_KERNEL)
-    return set(filter(_is_a_product, behind))
+    sources = behind(operand, lambda n: _is_pointwise(n) or packet_of(n) in _WITHOUT_A_KERNEL)
+    return set(filter(is_a_product, sources))
 
 
 def _hosts(operand: Node, join: Node) -> set[Node]:
     """The products whose kernels may compute the join, since nothing else needs the operand."""
     inside = {join}
-    for node in sorted(_behind(operand, _is_pointwise), reverse=True):
+    for node in sorted(behind(operand, _is_pointwise), reverse=True):
         if all(user in inside and _is_pointwise(user) for user in node.users if user.users):
             inside.add(node)
-    return {node for node in inside if _is_a_product(node) and packet_of(node) not in ATTENTION}
+    return {node for node in inside if is_a_product(node) and packet_of(node) not in ATTENTION}
 
 
 def _are_apart(first: Node, second: Node) -> bool:
@@ -98,7 +85,7 @@ def _are_apart(first: Node, second: Node) -> bool:
             return True
         if node > first and step not in seen:
             seen.add(step)
-            is_behind_another |= _is_a_product(node)
+            is_behind_another |= is_a_product(node)
             waiting += [(source, is_behind_another) for source in node.all_input_nodes]
     return False
 
@@ -108,8 +95,8 @@ def _is_a_gated_unit(join: Node) -> bool:
 
     It does not do that for every activation: a ReLU can join its layer first.
     """
-    ends = _behind(join, lambda node: packet_of(node) in _GATES)
-    ends = {node for node in ends if packet_of(node) not in _GATES and makes_floats(node)}
+    ends = behind(join, lambda node: packet_of(node) in _GATES)
+    ends = {node for node in ends if packet_of(node) not in _GATES and _is_a_float_tensor(node)}
     if any(packet_of(node) not in _LINEAR for node in ends):
         return False
     inputs, weights = zip(*(map(maker_of, factors_of(node)) for node in ends), strict=True)
@@ -121,8 +108,7 @@ def _joins(graph: Graph) -> list[Node]:
 
 
 def _check(join: Node) -> Match | None:
-    tensors = (node for node in join.all_input_nodes if isinstance(value_of(node), Tensor))
-    operands = list(filter(makes_floats, tensors))
+    operands = list(filter(_is_a_float_tensor, join.all_input_nodes))
     for fused, other in itertools.permutations(operands, 2):
         if not (readers := _hosts(fused, join)):
             continue
@@ -135,7 +121,8 @@ def _check(join: Node) -> Match | None:
 
 
 def _behind_selections(op: Any, arguments: Any, guarded: list[Tensor]) -> Tensor:
-    selected = {id(x): torch.where(x.isnan(), torch.nan, x) for x in guarded}
+    """A NaN is not named as a constant, since it could reach the padding of the next product."""
+    selected = {id(x): torch.where(x.isnan(), -x, x) for x in guarded}
     args, kwargs = tree_map(lambda x: selected.get(id(x), x), arguments)
     result: Tensor = tree_leaves(op(*args, **kwargs))[0]
     return result

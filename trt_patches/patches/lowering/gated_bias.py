@@ -13,7 +13,14 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, VIEWS_AND_CASTS, packets
+from trt_patches.fx.barriers import negated_twice
+from trt_patches.fx.families import (
+    BIASED_PRODUCTS,
+    MATRIX_PRODUCTS,
+    PRODUCTS,
+    VIEWS_AND_CASTS,
+    packets,
+)
 from trt_patches.fx.nodes import maker_of, packet_of
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -22,12 +29,15 @@ from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 
 PATCH = Patch(
     fault="A linear layer loses its bias where its ReLU or GELU is then multiplied, as in GEGLU, "
-    "ReGLU and squared ReLU.",
+    "ReGLU and squared ReLU, or goes into `topk` or `softplus`.",
     fix="Prevents the TensorRT fusion that loses the bias.",
     symptoms=("expected 'header' saw ''", "Failed to create execution context"),
 )
 
 aten = torch.ops.aten
+_HARMLESS = PRODUCTS | packets(
+    "add cat native_layer_norm _softmax sym_size _assert_tensor_metadata"
+)
 
 
 def _is_biased_product(node: Node) -> bool:
@@ -37,24 +47,22 @@ def _is_biased_product(node: Node) -> bool:
     return is_linear or packet_of(node) in BIASED_PRODUCTS
 
 
-def _is_multiplied(node: Node) -> bool:
+def _may_be_multiplied(node: Node) -> bool:
+    """Many converters begin with a multiplication, such as those of `topk` and `softplus`."""
     return any(
-        packet_of(user) in (aten.mul, aten.pow)
-        or (packet_of(user) in VIEWS_AND_CASTS and _is_multiplied(user))
+        _may_be_multiplied(user)
+        if packet_of(user) in VIEWS_AND_CASTS
+        else user.op != "output" and packet_of(user) not in _HARMLESS
         for user in node.users
     )
 
 
 def _check(activation: Node) -> Match | None:
     is_biased = _is_biased_product(maker_of(activation.all_input_nodes[0]))
-    return Match(activation) if is_biased and _is_multiplied(activation) else None
+    return Match(activation) if is_biased and _may_be_multiplied(activation) else None
 
 
-def _negated_twice(x: Tensor) -> Tensor:
-    return x.neg().neg()
-
-
-RULE = Rule(calls_of(packets("relu gelu")), _check, _negated_twice, Purpose.GUARD)
+RULE = Rule(calls_of(packets("relu gelu")), _check, negated_twice, Purpose.GUARD)
 
 
 def not_needed() -> str | None:
@@ -70,11 +78,11 @@ def install(edits: Edits) -> None:
 class _Gated(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.gate, self.up = nn.Linear(64, 64), nn.Linear(64, 64)
-        nn.init.normal_(self.gate.bias)
+        self.up, self.down = nn.Linear(64, 64), nn.Linear(64, 64)
+        nn.init.normal_(self.up.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        gated: Tensor = F.gelu(self.gate(x)) * self.up(x)
+        gated: Tensor = self.down(F.relu(self.up(x)) * x)
         return gated
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.fx import Node
 
 from trt_patches import upstream
+from trt_patches.fx.barriers import negated_twice
 from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue
 from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.patching.case import Case
@@ -49,7 +50,7 @@ def _check(convolution: Node) -> Match | None:
     return Match(x, replaces=x, readers=readers) if is_wrong else None
 
 
-RULE = Rule(calls_of(CONVOLUTIONS), _check, lambda x: x.neg().neg(), Purpose.GUARD)
+RULE = Rule(calls_of(CONVOLUTIONS), _check, negated_twice, Purpose.GUARD)
 
 
 def not_needed() -> str | None:

@@ -1,4 +1,4 @@
-"""The permutations that `einsum` puts behind a product, with an axis of size 1 for each sum."""
+"""Permutations of a product with axes of size 1, of which `einsum` leaves one for each sum."""
 
 from __future__ import annotations
 
@@ -22,8 +22,9 @@ from trt_patches.patching.patch import Patch
 PATCH = Patch(
     fault="Where several `einsum` calls project one tensor of dynamic size, as in XLNet, TensorRT "
     "stores their results transposed and reads them as if it had not. With static sizes, "
-    "arithmetic on the result of a batched `einsum` can crash TensorRT-RTX's builder.",
-    fix="Permutes without the axes of size 1 that `einsum` leaves for its sums.",
+    "arithmetic on the result of a batched `einsum`, or of attention with one head, can crash "
+    "TensorRT-RTX's builder.",
+    fix="Permutes a product's result without its axes of size 1.",
 )
 
 _KEPT = "trt_patches_kept"  # in a permutation's meta
@@ -43,11 +44,18 @@ def _views_a_product(node: Node) -> bool:
     return packet_of(node) in MATRIX_PRODUCTS
 
 
+def _moves_only_unit_axes(node: Node) -> bool:
+    """As where attention with one head merges its heads."""
+    shape, dims = value_of(node.args[0]).shape, value_of(node.args[1])
+    order = [axis % len(shape) for axis in dims if shape[axis] != 1]
+    return order == sorted(order)
+
+
 def _has_a_filler(node: Node) -> bool:
     if _KEPT in node.meta or not _views_a_product(node) or (x := value_of(node)) is None:
         return False
     if not is_dynamic(tuple(x.shape)):  # `einsum` moves the axes of its sums to the end
-        return upstream.is_rtx() and x.shape[-1:] == (1,)
+        return upstream.is_rtx() and (x.shape[-1:] == (1,) or _moves_only_unit_axes(node))
     has_one = any(known_equal(size, 1) for size in x.shape)
     return has_one and upstream.does("transposed storage of products")
 

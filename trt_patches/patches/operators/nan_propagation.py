@@ -12,8 +12,9 @@ from torch.fx import Node
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.reducing import axes_of, dropped, keeping_nans
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import CONVOLUTIONS, joins_an_epilogue, overloads
-from trt_patches.fx.nodes import arguments, makes_floats, packet_of
+from trt_patches.fx.epilogues import follows_a_convolution
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import arguments, makes_floats
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -55,7 +56,7 @@ def hardsigmoid(call: Call, x: Tensor) -> Tensor:
     wide = x.cast(torch.float32)
     if _is_in_an_epilogue(call.node):
         return (wide + 3).at_least(0).at_most(6) / 6 + _nan_or_zero(wide.relu())
-    return where(~wide.unary("ISNAN"), (wide + 3).at_least(0).at_most(6) / 6, math.nan)
+    return where(wide.unary("ISNAN"), wide, (wide + 3).at_least(0).at_most(6) / 6)
 
 
 def sign(call: Call, x: Tensor) -> Tensor:
@@ -73,18 +74,11 @@ def _reduced(
     return dropped(keeping_nans(how, x, *axes), axes, keepdim)
 
 
-def _follows_a_convolution(node: Node, steps: int = 8) -> bool:
-    if packet_of(node) in CONVOLUTIONS:
-        return True
-    sources = node.all_input_nodes if steps and joins_an_epilogue(node.target) else ()
-    return any(_follows_a_convolution(source, steps - 1) for source in sources)
-
-
 def _is_in_an_epilogue(node: Node) -> bool:
     has_fixed_bounds = len(node.all_input_nodes) == 1 and not any(
         isinstance(bound, float) and math.isnan(bound) for bound in arguments(node).values()
     )
-    return has_fixed_bounds and _follows_a_convolution(node)
+    return has_fixed_bounds and follows_a_convolution(node)
 
 
 def install(edits: Edits) -> None:

@@ -9,32 +9,30 @@ from __future__ import annotations
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
 
+from trt_patches.fx.barriers import behind_a_gather
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 
+from . import residuals
 from .clashes import clashes
 
 PATCH = Patch(
     fault="With static sizes, a sum, softmax or norm is wrong if its operand reads one tensor in "
-    "two ways, as do `x * x[:, :1]`, a rotary embedding, and a softmax over a few classes.",
+    "two ways, as do `x * x[:, :1]`, a rotary embedding, and a softmax over a few classes. So is "
+    "`y + linear(y)` for a single row.",
     fix="Inserts a gather that moves no data before the reduction.",
 )
 
 
-def _behind_a_gather(x: Tensor) -> Tensor:
-    first = torch.arange(1, dtype=torch.int32, device=x.device)
-    return x.reshape(1, *x.shape).index_select(0, first).reshape(x.shape)
-
-
-RULE = Rule(clashes, Match, _behind_a_gather, Purpose.GUARD)
+RULE = Rule(clashes, Match, behind_a_gather, Purpose.GUARD)
 
 
 def install(edits: Edits) -> None:
     rewrite(edits, route.GUARD_LOWERED, RULE)
+    rewrite(edits, route.GUARD_LOWERED, residuals.RULE)
 
 
 def cases() -> list[Case]:
