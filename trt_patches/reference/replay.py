@@ -162,7 +162,9 @@ def _attention(kernel: Any, query: Tensor, key: Tensor, value: Tensor, **given: 
     if mask is not None and mask.is_floating_point():
         mask = mask.to(query.dtype)
     grouped = query.dim() > 2 and query.shape[-3] > key.shape[-3]
-    with sdpa_kernel(_ATTENTION_KERNELS):
+    # PyTorch can choose a fused kernel for strides that the kernel then refuses.
+    is_aligned = all(step % 8 == 0 for x in (query, key, value) for step in x.stride()[:-1])
+    with sdpa_kernel(_ATTENTION_KERNELS if is_aligned else SDPBackend.MATH):
         return F.scaled_dot_product_attention(
             query, key, value, mask, 0.0, is_causal, scale=given.get("scale"), enable_gqa=grouped
         )

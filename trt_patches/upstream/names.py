@@ -18,6 +18,7 @@ _PLACES = {
     "features": "_features:ENABLED_FEATURES",
     "defaults": "dynamo._defaults:",
     "device": "_Device:Device",
+    "dtype": "_enums:dtype",
     "input": "_Input:Input",
     "settings": "dynamo._settings:CompilationSettings",
     "logger": "logging:_TRTLogger.log",

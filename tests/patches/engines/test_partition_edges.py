@@ -26,3 +26,17 @@ def test_a_size_that_the_model_returns_is_a_number():
     compiled = compile_model(lambda x: (x * 2, x.shape[0] * 2), (rand(6, 4),), ({0: dim()},))
     _, size = compiled(*on_device((rand(5, 4),)))
     assert (type(size), size) == (int, 10)
+
+
+def test_a_float_from_a_size_leaves_the_engine():
+    def model(x):
+        return (x * 2).clamp(max=x.shape[0] ** 0.1)
+
+    clamp = {torch.ops.aten.clamp.default}
+    check(model, GRIDS, BOTH, pytorch=["clamp"], torch_executed_ops=clamp)
+
+
+def test_a_returned_float_has_all_its_digits():
+    compiled = compile_model(lambda x: (x * 2, x.shape[0] ** 0.1), GRIDS[0], BOTH)
+    for sample in GRIDS:
+        assert compiled(*on_device(sample))[1] == len(sample[0]) ** 0.1

@@ -125,3 +125,16 @@ def test_an_argument_after_one_that_was_left_out_needs_its_keyword():
     torch.testing.assert_close(compiled(ids, types=types), ids + types * 100)
     with pytest.raises(TypeError, match="'types' and those after it by keyword"):
         compiled(ids, types)
+
+
+@pytest.mark.parametrize("usual", [2, 3], ids=["fixed at the usual size", "free"])
+def test_index_add_ties_its_source_to_its_target(usual):
+    def model(total, x):
+        shifted = x.clone()
+        shifted[1:] = x[:-1]
+        return total.index_add(1, torch.tensor([3, 0], device=x.device), shifted)
+
+    specs = [ranged((1, n), (usual, n), (8, n)) for n in (4, 2)]
+    compiled = agrees(model, specs, *([(batch, 4), (batch, 2)] for batch in (1, 2, 5)))
+    with pytest.raises((ValueError, RuntimeError), match=r"axis 0 must be 4|must match self"):
+        compiled(rand(4, 4).to(DEVICE), rand(5, 2).to(DEVICE))

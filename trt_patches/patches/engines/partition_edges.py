@@ -25,9 +25,9 @@ from trt_patches.upstream.compiled import is_engine
 from trt_patches.upstream.pytorch import tree_leaves
 
 PATCH = Patch(
-    fault="A clone or cast at the edge of an engine aborts the build or falls back. Through "
-    "2.14 a scalar output gains an axis, a size reaches PyTorch as a tensor, and an "
-    "output that repeats or is an input is lost.",
+    fault="A clone or cast at the edge of an engine aborts the build or falls back, and a float "
+    "made from a size cannot leave an engine. Through 2.14 a scalar output gains an axis, a "
+    "size reaches PyTorch as a tensor, and an output that repeats or is an input is lost.",
     fix="Converts such clones and casts, and gives every output a tensor of its own, with "
     "PyTorch's type and rank.",
     symptoms=(
@@ -81,6 +81,18 @@ def _distinct_outputs(
         outputs[number] = tensor.raw
         taken.append(tensor.raw)
     return inner(owner, target, (tuple(outputs),), kwargs)
+
+
+def _with_floats(inner: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Upstream gives no type to an output such as `x.shape[0] ** 0.5`."""
+    dtypes = list(inner(module, *args, **kwargs))
+    values = [x for x in tree_leaves(value_of(module.graph.output_node().args)) if x is not None]
+    floats = [place for place, value in enumerate(values) if isinstance(value, torch.SymFloat)]
+    if floats and len(dtypes) + len(floats) == len(values):
+        compilation.note(__name__)
+        for place in floats:
+            dtypes.insert(place, upstream.hook("dtype").float32)
+    return dtypes
 
 
 def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -157,6 +169,7 @@ def install(edits: Edits) -> None:
         any_volume=True,
     )
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
+    edits.intercept(upstream.hook("output_dtypes"), _with_floats)
     if not upstream.does("sizes as engine outputs"):
         around(edits, "compile_module", _compile)
 

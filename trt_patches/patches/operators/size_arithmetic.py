@@ -20,6 +20,7 @@ from trt_patches.patching.case import Case, length, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import keep_in_pytorch
+from trt_patches.upstream.interpreter import is_converting
 from trt_patches.upstream.pytorch import schema_of
 
 PATCH = Patch(
@@ -81,13 +82,18 @@ def _is_whole_power(node: Node) -> bool:
 
 
 def _needs_float64(node: Node) -> bool:
-    """Whether the float's last digits can change a size, a length or a comparison."""
+    """Whether the float's last digits can change a size or a comparison, or are returned."""
     return any(
         _needs_float64(user)
         if _is_float(user) and user.target in _IN_FLOAT32
-        else user.target is torch.ops.aten.arange.start_step or _is_number(user)
+        else user.target is torch.ops.aten.arange.start_step or _is_number(user) or _returns(user)
         for user in node.users
     )
+
+
+def _returns(node: Node) -> bool:
+    """The output of a graph that is being converted is only the edge of its engine."""
+    return node.op == "output" and not is_converting()
 
 
 def _is_number(node: Node) -> bool:

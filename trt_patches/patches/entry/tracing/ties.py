@@ -4,16 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 import sympy
 from torch.export import Dim
+from torch.fx import Graph
 
-from trt_patches.fx.nodes import is_dynamic, value_of
+from trt_patches.fx.families import packets
+from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, value_of
 from trt_patches.upstream.pytorch import assumptions_of, expression_of, user_inputs
 
 from .exporter import Axis, Exporter, Ranges
+
+_INDEXED_WRITES = packets("index_add index_add_ index_copy index_copy_")
 
 
 class Ties:
@@ -37,19 +41,30 @@ class Ties:
         return {**ranges, **named}
 
     @functools.cached_property
-    def _free(self) -> dict[Axis, Any]:
-        """The sizes of an export that ties none. Those that it has to fix are left out."""
+    def _free(self) -> tuple[dict[Axis, Any], list[Any]]:
+        """The sizes of an export that ties none, and what it needs of them.
+
+        Sizes that it has to fix are left out.
+        """
         try:
             program = self._exporter.export(dict.fromkeys(self._ranges, Dim.AUTO), self._sizes)
         except Exception:  # the next export says why
-            return {}
+            return {}, []
         inputs = value_of(user_inputs(program))
-        return {at: size for at in self._ranges if is_dynamic(size := inputs[at[0]].shape[at[1]])}
+        sizes = {at: size for at in self._ranges if is_dynamic(size := inputs[at[0]].shape[at[1]])}
+        facts = assumptions_of(next(iter(sizes.values()))) if sizes else []
+        for a, b in _unchecked_equalities(program.graph):
+            if is_dynamic(a) and is_dynamic(b):
+                facts = [*facts, sympy.Eq(expression_of(a), expression_of(b), evaluate=False)]
+            else:
+                fixed = a if is_dynamic(a) else b
+                sizes = {at: size for at, size in sizes.items() if not known_equal(size, fixed)}
+        return sizes, facts
 
     def _related(self, alike: Mapping[Axis, Any]) -> Mapping[Axis, Hashable]:
         """Splits the groups of `alike` by what that export has to assume of them."""
-        traced = {at: size for at, size in self._free.items() if at in alike}
-        facts = assumptions_of(next(iter(traced.values()))) if traced else []
+        free, facts = self._free
+        traced = {at: size for at, size in free.items() if at in alike}
         compared = [set(fact.free_symbols) for fact in facts if _is_linear(fact)]
         groups = {at: at if at in traced else (alike[at], at[1]) for at in alike}
         for a, b in itertools.combinations(traced, 2):
@@ -58,6 +73,15 @@ class Ties:
             if alike[a] == alike[b] and (len(symbols) == 1 or is_compared):
                 groups = {at: groups[a] if old == groups[b] else old for at, old in groups.items()}
         return groups
+
+
+def _unchecked_equalities(graph: Graph) -> Iterator[tuple[Any, Any]]:
+    """Export does not compare the source of an `index_add` with its target, as eager does."""
+    for node in graph.nodes:
+        if packet_of(node) in _INDEXED_WRITES:
+            x, axis, _, source = value_of(list(arguments(node).values())[:4])
+            pairs = enumerate(zip(x.shape, source.shape, strict=False))
+            yield from (pair for n, pair in pairs if n != axis % x.dim() and is_dynamic(pair))
 
 
 def _is_linear(fact: Any) -> bool:
