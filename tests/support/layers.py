@@ -240,7 +240,8 @@ def topk_layer(layer, x, k=None):
     largest = layer.op.name == "MAX"
     # The kernel compares with a bare > or <, so a NaN has no rank. Here it always loses.
     ranked = x.masked_fill(x.isnan(), -math.inf) if largest and x.is_floating_point() else x
-    places = ranked.topk(layer.k if k is None else int(k), dim, largest).indices
+    order = ranked.argsort(dim=dim, descending=largest, stable=True)  # the earlier of two wins
+    places = order.narrow(dim, 0, layer.k if k is None else int(k))
     return x.gather(dim, places), places.to(FROM_TRT[layer.get_output(1).dtype])
 
 

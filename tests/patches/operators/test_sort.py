@@ -58,9 +58,29 @@ def test_integers_are_ranked_exactly(dtype):
     )
 
 
-def test_too_many_results_or_a_dynamic_number_run_in_pytorch():
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_a_dynamic_number_of_results(largest, dtype):
+    def model(x):
+        values, places = x.topk(x.shape[1] - 1, largest=largest)
+        return (
+            values,
+            x.gather(1, places),
+            x.sort(1, largest).values,
+            x.sort(1, largest).indices.sum(1),
+        )
+
+    samples = [rand(3, length, dtype=dtype) for length in (9, 3, 40)]
+    for x in samples:  # these tie with the padding
+        x[0, 1:], x[1, 1:] = -math.inf, math.nan
+    check(model, [(x,) for x in samples], [{1: dim("length", 3, 40)}], ours="sort topk")
+
+
+def test_too_many_results_or_a_wide_range_of_them_run_in_pytorch():
     check(lambda x: (x * 2).sort().values, [(rand(2, 3841),)], pytorch=["sort"])
-    check(lambda x: (x * 2).sort(0).values, [(rand(5, 3),)], [{0: dim()}], pytorch=["sort"])
+    check(
+        lambda x: (x * 2).sort(0).values, [(rand(5, 3),)], [{0: dim("n", 2, 81)}], pytorch=["sort"]
+    )
 
 
 @pytest.mark.skipif(not GPU and torch.__version__ < "2.14", reason="cannot be exported on the CPU")
