@@ -80,3 +80,14 @@ def test_dropout_is_not_left_out():
     [q] = on_device([rand(2, 4, 8, 16)])
     compiled = compile_model(model, [q])
     assert not torch.equal(compiled(q), compiled(q))
+
+
+@pytest.mark.parametrize("lead", [(), (2,)], ids=["three axes", "four axes"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_a_dynamic_number_of_heads(lead, masked):
+    def model(x):
+        bias = x[..., :8] if masked else None
+        return torch.nn.functional.scaled_dot_product_attention(x, x * 0.5, x + 1, bias)
+
+    samples = [(rand(*lead, heads, 8, 16).half(),) for heads in (6, 3)]
+    check(model, samples, [{len(lead): dim("heads", 2, 12)}])

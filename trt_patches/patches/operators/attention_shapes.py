@@ -24,9 +24,9 @@ PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
     "wide as its keys. Two attentions that share a query can crash the builder, and through 2.14 a "
     "constant key in half precision gives wrong values. Its dropout is ignored.",
-    fix="Gives it four axes, pads narrow values, and pads heads in half precision to a multiple of "
-    "8. A shared query or a constant key gets matrix products in place of the attention layer, and "
-    "the rest runs in PyTorch.",
+    fix="Gives it four axes of which the heads are static, pads narrow values, and pads heads in "
+    "half precision to a multiple of 8. A shared query or a constant key gets matrix products in "
+    "place of the attention layer, and the rest runs in PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
 
@@ -53,6 +53,26 @@ def _with_four_axes(
         parts[:3] = [t.expand(*lead, *t.shape[axes:]) for t in parts[:3]]
     result = _ATTEND(*parts, *args, **kwargs)
     return result.flatten(0, 4 - max(ranks))
+
+
+def _with_static_heads(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Heads that hold a dynamic batch, as in Segment Anything, change places with a static one."""
+    parts = query, key, value
+    if any(part.dim() != 4 or not known_equal(part.shape[:2], query.shape[:2]) for part in parts):
+        return NotImplemented
+    if is_dynamic(query.shape[0]) or not is_dynamic(query.shape[1]):
+        return NotImplemented
+    mask = attn_mask
+    if mask is not None:
+        mask = mask[(None,) * (4 - mask.dim())].transpose(0, 1)
+    return _ATTEND(*(x.transpose(0, 1) for x in parts), mask, *args, **kwargs).transpose(0, 1)
 
 
 def _with_aligned_heads(
@@ -136,6 +156,7 @@ def _is_same_view(a: Any, b: Any) -> bool:
 
 def install(edits: Edits) -> None:
     decompose_first(edits, {_ATTEND: _with_four_axes})
+    decompose_first(edits, {_ATTEND: _with_static_heads})
     decompose_first(edits, {_ATTEND: _with_aligned_heads})
     if not upstream.does("its own fallback for attention"):
         decompose_first(edits, {_ATTEND: _with_like_operands})
