@@ -13,3 +13,4 @@ LEFT = "trt_patches_left"  # why this very node must run in PyTorch
 CONVERTIBLE = "trt_patches_convertible"  # a converter took the node when it was last looked up
 VIEW_IN_ATEN = "trt_patches_aten"  # the operator of a view that is spelt as in eager code
 REGION = "trt_patches_region"  # of a compiled module for a part of the ranges: its `Served`
+DECIDED = "trt_patches_decided"  # of a program that we exported, and whose guards we have tried

@@ -397,3 +397,13 @@ def test_a_denoiser_with_a_scalar_time_step():
         loaded = reloaded(compile_model(model, sample(981.0)), inputs=list(sample(981.0)))
         for inputs in (sample(981.0), sample(21.0)):
             assert_close(loaded(*inputs), model(*inputs), atol=0.03, rtol=0)
+
+
+def test_a_users_own_export_still_refuses_its_other_path():
+    model = as_module(lambda x: x * 2 if x.shape[0] % 2 == 0 else x + 1)
+    x, sizes = rand(10, 4).to(DEVICE), [({0: torch.export.Dim.DYNAMIC(max=32)},)]
+    program = torch.export.export(model, (x,), dynamic_shapes=sizes)
+    loaded = reloaded(torch_tensorrt.dynamo.compile(program, [x], **OPTIONS))
+    torch.testing.assert_close(loaded(x[:6]), x[:6] * 2)
+    with pytest.raises((ValueError, RuntimeError), match="sizes where"):
+        loaded(x[:7])

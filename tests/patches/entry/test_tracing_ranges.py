@@ -330,3 +330,36 @@ def test_a_language_model_returns_its_cache(kind):
     step = {"input_ids": ids[:, :1]} if kind == "gpt2" else {"input_ids": ids, names[2]: ids[:, :1]}
     after = [model(**step, past_key_values=each.past_key_values).logits for each in (got, want)]
     torch.testing.assert_close((got.logits, after[0]), (want.logits, after[1]), rtol=0, atol=0.02)
+
+
+def by_parity(x):
+    return x * 2 if x.shape[0] % 2 == 0 else x + 1
+
+
+def exported_loosely(model, **options):
+    sizes = [({0: torch.export.Dim.DYNAMIC(max=32)},)]
+    example = (rand(10, 4).to(DEVICE),)
+    program = torch.export.export(as_module(model), example, dynamic_shapes=sizes, **options)
+    return torch_tensorrt.dynamo.compile(program, example, **OPTIONS)
+
+
+@pytest.mark.parametrize(
+    ("model", "strict"),
+    [(by_parity, False), (by_parity, True), (lambda x: x.topk(int(x.shape[0] * 0.3), 0)[0], False)],
+    ids=["a branch", "a branch under Dynamo", "an int"],
+)
+def test_a_users_own_export_refuses_sizes_on_another_path(model, strict):
+    compiled = exported_loosely(model, strict=strict)
+    torch.testing.assert_close(compiled(x := rand(12, 4).to(DEVICE)), model(x))
+    with pytest.raises(ValueError, match="exported only for sizes where"):
+        compiled(rand(21, 4).to(DEVICE))
+
+
+def test_a_users_own_export_keeps_sizes_that_only_pytorch_doubts():
+    def model(x):
+        return x[1:].reshape(-1, 2) + x[:-1].view(-1, 2)
+
+    compiled = exported_loosely(model)
+    for rows in (2, 7, 32):
+        x = rand(rows, 4).to(DEVICE)
+        torch.testing.assert_close(compiled(x), model(x))

@@ -27,6 +27,7 @@ from trt_patches.upstream.pytorch import (
     tree_unflatten,
 )
 
+from . import decisions
 from .dispatch import Parts, joined, written_buffers
 from .exporter import Exporter, explain
 from .guards import LAYING_OUT
@@ -37,10 +38,11 @@ PATCH = Patch(
     fault="`torch_tensorrt.compile` fails on `forward(*args, **kwargs)`, on a Python bool or int "
     "that steers the model, and on ranges over which an operator would pick several kernels or "
     "layouts. It takes the same axis of all unnamed inputs for one size, and its result takes "
-    "positional arguments in the order of `kwarg_inputs`.",
+    "positional arguments in the order of `kwarg_inputs`. A program that was exported with "
+    "`Dim.AUTO` or `Dim.DYNAMIC` is silently wrong at sizes where its model takes another path.",
     fix="Matches ranges to tensors rather than names, compiles such a value as a constant, decides "
     "each guard over the range, keeps `len(x)` dynamic, requires two sizes to be equal only if the "
-    "model relates them, and keeps the order of `forward`.",
+    "model relates them, and keeps the order of `forward`. Such a program refuses those sizes.",
     symptoms=(
         "Detected mismatch between the structure of `inputs` and `dynamic_shapes`",
         "Could not guard on data-dependent expression Eq(u0, 1)",
@@ -212,7 +214,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
 def _compile_part(proceed: Proceed, call: Arguments) -> Any:
     job = compilation.held(_Job)
     if job is None or job.plan is None or call["exported_program"] is not job.part.program:
-        return proceed(call)
+        return decisions.compile_program(proceed, call)
     box, axes = job.part.box, job.part.region.axes
     if not job.plan.is_whole:
         job.part.narrow()

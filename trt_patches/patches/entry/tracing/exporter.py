@@ -13,6 +13,7 @@ import torch
 from torch.export import Dim, ExportedProgram
 
 from trt_patches.errors import package_of
+from trt_patches.fx.marks import DECIDED
 from trt_patches.patching import compilation
 from trt_patches.upstream.pytorch import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
@@ -70,9 +71,11 @@ class Exporter:
         def trace() -> ExportedProgram:
             self.objects = Objects()
             with self.objects.taken_apart(None if self.is_strict else self._module):
-                return torch.export.export(
+                program = torch.export.export(
                     self._module, *self.examples(sizes), dynamic_shapes=shapes, **self._options
                 )
+            program.graph_module.meta[DECIDED] = True
+            return program
 
         return self._lengths.kept_in(trace) if ranges and not self.is_strict else trace()
 

@@ -1,0 +1,99 @@
+"""Holds a program that the user has exported to the decisions that its model made on sizes.
+
+With `Dim.AUTO` or `Dim.DYNAMIC`, export records those as guards, and stock drops them.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any
+
+import sympy
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+
+from trt_patches.fx.marks import DECIDED, REGION
+from trt_patches.fx.nodes import bounds, is_dynamic, value_of
+from trt_patches.patching import compilation
+from trt_patches.patching.hooks import PreHook
+from trt_patches.pipeline import Arguments, Proceed
+from trt_patches.upstream.pytorch import (
+    argument_layouts,
+    expression_of,
+    guards_of,
+    is_being_traced,
+    leaves_as_in,
+    user_inputs,
+)
+
+from .regions import Region
+
+_FARTHEST = 2**16  # the largest size at which a guard is tried, to see whether it can be false
+_REMEMBERED = 1024  # combinations of sizes
+
+
+class _Refuser(PreHook):
+    def __init__(self, module: Any, program: ExportedProgram, region: Region, said: str) -> None:
+        self._parameters = list(inspect.signature(module.forward).parameters)
+        self._layouts = argument_layouts(program.call_spec.in_spec)
+        self._region, self._said = region, said
+        self._check = functools.lru_cache(_REMEMBERED)(self._check_anew)
+
+    def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
+        if not is_being_traced():
+            arguments = [*args, *map(kwargs.get, self._parameters[len(args) :])]
+            leaves = leaves_as_in(self._layouts, arguments)
+            self._check(*(leaves[place].shape[axis] for place, axis in self._region.axes))
+
+    def _check_anew(self, *sizes: int) -> None:
+        if not self._region.holds(dict(zip(self._region.axes, sizes, strict=True))):
+            raise ValueError(
+                f"this program was exported only for sizes where {self._said}, since the model "
+                "takes another path elsewhere. Pass the model itself to torch_tensorrt.compile, "
+                "which compiles each path"
+            )
+
+
+def _fixes_a_size(guard: Any) -> bool:
+    """An operator has read it as a number. A remainder only picks a kernel or a layout."""
+    is_constant = isinstance(guard, sympy.Eq) and any(side.is_number for side in guard.args)
+    return is_constant and "Mod(" not in str(guard)
+
+
+def _refusal(program: ExportedProgram) -> tuple[Region, str] | None:
+    """The sizes for which the program is right, and those in words."""
+    inputs = user_inputs(program)
+    sizes = {
+        (place, axis): size
+        for place, value in enumerate(value_of(inputs))
+        for axis, size in enumerate(getattr(value, "shape", ()))
+        if is_dynamic(size) and expression_of(size).is_Symbol
+    }
+    if not sizes or DECIDED in program.graph_module.meta:
+        return None
+    recorded = guards_of(next(iter(sizes.values())))
+    guards = [guard for guard, is_the_models in recorded if is_the_models or _fixes_a_size(guard)]
+    axes = {at: expression_of(size) for at, size in sizes.items()}
+    spans = {at: bounds(size) for at, size in sizes.items()}
+    box = {at: (int(low), int(max(min(high, _FARTHEST), low))) for at, (low, high) in spans.items()}
+    if not (gaps := Region(axes, guards).gaps(box)):
+        return None
+    used = set().union(*(guard.free_symbols for guard in gaps))
+    firsts = {size: at for at, size in reversed([*axes.items()]) if size in used}
+    names = {n: type(n)(f"{inputs[at[0]].name}.shape[{at[1]}]") for n, at in firsts.items()}
+    said = " and ".join(str(guard.xreplace(names)) for guard in gaps)
+    return Region({at: size for size, at in firsts.items()}, gaps), said
+
+
+def compile_program(proceed: Proceed, call: Arguments) -> Any:
+    program = call["exported_program"]
+    refusal = _refusal(program)  # before lowering adds guards of its own
+    compiled = proceed(call)
+    if refusal and isinstance(compiled, GraphModule):
+        compilation.note(__name__)
+        region, said = refusal
+        compiled.meta[REGION] = region.served({}, region.guards, f"sizes where {said}")
+        hook = _Refuser(compiled, program, region, said)
+        compiled.register_forward_pre_hook(hook, with_kwargs=True)
+    return compiled
