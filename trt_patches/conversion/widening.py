@@ -26,9 +26,9 @@ def in_float32(convert: Convert, args: Any) -> trt.ITensor:
             return wrap(net, operand).cast(torch.float32).raw
         return operand.float() if isinstance(operand, torch.Tensor) else operand
 
-    x = _kept_apart(wrap(net, args[0]))
+    x = kept_apart(wrap(net, args[0]))
     result = convert((*map(wide, (x.raw, *args[1:3])), *args[3:]))
-    return _kept_apart(wrap(net, result).cast(x.dtype)).raw
+    return kept_apart(wrap(net, result).cast(x.dtype)).raw
 
 
 def product_in_float32(node: Node, args: Any, kwargs: Any) -> trt.ITensor:
@@ -43,11 +43,11 @@ def product_in_float32(node: Node, args: Any, kwargs: Any) -> trt.ITensor:
     weight = weight.permute([1, 0]) if packet_of(node) is aten.linear else weight
     y, alpha, beta = x @ weight.with_rank(x.rank), kwargs.get("alpha", 1), kwargs.get("beta", 1)
     y = y if alpha == 1 else y * alpha
-    y = y + bias[0].with_rank(y.rank) * beta if bias and beta else _kept_apart(y, y.rank - 1)
+    y = y + bias[0].with_rank(y.rank) * beta if bias and beta else kept_apart(y, y.rank - 1)
     return y.cast(torch.float16).raw
 
 
-def _kept_apart(x: Tensor, axis: int = 1) -> Tensor:
+def kept_apart(x: Tensor, axis: int = 1) -> Tensor:
     """Adds zeros, which keeps TensorRT from merging the layers on either side.
 
     A convolution's kernel is wrong if it ends in a cast to fp16 and another straight back, and a

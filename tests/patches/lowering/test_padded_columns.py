@@ -56,3 +56,8 @@ def test_the_padding_comes_after_the_logarithm():
 @pytest.mark.parametrize(("function", "width"), [(torch.log, 8), (torch.square, 7)])
 def test_aligned_widths_and_bounded_functions_stay_as_they_are(function, width):
     assert not is_changed(compile_model(Between(function, width), ROWS[0]))
+
+
+@pytest.mark.parametrize("lead", [(0,), (2, 1, 2, 1, 2, 1, 2)], ids=["empty", "eight axes"])
+def test_shapes_at_the_limits(lead):
+    check(Between(torch.log), [(rand(*lead, 16).abs().half(),)])

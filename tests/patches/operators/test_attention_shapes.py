@@ -91,3 +91,13 @@ def test_a_dynamic_number_of_heads(lead, masked):
 
     samples = [(rand(*lead, heads, 8, 16).half(),) for heads in (6, 3)]
     check(model, samples, [{len(lead): dim("heads", 2, 12)}])
+
+
+@pytest.mark.parametrize("mask", [None, (8, 8), (3, 1, 8, 8)], ids=str)
+def test_attention_within_windows(mask):
+    def model(x):
+        bias = mask and x[0, :, :1, :, :8][(0, 0) if len(mask) == 2 else ()]
+        return torch.nn.functional.scaled_dot_product_attention(x, x * 0.5, x + 1, bias)
+
+    samples = [(rand(batch, 3, 2, 8, 16).half(),) for batch in (4, 2)]
+    check(model, samples, [{0: dim("batch", 2, 6)}])

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
-from support.harness import DEVICE, GPU, check, compile_model, is_applied, rand
+from support.harness import DEVICE, GPU, check, compile_model, is_applied, loose, rand
 from torch import nn
 
 import trt_patches
@@ -39,7 +39,11 @@ def test_tensorrt_rounds_before_it_adds_one_otherwise():
     assert rounds()
 
 
-def test_the_kernel_of_a_convolution_ends_in_no_cast():
-    model = nn.Sequential(nn.Conv2d(8, 8, 1), nn.GELU(), nn.GroupNorm(2, 8)).half()
-    compiled = check(model, [(rand(2, 8, 6, 6).half(),)])
-    assert "half_activations" not in compiled.meta["trt_patches"]["changed_by"]
+@pytest.mark.parametrize("dynamic", [None, [{0: loose()}]], ids=["static", "dynamic"])
+@pytest.mark.parametrize("width", [8, 64], ids=["short sums", "long sums"])
+def test_between_a_convolution_and_a_norm(width, dynamic):
+    """A convolution's kernel is wrong if it ends in a cast to fp16 and another straight back."""
+    layers = nn.Conv2d(width, 8, 3), nn.GELU(), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1), nn.ELU()
+    model = nn.Sequential(*layers, nn.GroupNorm(2, 8)).half()
+    compiled = check(model, [(rand(4, width, 8, 8).half(),)], dynamic)
+    assert "half_activations" in compiled.meta["trt_patches"]["changed_by"]

@@ -73,3 +73,10 @@ def test_booleans_filled_with_a_number():
 )
 def test_a_dynamic_shape_filled_with_an_integer(model):
     check(model, samples(), SIZES)
+
+
+def test_a_float_that_meets_float64_has_all_its_digits():
+    def model(x):
+        return x + 1, x.double() * (x.shape[0] / 3)
+
+    check(model, samples(), SIZES, pytorch=["_to_copy", "mul"])

@@ -85,14 +85,13 @@ timm_model(
     F32,
     "hiera_tiny_224",
     images(224),
-    pytorch="scaled_dot_product_attention",
     stages=(1, 1, 1, 1),
 )
 timm_model("levit", F32, "levit_128s", images(224), depth=(1, 1, 1))
 timm_model("mobilevit", F32, "mobilevit_xxs")
 timm_model("res2net", F32, "res2net50_26w_4s", layers=[1, 1, 1, 1])
 timm_model("sknet", F32, "skresnet18")
-timm_model("volo", F32, "volo_d1_224", images(224), pytorch="_unsafe_index_put")
+timm_model("volo", F32, "volo_d1_224", images(224))
 
 PATCHES = dict(SMALL, image_size=32, patch_size=8)
 add("beit", F16, hf("BeitModel", **PATCHES, use_relative_position_bias=True), STATES, images(32))

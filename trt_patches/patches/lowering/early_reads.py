@@ -97,7 +97,7 @@ def _is_a_gated_unit(join: Node) -> bool:
     """
     ends = behind(join, lambda node: packet_of(node) in _GATES)
     ends = {node for node in ends if packet_of(node) not in _GATES and _is_a_float_tensor(node)}
-    if any(packet_of(node) not in _LINEAR for node in ends):
+    if not ends or any(packet_of(node) not in _LINEAR for node in ends):
         return False
     inputs, weights = zip(*(map(maker_of, factors_of(node)) for node in ends), strict=True)
     return len(set(inputs)) == 1 and all(weight.op == "get_attr" for weight in weights)

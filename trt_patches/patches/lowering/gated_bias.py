@@ -50,11 +50,14 @@ def _is_biased_product(node: Node) -> bool:
 def _may_be_multiplied(node: Node) -> bool:
     """Many converters begin with a multiplication, such as those of `topk` and `softplus`."""
     return any(
-        _may_be_multiplied(user)
-        if packet_of(user) in VIEWS_AND_CASTS
-        else user.op != "output" and packet_of(user) not in _HARMLESS
+        _may_be_multiplied(user) if packet_of(user) in VIEWS_AND_CASTS else not _is_harmless(user)
         for user in node.users
     )
+
+
+def _is_harmless(reader: Node) -> bool:
+    is_quantizer = "quantize" in str(reader.target)
+    return reader.op == "output" or is_quantizer or packet_of(reader) in _HARMLESS
 
 
 def _check(activation: Node) -> Match | None:

@@ -32,8 +32,8 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 
 PATCH = Patch(
-    fault="A linear layer or a convolution returns NaN if its input has an odd width and comes "
-    "from another such layer through a logarithm, a root or a negative power.",
+    fault="A linear layer or a convolution returns NaN if its input comes from another such "
+    "layer through a logarithm, a root or a negative power, at a width that is no multiple of 8.",
     fix="Makes TensorRT pad that input after the function.",
 )
 

@@ -55,6 +55,24 @@ def _with_four_axes(
     return result.flatten(0, 4 - max(ranks))
 
 
+def _with_one_batch_axis(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Attention within windows, as in Hiera, has more axes in front."""
+    lead = query.shape[:-3]
+    if len(lead) < 2 or not all(known_equal(part.shape[:-3], lead) for part in (key, value)):
+        return NotImplemented
+    if attn_mask is not None and attn_mask.dim() > 3:
+        attn_mask = attn_mask.expand(*lead, *attn_mask.shape[-3:]).flatten(0, -4)
+    parts = (part.flatten(0, -4) for part in (query, key, value))
+    return _ATTEND(*parts, attn_mask, *args, **kwargs).unflatten(0, lead)
+
+
 def _with_static_heads(
     query: torch.Tensor,
     key: torch.Tensor,
@@ -155,9 +173,8 @@ def _is_same_view(a: Any, b: Any) -> bool:
 
 
 def install(edits: Edits) -> None:
-    decompose_first(edits, {_ATTEND: _with_four_axes})
-    decompose_first(edits, {_ATTEND: _with_static_heads})
-    decompose_first(edits, {_ATTEND: _with_aligned_heads})
+    for step in (_with_four_axes, _with_one_batch_axis, _with_static_heads, _with_aligned_heads):
+        decompose_first(edits, {_ATTEND: step})
     if not upstream.does("its own fallback for attention"):
         decompose_first(edits, {_ATTEND: _with_like_operands})
     keep_in_pytorch(edits, _beyond_the_layer)

@@ -10,16 +10,18 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.register import Call, current_net, register
-from trt_patches.fx.nodes import known_equal, tensors_of
-from trt_patches.network import Tensor, wrap
+from trt_patches.fx.families import overloads
+from trt_patches.fx.nodes import bounds, known_equal, tensors_of, value_of
+from trt_patches.network import Size, Tensor, wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="Arithmetic on an empty tensor, such as an empty slice, or flipping one fails the build.",
-    fix="Broadcasts a size of 0 like any other, and skips the flip.",
+    fault="Arithmetic on an empty tensor, such as an empty slice, or flipping one fails the build. "
+    "A reshape fails if it moves an axis of size 0.",
+    fix="Broadcasts and reshapes a size of 0 like any other, and skips the flip.",
     symptoms=("Could not get tensor shape",),
 )
 
@@ -55,12 +57,24 @@ def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
     return x
 
 
+def reshape(call: Call, x: Tensor, size: Sequence[Size]) -> Tensor:
+    """Upstream's layer takes a 0 to mean the input's size at that place."""
+    return x.reshape(size)
+
+
+def _may_ask_for_zero(node: Node) -> bool:
+    least = [bounds(size)[0] for size in value_of(node.args[1])]
+    return min(least, default=1) == 0
+
+
 def _is_empty(node: Node) -> bool:
     return any(known_equal(size, 0) for t in tensors_of(node) for size in t.shape)
 
 
 def install(edits: Edits) -> None:
     register(edits, torch.ops.aten.flip.default, flip, takes=_is_empty)
+    for op in overloads("_reshape_copy reshape view"):
+        register(edits, op, reshape, takes=_may_ask_for_zero, any_volume=True)
     edits.intercept(upstream.hook("prepend_ones"), _prepend_ones)
     edits.intercept(upstream.hook("broadcast"), _broadcast)
 

@@ -10,6 +10,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.register import current_net
+from trt_patches.conversion.widening import kept_apart
 from trt_patches.fx.epilogues import follows_a_convolution
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import packet_of, value_of
@@ -23,17 +24,14 @@ from trt_patches.pipeline import Convert, adapt
 PATCH = Patch(
     fault="In half precision, small negative results of GELU and ELU lose most of their digits, "
     "and a normalization after them magnifies the error.",
-    fix="Computes them in float32, as PyTorch does, except in the kernel of a convolution.",
+    fix="Computes them in float32, as PyTorch does.",
 )
 
 _CANCELLING = packets("gelu elu")
 
 
 def _loses_digits(node: Node) -> bool:
-    """A convolution's kernel is wrong if it ends in a cast to fp16 and another straight back."""
-    if packet_of(node) not in _CANCELLING or value_of(node).dtype not in HALVES:
-        return False
-    return not follows_a_convolution(node)
+    return packet_of(node) in _CANCELLING and value_of(node).dtype in HALVES
 
 
 def _in_float32(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
@@ -41,7 +39,8 @@ def _in_float32(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
         return convert(args)
     compilation.note(__name__)
     x = wrap(net := current_net("float32"), args[0])
-    return wrap(net, convert((x.cast(torch.float32).raw, *args[1:]))).cast(x.dtype).raw
+    y = wrap(net, convert((x.cast(torch.float32).raw, *args[1:]))).cast(x.dtype)
+    return (kept_apart(y) if y.rank > 1 and follows_a_convolution(node) else y).raw
 
 
 def not_needed() -> str | None:

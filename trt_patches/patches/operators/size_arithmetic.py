@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 from trt_patches import upstream
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.nodes import bounds, is_dynamic, is_size_arithmetic, value_of
+from trt_patches.fx.nodes import bounds, is_dynamic, is_size_arithmetic, tensors_of, value_of
 from trt_patches.network import Dim, Size, Tensor, full, product
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length, rows
@@ -82,18 +82,20 @@ def _is_whole_power(node: Node) -> bool:
 
 
 def _needs_float64(node: Node) -> bool:
-    """Whether the float's last digits can change a size or a comparison, or are returned."""
+    """Whether the float's last digits can reach a size, a comparison, a float64 or the caller."""
     return any(
         _needs_float64(user)
         if _is_float(user) and user.target in _IN_FLOAT32
-        else user.target is torch.ops.aten.arange.start_step or _is_number(user) or _returns(user)
+        else _reads_all_digits(user)
         for user in node.users
     )
 
 
-def _returns(node: Node) -> bool:
-    """The output of a graph that is being converted is only the edge of its engine."""
-    return node.op == "output" and not is_converting()
+def _reads_all_digits(node: Node) -> bool:
+    if node.op == "output":  # of a graph that is being converted, it is only the engine's edge
+        return not is_converting()
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors_of(node))
+    return is_double or node.target is torch.ops.aten.arange.start_step or _is_number(node)
 
 
 def _is_number(node: Node) -> bool:

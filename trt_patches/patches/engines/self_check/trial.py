@@ -160,7 +160,8 @@ class Trial:
         Kernels also overlap most when they were all launched while the GPU was still busy.
         """
         if self._takes_reversed:
-            with suppress(_Refused):  # other data can give sizes that the engine does not take
+            # Other data can give sizes that the engine does not take, or that do not fit.
+            with suppress(_Refused, MemoryError):
                 self._launch(call, self._reversed(call))
         keep_busy(self._device)
 

@@ -23,7 +23,7 @@ PATCH = Patch(
     fault="With static sizes, a sum, softmax or norm is wrong if its operand reads one tensor in "
     "two ways, as do `x * x[:, :1]`, a rotary embedding, and a softmax over a few classes. So is "
     "`y + linear(y)` for a single row.",
-    fix="Inserts a gather that moves no data before the reduction.",
+    fix="Inserts a gather that moves no data before the reduction or the product.",
 )
 
 

@@ -11,7 +11,14 @@ from torch.fx import Node
 
 from trt_patches.fx.barriers import negated_twice
 from trt_patches.fx.families import packets
-from trt_patches.fx.nodes import is_a_convolution, is_dynamic, known_equal, maker_of, value_of
+from trt_patches.fx.nodes import (
+    is_a_convolution,
+    is_dynamic,
+    known_equal,
+    maker_of,
+    makes_floats,
+    value_of,
+)
 from trt_patches.pipeline import Match, Purpose, Rule, calls_of
 
 
@@ -20,7 +27,12 @@ def _check(addition: Node) -> Match | None:
         if not isinstance(y, Node) or not is_a_convolution(maker_of(y)):
             continue
         is_single = known_equal(math.prod(getattr(value_of(other), "shape", ())), 1)
-        if is_single and value_of(y).dim() < 4 and is_dynamic(value_of(y).shape):
+        if (
+            is_single
+            and makes_floats(y)
+            and value_of(y).dim() < 4
+            and is_dynamic(value_of(y).shape)
+        ):
             return Match(y, replaces=y, readers=[addition])
     return None
 
