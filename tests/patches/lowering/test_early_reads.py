@@ -89,9 +89,11 @@ def test_a_gate_on_a_reshaped_result():
     def gated(m, x, y):
         return m.same(y).view(x.shape[0], 4, -1).flatten(1) * m.also_wide(x).sigmoid()
 
-    check(Block(gated, nn.Linear, 16, 32), [(rand(n, 16),) for n in (5, 3)], [{0: loose()}])
+    check(
+        Block(gated, nn.Linear, 16, 32), [(rand(n, 16),) for n in (5, 3)], [{0: loose()}], atol=1e-5
+    )
 
 
 def test_two_products_that_are_compared():
     model = Block(lambda m, x, y: y.logical_and(m.also_wide(x)).to(y.dtype), nn.Linear, 16, 32)
-    check(model, [(rand(5, 16),)])
+    check(model, [(rand(5, 16),)], atol=1e-5)

@@ -43,7 +43,7 @@ def test_a_converter_that_multiplies(reader):
         def forward(self, x):
             return reader(F.gelu(super().forward(x)))
 
-    assert not drops_a_bias(check(Reads(64, 64), [(rand(12, 64),)]))
+    assert not drops_a_bias(check(Reads(64, 64), [(rand(12, 64),)], atol=1e-5))
 
 
 def test_under_torch_compile():

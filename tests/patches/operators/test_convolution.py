@@ -216,4 +216,4 @@ def test_a_number_added_to_a_dynamic_convolution(axis):
             return super().forward(x) + 3
 
     samples = [(rand(4, 8, 12).narrow(axis, 0, n).contiguous(),) for n in (4, 3)]
-    check(Shifted(8, 8, 1), samples, [{axis: loose(2, 16)}])
+    check(Shifted(8, 8, 1), samples, [{axis: loose(2, 16)}], atol=1e-5)

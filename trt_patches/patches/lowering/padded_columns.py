@@ -32,9 +32,9 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 
 PATCH = Patch(
-    fault="A linear layer or a convolution returns NaN if its input comes from another such "
-    "layer through a logarithm, a root or a negative power, at a width that is no multiple of 8.",
-    fix="Makes TensorRT pad that input after the function.",
+    fault="A linear layer returns NaN if its input comes from another one through a logarithm, a "
+    "root or a negative power, at a width that is no multiple of 8.",
+    fix="Makes TensorRT pad that input after the function, and treats convolutions alike.",
 )
 
 _ALIGNMENT = 8
