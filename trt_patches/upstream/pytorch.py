@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -100,18 +99,6 @@ def assumptions_of(size: Any) -> list[Any]:
         *(fact for some in env.deferred_runtime_asserts.values() for fact in some),
     ]
     return [env.replace(fact.expr) for fact in facts]
-
-
-def guards_of(size: Any) -> list[tuple[Any, bool]]:
-    """The guards of the trace that made this size, each with whether the model's code asked."""
-    env, own = shape_env_of(size), str(Path(torch.__file__).parent)
-
-    def is_the_models(place: Any) -> bool:
-        file = getattr(place.framework_loc, "filename", own)
-        is_traced_by_dynamo = Path(file).parts[-3:] == ("_dynamo", "variables", "tensor.py")
-        return is_traced_by_dynamo or not Path(file).is_relative_to(own)
-
-    return [(env.replace(guard.expr), is_the_models(guard.sloc)) for guard in env.guards]
 
 
 def bound(expression: Any, ranges: Mapping[Any, Any]) -> tuple[Any, Any]:

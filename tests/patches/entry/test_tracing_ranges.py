@@ -1,5 +1,7 @@
 """A model that runs in eager over its declared ranges compiles, and is right over all of them."""
 
+import io
+import itertools
 import logging
 
 import pytest
@@ -336,30 +338,39 @@ def by_parity(x):
     return x * 2 if x.shape[0] % 2 == 0 else x + 1
 
 
-def exported_loosely(model, **options):
+def exported_loosely(model, how):
     sizes = [({0: torch.export.Dim.DYNAMIC(max=32)},)]
     example = (rand(10, 4).to(DEVICE),)
-    program = torch.export.export(as_module(model), example, dynamic_shapes=sizes, **options)
+    program = torch.export.export(
+        as_module(model), example, dynamic_shapes=sizes, strict=how == "strict"
+    )
+    if how == "loaded":
+        torch.export.save(program, file := io.BytesIO())
+        program = torch.export.load(io.BytesIO(file.getvalue()))
     return torch_tensorrt.dynamo.compile(program, example, **OPTIONS)
 
 
+def top_third(x):
+    return x.topk(int(x.shape[0] * 0.3), 0)[0]
+
+
 @pytest.mark.parametrize(
-    ("model", "strict"),
-    [(by_parity, False), (by_parity, True), (lambda x: x.topk(int(x.shape[0] * 0.3), 0)[0], False)],
-    ids=["a branch", "a branch under Dynamo", "an int"],
+    ("model", "how"),
+    [(by_parity, "strict"), *itertools.product([by_parity, top_third], ["plain", "loaded"])],
 )
-def test_a_users_own_export_refuses_sizes_on_another_path(model, strict):
-    compiled = exported_loosely(model, strict=strict)
+def test_a_users_own_export_refuses_sizes_on_another_path(model, how):
+    compiled = exported_loosely(model, how)
     torch.testing.assert_close(compiled(x := rand(12, 4).to(DEVICE)), model(x))
     with pytest.raises(ValueError, match="exported only for sizes where"):
         compiled(rand(21, 4).to(DEVICE))
 
 
-def test_a_users_own_export_keeps_sizes_that_only_pytorch_doubts():
+@pytest.mark.parametrize("how", ["plain", "loaded"])
+def test_a_users_own_export_keeps_sizes_that_only_pytorch_doubts(how):
     def model(x):
-        return x[1:].reshape(-1, 2) + x[:-1].view(-1, 2)
+        return x[1:].reshape(-1, 2) + x[:-1].view(-1, 2), torch.cat(x.chunk(2)[::-1])
 
-    compiled = exported_loosely(model)
+    compiled = exported_loosely(model, how)
     for rows in (2, 7, 32):
         x = rand(rows, 4).to(DEVICE)
         torch.testing.assert_close(compiled(x), model(x))

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+from collections.abc import Collection
 from typing import Any
 
 import sympy
+import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
@@ -18,15 +20,19 @@ from trt_patches.fx.nodes import bounds, is_dynamic, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.hooks import PreHook
 from trt_patches.pipeline import Arguments, Proceed
+from trt_patches.upstream.guards import guards_of, stored_guards
 from trt_patches.upstream.pytorch import (
     argument_layouts,
     expression_of,
-    guards_of,
     is_being_traced,
     leaves_as_in,
+    tree_flatten,
+    tree_unflatten,
     user_inputs,
 )
 
+from .exporter import Axis
+from .guards import only_rules_out_one
 from .regions import Region
 
 _FARTHEST = 2**16  # the largest size at which a guard is tried, to see whether it can be false
@@ -61,6 +67,23 @@ def _fixes_a_size(guard: Any) -> bool:
     return is_constant and "Mod(" not in str(guard)
 
 
+def _guards_of_its_operators(program: ExportedProgram, axes: Collection[Axis]) -> list[Any]:
+    """Tracing the graph again brings back the guards of PyTorch, but not those of the model."""
+    if program.example_inputs is None:
+        return []
+    leaves, layout = tree_flatten(program.example_inputs)
+    sizes = torch.export.ShapesCollection()
+    for place in {place for place, _ in axes}:
+        leaves[place] = leaves[place].detach()  # each is known by its identity
+        sizes[leaves[place]] = {axis: torch.export.Dim.AUTO for at, axis in axes if at == place}
+    module = program.module(check_guards=False)
+    try:
+        again = torch.export.export(module, *tree_unflatten(leaves, layout), dynamic_shapes=sizes)
+    except Exception:  # then every guard holds, as it does for the program's own module
+        return []
+    return stored_guards(again, program)
+
+
 def _refusal(program: ExportedProgram) -> tuple[Region, str] | None:
     """The sizes for which the program is right, and those in words."""
     inputs = user_inputs(program)
@@ -72,12 +95,18 @@ def _refusal(program: ExportedProgram) -> tuple[Region, str] | None:
     }
     if not sizes or DECIDED in program.graph_module.meta:
         return None
-    recorded = guards_of(next(iter(sizes.values())))
-    guards = [guard for guard, is_the_models in recorded if is_the_models or _fixes_a_size(guard)]
     axes = {at: expression_of(size) for at, size in sizes.items()}
     spans = {at: bounds(size) for at, size in sizes.items()}
     box = {at: (int(low), int(max(min(high, _FARTHEST), low))) for at, (low, high) in spans.items()}
-    if not (gaps := Region(axes, guards).gaps(box)):
+    if recorded := guards_of(next(iter(sizes.values()))):
+        guards = [guard for guard, is_own in recorded if is_own or _fixes_a_size(guard)]
+        gaps = Region(axes, guards).gaps(box)
+    else:  # it was loaded, and a file does not say where a guard comes from
+        guards = [g for g in stored_guards(program, program) if not only_rules_out_one(g)]
+        gaps = Region(axes, guards).gaps(box)
+        theirs = _guards_of_its_operators(program, axes) if gaps else []
+        gaps = [guard for guard in gaps if guard not in theirs]
+    if not gaps:
         return None
     used = set().union(*(guard.free_symbols for guard in gaps))
     firsts = {size: at for at, size in reversed([*axes.items()]) if size in used}

@@ -126,7 +126,7 @@ def traced(
     shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
     for size in [size for shape in shapes for size in shape if refusals and is_dynamic(size)][:1]:
         for fact in assumptions_of(size):
-            (doubts if _only_rules_out_one(fact) else guards).append(fact)
+            (doubts if only_rules_out_one(fact) else guards).append(fact)
     again = functools.partial(traced, exporter, ranges, sizes)
     return Trace(program, guards, doubts, answers.choices, exporter.objects, not refusals, again)
 
@@ -148,7 +148,7 @@ def for_any_kernel(
     return trace._replace(with_reversed=functools.partial(for_any_kernel, exporter, ranges, sizes))
 
 
-def _only_rules_out_one(fact: Any) -> bool:
+def only_rules_out_one(fact: Any) -> bool:
     """Broadcasting asks whether a size is 1, and strides ask through `max(1, size)`."""
     return isinstance(fact, sympy.Ne) and (1 in fact.args or "Max(1, " in str(fact))
 
