@@ -20,7 +20,8 @@ DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attentio
 
 # Read the graph as it was traced, before casts stand between its nodes.
 NORMALIZE = Stage(
-    "post_lowering", "alias fixed_sizes inferred_sizes as_strided many_writes grouped_attention"
+    "post_lowering",
+    "alias fixed_sizes static_sizes attention_heads as_strided many_writes grouped_attention",
 )
 # Choose the types. A written value is cast back to the type of its tensor here.
 PRECISION = Stage("post_lowering", "mixed_precision")
@@ -57,9 +58,8 @@ BUILD = Stage("build_engine", "safety_net build_errors")
 # Adapt the operands or the results of one node's converter, or convert the node in its place.
 CONVERT = Stage(
     "call_converter run_node",
-    "safety_net float32_sums result_types static_sizes convolution integer_inputs bias_inputs "
-    "float32_attention float32_products attention_shapes causal_mask hidden_rows attention_heads "
-    "half_activations",
+    "safety_net float32_sums result_types convolution integer_inputs bias_inputs "
+    "float32_attention float32_products attention_shapes causal_mask hidden_rows half_activations",
 )
 # Call the compiled module.
 RUN = Stage("call_engine run_engine cuda_graph_module", "threads cuda_graphs write_back devices")

@@ -20,6 +20,7 @@ from support.harness import (
 )
 from torch import nn
 
+import trt_patches
 from trt_patches.fx.families import PRODUCTS
 from trt_patches.fx.nodes import packet_of
 
@@ -56,6 +57,7 @@ MLP = with_weights(lambda m, x: m.layers[1](F.gelu(m.layers[0](x))))
 @pytest.mark.parametrize("frontend", FRONTENDS)
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
 def test_enabled_precisions_makes_products_half_and_keeps_the_types_outside(frontend, dtype):
+    trt_patches.apply(skip="half_activations")  # which casts around the GELU on purpose
     check(
         MLP,
         [(rand(4, 16),)],

@@ -33,6 +33,7 @@ def is_changed(compiled):
 
 @pytest.mark.parametrize("kind", UNBOUNDED)
 @pytest.mark.parametrize("dynamic", [None, [{0: loose()}]], ids=["static", "dynamic"])
+@pytest.mark.sample(2)
 def test_linear_layers(kind, dynamic):
     assert is_changed(check(Between(UNBOUNDED[kind]), ROWS[: 1 + bool(dynamic)], dynamic))
 

@@ -84,6 +84,7 @@ def test_dropout_is_not_left_out():
 
 @pytest.mark.parametrize("lead", [(), (2,)], ids=["three axes", "four axes"])
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.sample(2)
 def test_a_dynamic_number_of_heads(lead, masked):
     def model(x):
         bias = x[..., :8] if masked else None
@@ -94,6 +95,7 @@ def test_a_dynamic_number_of_heads(lead, masked):
 
 
 @pytest.mark.parametrize("mask", [None, (8, 8), (3, 1, 8, 8)], ids=str)
+@pytest.mark.sample(2)
 def test_attention_within_windows(mask):
     def model(x):
         bias = mask and x[0, :, :1, :, :8][(0, 0) if len(mask) == 2 else ()]

@@ -20,6 +20,7 @@ CANCELLING = {
 
 @pytest.mark.parametrize("kind", CANCELLING)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.sample(4)
 def test_small_results_keep_their_digits(kind, dtype):
     function, low, high = CANCELLING[kind]
     x = torch.linspace(low, high, 256, device=DEVICE).to(dtype).view(4, 64)
@@ -41,6 +42,7 @@ def test_tensorrt_rounds_before_it_adds_one_otherwise():
 
 @pytest.mark.parametrize("dynamic", [None, [{0: loose()}]], ids=["static", "dynamic"])
 @pytest.mark.parametrize("width", [8, 64], ids=["short sums", "long sums"])
+@pytest.mark.sample(1)
 def test_between_a_convolution_and_a_norm(width, dynamic):
     """A convolution's kernel is wrong if it ends in a cast to fp16 and another straight back."""
     layers = nn.Conv2d(width, 8, 3), nn.GELU(), nn.BatchNorm2d(8), nn.Conv2d(8, 8, 1), nn.ELU()

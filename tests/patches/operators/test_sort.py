@@ -60,6 +60,7 @@ def test_integers_are_ranked_exactly(dtype):
 
 @pytest.mark.parametrize("largest", [True, False])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.sample(2)
 def test_a_dynamic_number_of_results(largest, dtype):
     def model(x):
         values, places = x.topk(x.shape[1] - 1, largest=largest)

@@ -1,22 +1,16 @@
-"""Restores static sizes for the attention layer, which needs its operands to agree on them."""
+"""Static sizes for the attention layer, which needs its operands to agree on them."""
 
 from __future__ import annotations
 
-import operator
-from typing import Any
-
 import torch
 import torch.nn.functional as F
-from torch.fx import Node
+from torch.fx import GraphModule
 
-from trt_patches.conversion.static import with_static_sizes
-from trt_patches.fx.families import ATTENTION
-from trt_patches.fx.nodes import packet_of
-from trt_patches.patching import compilation
+from trt_patches.fx.reshapes import spell_out, splits_heads
 from trt_patches.patching.case import Case, batch_and_length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.pipeline import Convert, adapt
+from trt_patches.pipeline import Pass, Purpose, rewrite, route
 
 PATCH = Patch(
     fault="With dynamic sizes, attention fails the build if a size of the query, key or value was "
@@ -26,14 +20,12 @@ PATCH = Patch(
 )
 
 
-def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
-    known = list(map(with_static_sizes, ("query", "key", "value"), args, node.args))
-    compilation.note(__name__, any(map(operator.is_not, known, args)))
-    return convert((*known, *args[3:]))
+def _spell_out(gm: GraphModule) -> bool:
+    return spell_out(filter(splits_heads, gm.graph.nodes))
 
 
 def install(edits: Edits) -> None:
-    adapt(edits, lambda node: packet_of(node) in ATTENTION, _adapt)
+    rewrite(edits, route.NORMALIZE, Pass(_spell_out, Purpose.SPEED))
 
 
 def _infer_heads(ids: torch.Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -62,8 +62,8 @@ class _Refuser(PreHook):
 
 
 def _fixes_a_size(guard: Any) -> bool:
-    """An operator has read it as a number. A remainder only picks a kernel or a layout."""
-    is_constant = isinstance(guard, sympy.Eq) and any(side.is_number for side in guard.args)
+    """An operator has read it as a number. A remainder or a 1 only picks a kernel or a layout."""
+    is_constant = isinstance(guard, sympy.Eq) and any(n.is_number and n != 1 for n in guard.args)
     return is_constant and "Mod(" not in str(guard)
 
 
