@@ -49,8 +49,9 @@ def test_the_padding_comes_after_the_logarithm():
         compiled = compile_model(Between(torch.log, outputs=1), ROWS[0], [{0: loose()}])
         return any("ConcLog" in name for name in plans.kernels(compiled))
 
+    trt_patches.apply(skip="single_rows")  # whose spare row hides the padding from this test
     assert not takes_the_log_of_padding()
-    trt_patches.apply(skip="padded_columns")
+    trt_patches.apply(skip=["padded_columns", "single_rows"])
     assert takes_the_log_of_padding()
 
 

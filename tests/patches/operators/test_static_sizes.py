@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
-from support.harness import DEVICE, TARGET, check, dim, rand
+from support.harness import DEVICE, TARGET, check, dim, loose, rand
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from examples import decoder, greedy
@@ -16,7 +16,7 @@ def test_a_size_written_as_minus_one(use):
         return use(x.view(*ids.shape, -1, 2).permute(0, 2, 1, 3))
 
     samples = [(rand(*sizes), rand(*sizes, 6)) for sizes in ((2, 7), (5, 9))]
-    check(model, samples, [{0: dim("b"), 1: dim("n", 4)}] * 2)
+    check(model, samples, [{0: dim("b"), 1: loose(4)}] * 2)
 
 
 def test_under_torch_compile():

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node
 from trt_patches import upstream
 from trt_patches.fx.barriers import behind_a_gather
 from trt_patches.fx.epilogues import behind, is_a_product
-from trt_patches.fx.families import ATTENTION, WHOLE_VIEWS, joins_an_epilogue, packets
+from trt_patches.fx.families import ATTENTION, VIEWS, joins_an_epilogue, packets
 from trt_patches.fx.nodes import (
     factors_of,
     is_a_convolution,
@@ -38,6 +38,7 @@ PATCH = Patch(
 )
 
 _ALIGNMENT = 8
+_MOVES = VIEWS | packets("cat constant_pad_nd")
 _UNBOUNDED = packets(
     "log log2 log10 log1p sqrt rsqrt exp exp2 expm1 sinh cosh asin acos acosh atanh"
 )
@@ -53,7 +54,7 @@ def _can_be_infinite(node: Node) -> bool:
 
 
 def _passes_padding(node: Node) -> bool:
-    return joins_an_epilogue(node.target) or packet_of(node) in WHOLE_VIEWS
+    return joins_an_epilogue(node.target) or packet_of(node) in _MOVES
 
 
 def _products(graph: Graph) -> list[Node]:
