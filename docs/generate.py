@@ -26,7 +26,8 @@ _MARKS = {"ok": "E", "fallback": "P", "wrong": "**wrong**", "error": "**error**"
 
 
 def _table(head: Row, rows: Iterable[Row]) -> str:
-    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ("---",) * len(head), *rows))
+    cells = ([cell.replace("|", r"\|") for cell in row] for row in rows)
+    return "".join(f"| {' | '.join(row)} |\n" for row in (head, ("---",) * len(head), *cells))
 
 
 def _links(name: str) -> str:

@@ -3,6 +3,9 @@
 TensorRT takes such a size for dynamic, which many layers refuse. TensorRT-RTX also bounds the -1 in
 `x.view(batch, length, -1, 64)` by the largest volume over the smallest length, and the kernels that
 follow can then launch millions of thread blocks that have nothing to do.
+
+Export can record a constant that does not hold for sizes of 0 or 1, as for `x[:, :2]`. A reshape
+that is given such a constant fails at those sizes.
 """
 
 from __future__ import annotations

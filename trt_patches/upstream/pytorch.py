@@ -194,8 +194,14 @@ def inputs_in_order(gm: GraphModule, args: Sequence[Any], kwargs: Mapping[str, A
     nesting = getattr(gm.graph._codegen, "pytree_info", None)  # torch.compile's graphs have none
     if nesting is None:
         return list(args)
-    arguments = [*args, *map(kwargs.get, nesting.orig_args[len(args) :])]
-    return leaves_as_in(argument_layouts(nesting.in_spec), arguments)
+    return leaves_of_call(argument_layouts(nesting.in_spec), nesting.orig_args, args, kwargs)
+
+
+def leaves_of_call(
+    layouts: Sequence[Any], names: Sequence[str], args: Sequence[Any], kwargs: Any
+) -> list[Any]:
+    """`names` are the parameters in order. One that the call leaves out counts as None."""
+    return leaves_as_in(layouts, [*args, *map(kwargs.get, names[len(args) :])])
 
 
 def hook_tables(modules: Sequence[torch.nn.Module]) -> list[dict[Any, Any]]:

@@ -28,7 +28,7 @@ from trt_patches.upstream.pytorch import (
     argument_layouts,
     expression_of,
     is_being_traced,
-    leaves_as_in,
+    leaves_of_call,
     value_range,
 )
 
@@ -68,11 +68,10 @@ class _InputCheck(PreHook):
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
         if not (is_being_traced() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
-            arguments = [*args, *map(kwargs.get, self._names[len(args) :])]
             self._check(
                 *[
                     (t.shape, t.dtype, t.device) if isinstance(t, torch.Tensor) else None
-                    for t in leaves_as_in(self._layouts, arguments)
+                    for t in leaves_of_call(self._layouts, self._names, args, kwargs)
                 ]
             )
 

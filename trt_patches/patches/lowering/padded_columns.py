@@ -16,8 +16,8 @@ from torch.fx import Graph, Node
 
 from trt_patches import upstream
 from trt_patches.fx.barriers import behind_a_gather
-from trt_patches.fx.epilogues import behind, is_a_product
-from trt_patches.fx.families import ATTENTION, VIEWS, joins_an_epilogue, packets
+from trt_patches.fx.epilogues import behind, is_a_product, is_pointwise
+from trt_patches.fx.families import ATTENTION, VIEWS, packets
 from trt_patches.fx.nodes import (
     factors_of,
     is_a_convolution,
@@ -54,7 +54,7 @@ def _can_be_infinite(node: Node) -> bool:
 
 
 def _passes_padding(node: Node) -> bool:
-    return joins_an_epilogue(node.target) or packet_of(node) in _MOVES
+    return is_pointwise(node) or packet_of(node) in _MOVES
 
 
 def _products(graph: Graph) -> list[Node]:

@@ -25,7 +25,7 @@ from trt_patches.upstream.pytorch import (
     argument_layouts,
     expression_of,
     is_being_traced,
-    leaves_as_in,
+    leaves_of_call,
     tree_flatten,
     tree_unflatten,
     user_inputs,
@@ -48,8 +48,7 @@ class _Refuser(PreHook):
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
         if not is_being_traced():
-            arguments = [*args, *map(kwargs.get, self._parameters[len(args) :])]
-            leaves = leaves_as_in(self._layouts, arguments)
+            leaves = leaves_of_call(self._layouts, self._parameters, args, kwargs)
             self._check(*(leaves[place].shape[axis] for place, axis in self._region.axes))
 
     def _check_anew(self, *sizes: int) -> None:

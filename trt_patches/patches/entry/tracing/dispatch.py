@@ -19,7 +19,7 @@ from trt_patches.upstream.pytorch import (
     buffer_table,
     input_layout,
     is_being_traced,
-    leaves_as_in,
+    leaves_of_call,
     write_count,
 )
 
@@ -47,9 +47,7 @@ class _Chooser(PreHook):
             self.choose(args, kwargs)
 
     def choose(self, args: Any, kwargs: Any) -> int | None:
-        leaves = leaves_as_in(
-            self._layouts, [*args, *map(kwargs.get, self._parameters[len(args) :])]
-        )
+        leaves = leaves_of_call(self._layouts, self._parameters, args, kwargs)
         try:
             sizes = [leaves[place].shape[axis] for place, axis in self._box]
         except (AttributeError, IndexError):  # the first part says what is wrong with the call
