@@ -57,7 +57,7 @@ def judge_of(args):
     if args.suite == "catalogues":
         from system import catalogue
 
-        return catalogue.judge
+        return functools.partial(catalogue.judge, verifies=args.verify)
     if args.suite == "programs":
         return programs.judge
     return functools.partial(acceptance.judge, verifies=args.verify, exported=args.exported)

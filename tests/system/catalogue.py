@@ -22,6 +22,7 @@ from support.harness import DEVICE, GPU, TARGET, torch_tensorrt
 from torch.utils._pytree import tree_leaves
 from transformers.models.auto import modeling_auto
 
+import trt_patches
 from trt_patches.errors import one_line
 from trt_patches.pipeline.outline import dynamic_engines, outline
 from trt_patches.upstream import specialization
@@ -268,7 +269,7 @@ def _spec(usual, least, most):
     return torch_tensorrt.Input(**shapes, dtype=usual.dtype)
 
 
-def judge(name):
+def judge(name, verifies=False):
     """The verdict and its detail. An error is raised."""
     try:
         model, samples, exact, own = prepared(name)
@@ -296,6 +297,8 @@ def judge(name):
         if max(map(_error, traced, exact)) > limit:
             return "unexportable", "the exported program differs from eager"
         return "wrong", f"off by {error:.3g}, and eager by {own:.3g}"
+    if verifies and not (report := trt_patches.verify(model, compiled, samples)):
+        return "alarm", report.problems[0]
     if netted := [str(w.message) for w in caught if "after a failure" in str(w.message)]:
         return "net", netted[0]
     left, parts = left_in_pytorch([compiled]), compiled.meta["trt_patches"].get("parts", ())
