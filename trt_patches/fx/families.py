@@ -39,11 +39,11 @@ BIASED_PRODUCTS = packets("addmm baddbmm")
 CONVOLUTIONS = packets("convolution conv1d conv2d conv3d")
 PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | BIASED_PRODUCTS | CONVOLUTIONS | ATTENTION
 PRODUCTS |= packets("einsum")
-_EPILOGUE = {
-    operator.getitem,
-    *RESHAPES,
-    *packets("_native_batch_norm_legit_no_training batch_norm _to_copy"),
-}
+# These work on each element by itself, but PyTorch does not tag them as pointwise.
+_UNTAGGED = packets(
+    "leaky_relu prelu _prelu_kernel floor_divide copy detach native_dropout _to_copy batch_norm "
+    "_native_batch_norm_legit_no_training"
+)
 _FUSED = "_convolution attention rnn lstm gru transformer trilinear conv_transpose".split()
 
 
@@ -54,7 +54,12 @@ def multiplies_matrices(op: Any) -> bool:
     return packet in PRODUCTS or any(word in name for word in _FUSED)
 
 
+def is_elementwise(op: Any) -> bool:
+    is_tagged = torch.Tag.pointwise in getattr(op, "tags", ())
+    return is_tagged or getattr(op, "overloadpacket", None) in _UNTAGGED
+
+
 def joins_an_epilogue(op: Any) -> bool:
     """Whether TensorRT can do it in the kernel of the convolution or product before it."""
-    is_pointwise = torch.Tag.pointwise in getattr(op, "tags", ())
-    return is_pointwise or getattr(op, "overloadpacket", op) in _EPILOGUE
+    is_a_reshape = getattr(op, "overloadpacket", None) in RESHAPES
+    return is_elementwise(op) or is_a_reshape or op is operator.getitem

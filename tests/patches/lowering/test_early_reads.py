@@ -33,6 +33,7 @@ def linear_layers(combine):
 RACING = {
     "a shortcut": lambda m, x, y: m.also_wide(x.sin()) + y,
     "its own input": lambda m, x, y: m.same(y) + y,
+    "behind leaky ReLUs": lambda m, x, y: F.leaky_relu(m.same(z := F.leaky_relu(y))) + z,
     "behind GELU": lambda m, x, y: m.same(z := F.gelu(y)) + z,
 }
 each_kind = pytest.mark.parametrize("kind", RACING)

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.attention import attention_at, origin, scale_of, shape_of, unrepeated
-from trt_patches.fx.families import ATTENTION, RESHAPES, packets
+from trt_patches.fx.families import ATTENTION, RESHAPES, is_elementwise, packets
 from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, packet_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -89,8 +89,7 @@ def _is_only_reduced(node: Node) -> bool:
     """
 
     def reduces(user: Node) -> bool:
-        tags = getattr(user.target, "tags", ())
-        is_pointwise = torch.Tag.pointwise in tags or user.target is aten._to_copy.default
+        is_pointwise = is_elementwise(user.target)
         return packet_of(user) in _REDUCTIONS or (is_pointwise and _is_only_reduced(user))
 
     return len(node.users) == 1 and all(map(reduces, node.users))

@@ -11,17 +11,23 @@ from torch.fx import Graph, Node
 
 from trt_patches.fx.families import (
     MATRIX_PRODUCTS,
+    PRODUCTS,
     REARRANGEMENTS,
     RESHAPES,
     SPLITS,
     UNIT_AXES,
     VECTOR_PRODUCTS,
+    is_elementwise,
     packets,
 )
 from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
 
 aten = torch.ops.aten
-_PLAIN = packets("_to_copy clone expand where _native_batch_norm_legit_no_training")
+# TensorRT builds these from slices, whose offsets are not followed here.
+_SLICING = packets(
+    "flip roll glu slice_scatter select_scatter pad _pad_circular linalg_cross reflection_pad1d "
+    "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
+)
 _JOINS = packets("cat constant_pad_nd")
 _SPLITS = SPLITS | packets("unbind")
 _SUMS = packets("sum mean prod amax amin max min any all var std")
@@ -29,6 +35,8 @@ _NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_
 _PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS
 _POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 _REDUCTIONS = _SUMS | _NORMS | _PRODUCTS | _POOLS
+_WITHOUT_SUMS = PRODUCTS - _PRODUCTS | REARRANGEMENTS
+_WITHOUT_SUMS |= packets("index index_select gather embedding index_put index_copy scatter copy_")
 # TensorRT unrolls a short axis into slices: always up to the first length, and sometimes up to the
 # second.
 _UNROLLED, _MAYBE_UNROLLED = 4, 6
@@ -37,7 +45,7 @@ _FARTHEST = 32  # operators that are looked back through
 
 class _Read(NamedTuple):
     source: Node
-    offset: int
+    offset: int | None  # if it is known
     route: tuple[Node, ...]  # the operators on the way that change the index
 
 
@@ -65,8 +73,17 @@ def _reduced_length(node: Node) -> int:
     return int(shape[given["dim"]] if "dim" in given else math.prod(given["normalized_shape"]))
 
 
+def _may_hide_a_reduction(node: Node) -> bool:
+    """Converters such as those of `argmax` and group norm reduce, and others build nothing."""
+    is_an_operator = node.op == "call_function" and node.target is not operator.getitem
+    is_known = packet_of(node) in _WITHOUT_SUMS or _is_fused(node)
+    return is_an_operator and not is_known and _is_static(node)
+
+
 def _is_reducing_kernel(node: Node) -> bool:
     """Whether the node runs as a reduction. A product does only if its result is one column."""
+    if packet_of(node) not in _REDUCTIONS:
+        return _may_hide_a_reduction(node)
     length = _reduced_length(node)
     if length == 1:  # there is nothing to spell out, and a product becomes a multiplication
         return packet_of(node) not in _PRODUCTS
@@ -103,8 +120,8 @@ def _is_fused(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_fused(node.all_input_nodes[0])
     return (
-        torch.Tag.pointwise in getattr(node.target, "tags", ())
-        or packet in REARRANGEMENTS | _PLAIN | _JOINS | _SPLITS
+        is_elementwise(node.target)
+        or packet in REARRANGEMENTS | _JOINS | _SPLITS | _SLICING | {aten.expand}
         or _start(node) is not None
         or 0 < _reduced_length(node) <= _MAYBE_UNROLLED
     )
@@ -120,13 +137,16 @@ def _reads(node: Node, known: dict[Node, dict[_Read, int]]) -> dict[_Read, int]:
     is_part = start is not None and [_shape(node)] != [
         list(whole.shape) for whole in tensors_of(node.args[0])
     ]
-    moves = is_part or len(offsets) > 1 or packet_of(node) in REARRANGEMENTS | _JOINS
+    is_sliced = packet_of(node) in _SLICING
+    moves = is_part or is_sliced or len(offsets) > 1 or packet_of(node) in REARRANGEMENTS | _JOINS
     found: dict[_Read, int] = {}
     for operand in (n for n in node.all_input_nodes if n.op != "get_attr"):
         for read, distance in ({_Read(operand, 0, ()): 0} | known.get(operand, {})).items():
             if distance < _FARTHEST:
                 route = (*read.route, node) if moves else read.route
-                found |= {_Read(read.source, read.offset + n, route): distance + 1 for n in offsets}
+                for step in offsets:
+                    offset = None if is_sliced or read.offset is None else read.offset + step
+                    found[_Read(read.source, offset, route)] = distance + 1
     return found
 
 
@@ -140,7 +160,10 @@ def _clash(node: Node, reads: dict[_Read, int]) -> bool:
     whole = node.all_input_nodes[0] if node.target is operator.getitem else node
     if packet_of(whole) in _NORMS and _reduced_length(whole) > 1:
         return True  # it reads its operand both whole and in slices
-    routes: dict[tuple[Node, int], tuple[Node, ...]] = {}
+    anywhere = (read for read in reads if read.offset is None)
+    if any(a.source is b.source and a.route != b.route for a in anywhere for b in reads):
+        return True
+    routes: dict[tuple[Node, int | None], tuple[Node, ...]] = {}
     return any(_differ(routes.setdefault(read[:2], read.route), read.route) for read in reads)
 
 
