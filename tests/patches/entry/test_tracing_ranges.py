@@ -374,3 +374,13 @@ def test_a_users_own_export_keeps_sizes_that_only_pytorch_doubts(how):
     for rows in (2, 7, 32):
         x = rand(rows, 4).to(DEVICE)
         torch.testing.assert_close(compiled(x), model(x))
+
+
+@pytest.mark.parametrize("part", [slice(2), slice(-2, None), slice(2, None), slice(None, 2, 2)])
+def test_a_slice_that_a_length_of_one_cuts_short(part):
+    over_lengths(lambda x: torch.cat([x[:, part].reshape(2, -1) * 2, x], 1), 1, 4, 5)
+
+
+@pytest.mark.parametrize("part", [slice(1), slice(-1, None), slice(1, None), slice(None, None, 2)])
+def test_a_slice_that_is_recorded_rightly_leaves_one_module(part):
+    assert not parts_of(over_lengths(lambda x: torch.cat([x[:, part] * 2, x], 1), 1, 4, 5))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import sys
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -121,7 +122,7 @@ def traced(
         edits.intercept(upstream.hook("prove_guards"), accept)
         program = exporter.export(ranges, sizes)
     compilation.note(__name__, refusals)
-    guards = _kept_axes(program) + answers.numbers
+    guards = _kept_axes(program) + _whole_slices(program) + answers.numbers
     doubts: list[Any] = []
     shapes = (x.shape for x in value_of(user_inputs(program)) if isinstance(x, torch.Tensor))
     for size in [size for shape in shapes for size in shape if refusals and is_dynamic(size)][:1]:
@@ -162,3 +163,23 @@ def _kept_axes(program: ExportedProgram) -> list[Any]:
             axes = range(len(shape)) if named is None else tree_leaves(named) * bool(shape)
             guards += [sympy.Ne(expression_of(shape[n]), 1) for n in axes if is_dynamic(shape[n])]
     return guards
+
+
+def _whole_slices(program: ExportedProgram) -> list[Any]:
+    """Export takes every dynamic size to be at least 2, so it records 2 rows for `x[:2]`."""
+    guards = []
+    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
+        x, axis, start, end, step = arguments(node).values()
+        size, recorded = value_of(x).shape[axis], value_of(node).shape[axis]
+        if is_dynamic(size) and node.all_input_nodes == [x]:
+            whole = expression_of(size)
+            span = sympy.Max(_clipped(end, whole, whole) - _clipped(start, 0, whole), 0)
+            covered = step * (expression_of(recorded) if is_dynamic(recorded) else int(recorded))
+            guards += [covered - step < span, span <= covered]
+    return [guard for guard in guards if guard is not sympy.true]
+
+
+def _clipped(place: int | None, default: Any, size: Any) -> Any:
+    if place is None or place == sys.maxsize:
+        return default
+    return sympy.Max(size + place, 0) if place < 0 else sympy.Min(place, size)
