@@ -177,6 +177,8 @@ class _Shaken(_Peer):
 
 class _Wide(_Peer):
     def compute(self, node: Node, args: Any, kwargs: Any) -> Any:
+        if packet_of(node) is aten.embedding:  # the table is often the largest weight by far
+            return self._widened(super().compute(node, args, kwargs))
         wide, options = map_aggregate((args, kwargs), self._widened)
         if is_a_decision(node):
             wide = self.decide(node, wide)

@@ -107,6 +107,8 @@ class Replay(Interpreter):
             return args[0]
         if op is aten.view.default:  # an engine has no strides
             return args[0].reshape(args[1])
+        if packet is aten.native_group_norm:  # it takes only the strides that it was traced with
+            return op(args[0].contiguous(), *args[1:], **kwargs)
         if op is aten.convolution.default and _unfolds_cheaply(*args[:2]):
             return aten._convolution(*args, False, False, False, False)
         if packet is aten.topk:  # an engine always sorts, as PyTorch may

@@ -24,6 +24,7 @@ from support.harness import (
     upstream,
 )
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
 
 import trt_patches
@@ -33,6 +34,7 @@ from trt_patches.diagnose.placement import placement
 from trt_patches.patching.case import Case
 from trt_patches.patching.compilation import during
 from trt_patches.patching.edits import Edits
+from trt_patches.reference.replay import Replay
 from trt_patches.upstream.registry import override_converter
 
 aten = torch.ops.aten
@@ -498,3 +500,9 @@ def test_a_fault_of_the_specialized_kernels_alone_is_mended():
         compiled = compile_model(model, (samples[0],), ({0: dim("batch", 1, 9)},))
     for x in samples:
         torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_the_reference_takes_a_group_norm_with_other_strides_than_were_traced():
+    x = rand(2, 4, 6, 6)
+    graph = make_fx(lambda x: F.group_norm(x, 2))(x)
+    torch.testing.assert_close(Replay(graph).results([x.mT])[0], F.group_norm(x.mT, 2))
