@@ -242,6 +242,8 @@ def _with_references(fresh, samples, dtype):
         model, given = zoo.cast(wide, samples, dtype)
         wide, widened = zoo.cast(model, given, zoo.F32)
         exact, probe = [wide(*sample) for sample in widened], copy.deepcopy(model)
+        for weight in probe.parameters() if dtype == zoo.F32 else ():
+            weight.copy_(weight.half())  # with the digits of TF32, which engines use by default
         own = max(_error(probe(*sample), want) for sample, want in zip(given, exact, strict=True))
         if own < 0.05:
             return model, given, exact, max(own, 1e-3 if dtype == zoo.F32 else 2e-4)

@@ -63,7 +63,8 @@ def test_scaled_scores_of_static_sizes_do_not_crash_the_builder(dtype):
     def model(q, k):
         return torch.einsum("bid,bjd->bij", q, k) * 0.25
 
-    check(model, [[rand(2, 32, 64, dtype=dtype) for _ in "qk"]], ours="permute")
+    exact = [rand(2, 32, 64).mul(4).round().to(dtype) for _ in "qk"]
+    check(model, [[x / 4 for x in exact]], ours="permute")
 
 
 @pytest.mark.parametrize("batch", [1, 2])

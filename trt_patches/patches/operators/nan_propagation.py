@@ -40,7 +40,7 @@ def _picked(
 
 def _nan_or_zero(positive: Tensor) -> Tensor:
     """A ReLU keeps a NaN, and fits in a convolution's kernel, which a select would split in two."""
-    return (positive * -1).relu()
+    return positive.unary("NEG").relu()
 
 
 def clamp(call: Call, x: Tensor, min: Bound = None, max: Bound = None) -> Tensor:
