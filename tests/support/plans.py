@@ -39,6 +39,13 @@ def misreads_a_transpose(compiled):
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
 
 
+def transposes_a_product(compiled):
+    """A linear layer with its weights as the first factor, whose rows are reordered before it."""
+    products = _lines(compiled, "fully_connected")
+    is_flipped = any("const" in _field(line, "input")[0] for line in products)
+    return is_flipped and any("MoveReshTranReshMove" in name for name in kernels(compiled))
+
+
 def strides_an_output(compiled):
     """An output that is not laid out by rows, though the runtimes take it to be."""
     for plan in _plans(compiled):
@@ -108,4 +115,4 @@ def attention_sums(compiled):
     return set(re.findall(r"hmma_(\w+)_traits", b"".join(_plans(compiled)).decode("latin-1")))
 
 
-SIGNS = drops_a_bias, misreads_a_transpose, strides_an_output
+SIGNS = drops_a_bias, misreads_a_transpose, transposes_a_product, strides_an_output

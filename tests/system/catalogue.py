@@ -4,9 +4,9 @@ Of timm it is the smallest model of each family, at its published size on a GPU,
 batch. Those of transformers are shrunk by `SHRUNK`, and text has a dynamic batch and length.
 Weights are random, and the settings are the defaults.
 
-Beside the verdicts of the acceptance cases there are `net` (right, after a failed build), `split`
-(right, with its ranges in several parts), `unexportable`, and `skipped` where the model does not
-run in eager as it is built here.
+Beside the verdicts of the acceptance cases there are `mended` (right, after the self-check),
+`net` (right, after a failed build), `split` (right, with its ranges in several parts),
+`unexportable`, and `skipped` where the model does not run in eager as it is built here.
 """
 
 import copy
@@ -301,6 +301,8 @@ def judge(name, verifies=False):
         return "wrong", f"off by {error:.3g}, and eager by {own:.3g}"
     if verifies and not (report := trt_patches.verify(model, compiled, samples)):
         return "alarm", report.problems[0]
+    if mended := [str(w.message) for w in caught if "an engine disagreed" in str(w.message)]:
+        return "mended", mended[0]
     if netted := [str(w.message) for w in caught if "after a failure" in str(w.message)]:
         return "net", netted[0]
     left, parts = left_in_pytorch([compiled]), compiled.meta["trt_patches"].get("parts", ())

@@ -216,6 +216,15 @@ def padded_columns(draw):
     return model, [rand(*draw.shape(2, 3), 5), rand(width, 5), rand(draw.size(4), width)], None
 
 
+def transposed_results(draw):
+    batch, length, width = draw.size(2), draw.size(3), draw.size(4)
+
+    def model(x, weight):
+        return F.linear(x.softmax(1), weight).mT
+
+    return model, [rand(batch, length, width), rand(draw.size(5), width)], None
+
+
 def pooling(draw):
     window = draw.size(3, [1, 2]), draw.size(2, [1]), 0, 1, draw.random() < 0.5
     before = draw.choice([F.relu, torch.neg])

@@ -149,6 +149,7 @@ class Trial:
             for output in outputs:  # a later call that writes nothing must not find it in memory
                 if isinstance(output, Tensor):
                     output.zero_()
+            del passed  # under torch.compile, it is a copy of the weights too
             deadline = min(deadline, time.monotonic() + _REPEATING_SECONDS)
             if problem or len(compared) == _MOST_COMPARED or time.monotonic() > deadline:
                 return problem

@@ -1,0 +1,61 @@
+import pytest
+import torch.nn.functional as F
+from support.harness import GPU, check, compile_model, loose, rand
+from support.plans import transposes_a_product
+from torch import nn
+
+import trt_patches
+
+
+def written_out(q, k, v):
+    return (q @ k.mT).softmax(-1) @ v
+
+
+class Block(nn.Module):
+    def __init__(self, tail, attend=F.scaled_dot_product_attention, bias=True):
+        super().__init__()
+        self.project = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+        self.norm, self.widen = nn.LayerNorm(32), nn.Linear(32, 128, bias)
+        self.mix = nn.Conv2d(128, 128, 3, padding=1, groups=128)
+        self.tail, self.attend = tail, attend
+        self.half()
+
+    def forward(self, x):
+        x = self.norm(x)
+        heads = (layer(x).unflatten(2, (2, 16)).transpose(1, 2) for layer in self.project[:3])
+        x = x + self.project[3](self.attend(*heads).transpose(1, 2).flatten(2))
+        return self.tail(self, self.widen(self.norm(x)))
+
+
+def mixed(m, y):
+    return m.mix(y.mT.unflatten(2, (12, 16)))
+
+
+WRONG_ON_STOCK = {
+    "SegFormer's feed-forward layer": lambda: Block(mixed),
+    "without a bias": lambda: Block(mixed, bias=False),
+    "attention that is written out": lambda: Block(mixed, written_out),
+    "behind a cast": lambda: Block(lambda m, y: y.float().mT),
+}
+BATCHES = [(rand(n, 192, 32).half(),) for n in (3, 2)]
+
+
+@pytest.mark.parametrize("kind", WRONG_ON_STOCK)
+@pytest.mark.parametrize("dynamic", [None, [{0: loose()}]], ids=["static", "dynamic"])
+@pytest.mark.sample(2)
+def test_each_item_gets_its_own_values(kind, dynamic):
+    model = WRONG_ON_STOCK[kind]()
+    assert not transposes_a_product(check(model, BATCHES[: 1 + bool(dynamic)], dynamic))
+    if dynamic and not GPU:  # On a GPU the values tell, and TensorRT-RTX 1.4 needs dynamic sizes.
+        trt_patches.apply(skip="transposed_results")
+        assert transposes_a_product(compile_model(model, BATCHES[0], dynamic))
+
+
+@pytest.mark.parametrize(
+    "tail",
+    [lambda m, y: y.transpose(0, 1), lambda m, y: y.unflatten(2, (4, 32)).permute(0, 2, 3, 1)],
+    ids=["sequence first", "the keys of the next attention"],
+)
+def test_other_permutations_stay_as_they_are(tail):
+    compiled = compile_model(Block(tail), BATCHES[0])
+    assert "transposed_results" not in compiled.meta["trt_patches"]["changed_by"]

@@ -1,0 +1,94 @@
+"""Keeps TensorRT from merging a transposition into a linear layer that comes after attention.
+
+Its fused attention leaves the rows ordered by token and then by batch item, and later layers keep
+that order. A product that is rewritten to store its result transposed restores the order wrongly,
+and reads the first item for the whole batch. Negating twice in between prevents that rewrite.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from trt_patches.fx.barriers import negated_twice
+from trt_patches.fx.epilogues import behind
+from trt_patches.fx.families import (
+    ATTENTION,
+    BIASED_PRODUCTS,
+    MATRIX_PRODUCTS,
+    RESHAPES,
+    UNIT_AXES,
+    packets,
+)
+from trt_patches.fx.nodes import factors_of, known_equal, packet_of, tensors_of, value_of
+from trt_patches.patching.case import Case
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
+
+PATCH = Patch(
+    fault="After attention with several heads, a linear layer whose result is transposed gives the "
+    "first item's values for the whole batch, as in SegFormer and PVT.",
+    fix="Keeps the transposition out of the layer's kernel.",
+)
+
+aten = torch.ops.aten
+_KEEPING_ROWS = RESHAPES | UNIT_AXES | packets("clone _to_copy")
+
+
+def _after_attention(graph: Graph) -> list[Node]:
+    """TensorRT also fuses attention that is written as products and a softmax."""
+    reached: set[Node] = set()
+    for node in graph.nodes:
+        attends = packet_of(node) in ATTENTION | {aten._softmax}
+        if attends or not reached.isdisjoint(node.all_input_nodes):
+            reached.add(node)
+    return [node for node in graph.nodes if node in reached and packet_of(node) is aten.permute]
+
+
+def _is_a_linear_layer(node: Node, width: object) -> bool:
+    if packet_of(node) not in MATRIX_PRODUCTS | BIASED_PRODUCTS:
+        return False
+    weight = value_of(factors_of(node)[1])
+    return weight.dim() == 2 and known_equal(value_of(node).shape[-1], width)
+
+
+def _passes_the_result(node: Node) -> bool:
+    adds_a_bias = packet_of(node) is aten.add and any(x.dim() == 1 for x in tensors_of(node.args))
+    return adds_a_bias or packet_of(node) in _KEEPING_ROWS
+
+
+def _check(permute: Node) -> Match | None:
+    x, order = permute.all_input_nodes[0], value_of(permute.args[1])
+    if len(order) < 3 or order[-1] % len(order) == len(order) - 1:
+        return None
+    width = value_of(x).shape[-1]
+    is_prone = any(_is_a_linear_layer(node, width) for node in behind(x, _passes_the_result))
+    return Match(x, replaces=x, readers=[permute]) if is_prone else None
+
+
+RULE = Rule(_after_attention, _check, negated_twice, Purpose.GUARD)
+
+
+def install(edits: Edits) -> None:
+    rewrite(edits, route.GUARD_LOWERED, RULE)
+
+
+class _ChannelsFirst(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.project = nn.ModuleList(nn.Linear(32, 32) for _ in range(4))
+        self.widen = nn.Linear(32, 128)
+
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = (layer(x).unflatten(2, (2, 16)).transpose(1, 2) for layer in self.project[:3])
+        attended = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
+        channels: Tensor = self.widen(self.project[3](attended) + x).mT
+        return channels
+
+
+def cases() -> list[Case]:
+    sample = (torch.randn(3, 192, 32).half(),)
+    return [Case("tokens as channels", _ChannelsFirst().half(), [sample], needs_gpu=True)]
