@@ -384,3 +384,11 @@ def test_a_slice_that_a_length_of_one_cuts_short(part):
 @pytest.mark.parametrize("part", [slice(1), slice(-1, None), slice(1, None), slice(None, None, 2)])
 def test_a_slice_that_is_recorded_rightly_leaves_one_module(part):
     assert not parts_of(over_lengths(lambda x: torch.cat([x[:, part] * 2, x], 1), 1, 4, 5))
+
+
+def test_a_part_whose_trace_has_fixed_its_size_at_two():
+    def model(x):
+        first, second = x[0].sigmoid().chunk(2, -1)
+        return torch.cat([-second, first], -1) * x
+
+    assert all(runs_in == "engines" for _, runs_in in parts_of(over_lengths(model, 2, 4, 6)))

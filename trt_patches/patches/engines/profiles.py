@@ -86,7 +86,9 @@ def _ceilings(gm: GraphModule) -> _Ceilings:
 def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None) -> Any:
     """The upstream code fails or is too narrow for derived sizes, and guesses if `max` is None."""
     expression, example = expression_of(size), hint_of(size)
-    if example is None or not isinstance(size, torch.SymInt) or expression.is_number:
+    if expression.is_Integer:  # upstream would start the range of a constant 2 at 1
+        return dict.fromkeys(("min", "opt", "max"), int(expression))
+    if example is None or not isinstance(size, torch.SymInt):
         return inner(size, *filter(None, [user_symbol_bounds]))
     spans = {s: _span(size, s, user_symbol_bounds or {}) for s in expression.free_symbols}
     least, most = _extremes(expression, {s: (low, high) for s, (low, high, _) in spans.items()})
