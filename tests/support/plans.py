@@ -77,6 +77,11 @@ def most_blocks(compiled):
     return max(map(int, grids), default=0)
 
 
+def groups(compiled):
+    """The number of groups of each convolution."""
+    return [int(_field(line, "nbr_groups")[0]) for line in _lines(compiled, "corrltn|conv")]
+
+
 def confuses_groups(compiled):
     """Convolutions that share a number of groups, and whose weights differ in shape.
 

@@ -151,7 +151,7 @@ class Shifted(nn.Conv1d):
 
 
 def convolution(draw):
-    groups, width = draw.choice([2, 3]), draw.size(2, [1])
+    groups, width = draw.choice([2, 3]), draw.choice([1, 2, 4, 8])
     channels, bias = groups * width, draw.random() < 0.5
     second = nn.ConvTranspose2d if draw.number % 2 else nn.Conv2d
     layers = [nn.Conv2d(channels, channels, 3, groups=groups, bias=bias) for _ in range(2)]

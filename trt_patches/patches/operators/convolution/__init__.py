@@ -11,7 +11,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import adapt, around, decompose_first, keep_in_pytorch, rewrite, route
 
-from . import groups, kernel_cache, limits, padding, precision, single_bias, transposed
+from . import group_width, groups, kernel_cache, limits, padding, precision, single_bias, transposed
 
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed "
@@ -20,11 +20,13 @@ PATCH = Patch(
     "it can also crash at its first call if its stride or its input length is 1, or leave holes if "
     "it has groups, and patch-embedding convolutions accumulate in fp16. With dynamic sizes, two "
     "convolutions with the same number of groups but different weight shapes, as in EfficientNet "
-    "and ResNeSt, are wrong once warmed up. From 2.14, a dynamic amount of padding before a "
-    "convolution crashes. Adding a number to a dynamic 1-D convolution fails the build.",
+    "and ResNeSt, are wrong once warmed up, and so are groups of eight channels, as in RegNet. "
+    "From 2.14, a dynamic amount of padding before a convolution crashes. Adding a number to a "
+    "dynamic 1-D convolution fails the build.",
     fix="Applies output padding as a separate step, replaces a transposed convolution by a regular "
-    "one where they are equivalent, computes the bf16 and patch-embedding cases in float32, and "
-    "pads the channels so that the group counts differ. The remaining cases fall back to PyTorch.",
+    "one where they are equivalent, computes the bf16 and patch-embedding cases in float32, "
+    "merges groups of eight channels, and pads the channels so that the group counts differ. The "
+    "remaining cases fall back to PyTorch.",
     symptoms=(
         "CHECK(nbdims_bias == 4 || nbdims_bias == 5) failed",
         "Channel dim can't be dynamic for convolution",
@@ -42,6 +44,7 @@ def install(edits: Edits) -> None:
         edits.intercept(upstream.hook("fuse_padding"), padding.fuse_padding)
     if upstream.is_rtx():
         adapt(edits, lambda node: node.target is convolution, precision.widen)
+        rewrite(edits, route.GUARD, group_width.RULE)
         rewrite(edits, route.GUARD, groups.RULE)
         rewrite(edits, route.GUARD, single_bias.RULE)
     if upstream.is_rtx() and upstream.has("choose_cache"):

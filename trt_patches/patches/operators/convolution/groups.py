@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,27 +30,38 @@ _GROUPS = "trt_patches_groups"
 _ALIGNMENT = 8  # channels, for the fast kernels
 
 
-def _weight(node: Node) -> torch.Tensor:
+def weight_of(node: Node) -> torch.Tensor:
     weight: torch.Tensor = value_of(node.args[1])
     return weight
 
 
 def _has_another_kernel(node: Node) -> bool:
     """Whether it uses another kind of kernel, as small half-precision depthwise convolutions do."""
-    given, weight = arguments(node), _weight(node)
+    given, weight = arguments(node), weight_of(node)
     plain = not given["transposed"] and max(given["dilation"]) == 1 and max(given["stride"]) <= 2
     small = weight.shape in [(given["groups"], 1, n, n) for n in (3, 5)]
     return plain and small and weight.dtype in HALVES and given["groups"] % _ALIGNMENT == 0
 
 
-def _padded(x: Tensor, weight: Tensor, bias: Any, options: Any, before: int, groups: int) -> Tensor:
+def padded(
+    convolve: Callable[..., Tensor], x: Tensor, weight: Tensor, bias: Any, before: int, groups: int
+) -> Tensor:
+    """Convolves with more groups, and drops their results."""
+
     def extended(operand: Tensor, axis: int) -> Tensor:
         more = int(operand.shape[axis]) // before * (groups - before)
         return F.pad(operand, [0, 0] * (operand.dim() - 1 - axis) + [0, more])
 
     bias = bias if bias is None else extended(bias, 0)
-    wide: Tensor = aten.convolution(extended(x, 1), extended(weight, 0), bias, *options, groups)
+    wide = convolve(extended(x, 1), extended(weight, 0), bias, groups)
     return wide.narrow(1, 0, int(wide.shape[1]) // groups * before)
+
+
+def _apart(x: Tensor, weight: Tensor, bias: Any, options: Any, before: int, groups: int) -> Tensor:
+    def convolve(x: Tensor, weight: Tensor, bias: Any, groups: int) -> Any:
+        return aten.convolution(x, weight, bias, *options, groups)
+
+    return padded(convolve, x, weight, bias, before, groups)
 
 
 def _check(node: Node) -> Match:
@@ -57,16 +69,23 @@ def _check(node: Node) -> Match:
     return Match(x, weight, bias, options, groups, node.meta.pop(_GROUPS))
 
 
-def _sharing_their_groups(graph: Graph) -> list[Node]:
-    """The convolutions that need another number of groups, each marked with its own."""
-    settings = compilation.lowering().settings
-    shapes: dict[int, dict[torch.Size, list[Node]]] = defaultdict(lambda: defaultdict(list))
+def dynamic_grouped(graph: Graph) -> list[Node]:
+    """The grouped convolutions for which an engine will specialize kernels."""
+    settings, found = compilation.lowering().settings, []
     for node in graph.find_nodes(op="call_function", target=aten.convolution.default):
         if len(tensors_of(node.args[:2])) < 2 or runs_in_pytorch(node, settings):
             continue
         groups = arguments(node)["groups"]
         if isinstance(groups, int) and groups > 1 and is_dynamic(value_of(node.args[0]).shape):
-            shapes[groups][_weight(node).shape].append(node)
+            found.append(node)
+    return found
+
+
+def _sharing_their_groups(graph: Graph) -> list[Node]:
+    """The convolutions that need another number of groups, each marked with its own."""
+    shapes: dict[int, dict[torch.Size, list[Node]]] = defaultdict(lambda: defaultdict(list))
+    for node in dynamic_grouped(graph):
+        shapes[arguments(node)["groups"]][weight_of(node).shape].append(node)
     taken = set(shapes)
     for groups, alike in shapes.items():
         if all(_has_another_kernel(node) for nodes in alike.values() for node in nodes):
@@ -82,4 +101,4 @@ def _sharing_their_groups(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if _GROUPS in node.meta]
 
 
-RULE = Rule(_sharing_their_groups, _check, _padded, Purpose.GUARD)
+RULE = Rule(_sharing_their_groups, _check, _apart, Purpose.GUARD)
