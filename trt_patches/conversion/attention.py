@@ -64,14 +64,17 @@ def can_be_spelled_out(node: Node) -> bool:
     parts = tensors_of(node.args[:3])
     if len(parts) < 3 or any(part.dim() != 4 for part in parts) or arguments(node)["dropout_p"]:
         return False
-    is_square = known_equal(parts[0].shape[2], parts[1].shape[2])
-    if arguments(node)["is_causal"] and not is_square and _misreads_causal_masks():
+    has_static_heads = not any(is_dynamic((part.shape[1], part.shape[3])) for part in parts)
+    return has_static_heads and not has_a_misread_mask(node)
+
+
+def has_a_misread_mask(node: Node) -> bool:
+    """Whether TensorRT would fuse this causal attention wrongly if it were written as products."""
+    if packet_of(node) not in ATTENTION or not arguments(node)["is_causal"]:
         return False
-    return not any(is_dynamic((part.shape[1], part.shape[3])) for part in parts)
-
-
-def _misreads_causal_masks() -> bool:
-    return upstream.is_rtx() and not upstream.does("causal masks that are not square")
+    lengths = [part.shape[-2] for part in tensors_of(node.args[:2])]
+    is_misread = upstream.is_rtx() and not upstream.does("causal masks that are not square")
+    return is_misread and not known_equal(lengths[0], lengths[-1])
 
 
 def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:

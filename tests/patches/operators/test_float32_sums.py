@@ -76,6 +76,12 @@ ATTENTION = {
 }
 
 
+@pytest.mark.skipif(upstream.does("causal masks that are not square"), reason="it has a kernel")
+def test_attention_that_has_no_exact_kernel_runs_in_pytorch():
+    sample = [*(rand(2, 4, 33, 64).half() for _ in range(3)), rand(1)]
+    check(ATTENTION["causal, more keys"], [sample], pytorch={"scaled_dot_product_attention"})
+
+
 @fused
 @pytest.mark.parametrize("kind", ATTENTION)
 @pytest.mark.sample(3)

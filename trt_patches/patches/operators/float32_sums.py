@@ -14,6 +14,7 @@ from trt_patches import upstream
 from trt_patches.conversion.attention import (
     Product,
     can_be_spelled_out,
+    has_a_misread_mask,
     spelled_out,
     summed_in_float32,
 )
@@ -33,7 +34,16 @@ from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
-from trt_patches.pipeline import Convert, Pass, Purpose, adapt, rewrite, route, set_defaults
+from trt_patches.pipeline import (
+    Convert,
+    Pass,
+    Purpose,
+    adapt,
+    keep_in_pytorch,
+    rewrite,
+    route,
+    set_defaults,
+)
 from trt_patches.upstream import entries, interpreter
 
 PATCH = Patch(
@@ -72,7 +82,7 @@ def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
             return in_float32(convert, args)
         if _is_a_long_linear_layer(node) and upstream.ignores_casts_around_products():
             return product_in_float32(node, args, kwargs)
-        if _loses_digits(node):
+        if can_be_spelled_out(node) and _has_rows(node):
             return spelled_out(args, kwargs, _product_for(node))
     return convert(args)
 
@@ -105,9 +115,15 @@ def _is_a_long_convolution(node: Node) -> bool:
     return bool(channels > 1 and channels * math.prod(weight.shape[2:]) > _MOST_HALF_TERMS)
 
 
-def _loses_digits(node: Node) -> bool:
+def _has_rows(attention: Node) -> bool:
     """The attention layer accumulates in float32 only for a single query."""
-    return can_be_spelled_out(node) and not known_equal(value_of(node.args[0]).shape[2], 1)
+    return not known_equal(value_of(attention.args[0]).shape[-2], 1)
+
+
+def _has_no_exact_form(node: Node, settings: Any) -> str | None:
+    if settings.use_fp32_acc and _is_half(node) and has_a_misread_mask(node) and _has_rows(node):
+        return "this TensorRT would accumulate it in fp16"
+    return None
 
 
 def install(edits: Edits) -> None:
@@ -115,6 +131,7 @@ def install(edits: Edits) -> None:
     rewrite(edits, route.FINISH_LOWERING, Pass(_choose, Purpose.REQUIRED))
     if upstream.is_rtx():  # what standard TensorRT adds up in has not been measured
         adapt(edits, _is_half, _adapt)
+        keep_in_pytorch(edits, _has_no_exact_form)
 
 
 def _is_as_near_as_eager(case: Case, compile: Compile) -> str | None:
