@@ -27,7 +27,7 @@ class Compilation:
 
     acted: set[str] | None = None  # the patches that have changed something
     calls: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by entry point
-    usually_one: frozenset[Any] = frozenset()  # sizes that were traced at 2 in place of 1
+    usual_sizes: Mapping[Any, int] | None = None  # by symbol, since a trace may be at other sizes
     lowering: Lowering | None = None
     interpreter: Any = None  # of the engine that is being converted
     node: Any = None  # that is being converted

@@ -5,6 +5,7 @@ import itertools
 import logging
 
 import pytest
+import tensorrt as trt
 import torch
 import torch.nn.functional as F
 import transformers
@@ -392,3 +393,36 @@ def test_a_part_whose_trace_has_fixed_its_size_at_two():
         return torch.cat([-second, first], -1) * x
 
     assert all(runs_in == "engines" for _, runs_in in parts_of(over_lengths(model, 2, 4, 6)))
+
+
+def in_chunks(x, always_pads=True, scale=1):
+    length, padding = x.shape[1], -x.shape[1] % 4
+    y = F.pad(x, (0, padding)) if always_pads or padding > 0 else x
+    y = y.reshape(2, -1, 4).cumsum(2).reshape(2, -1)
+    return x + (y[:, :length].contiguous() * scale if padding > 0 else y * 1)
+
+
+@pytest.mark.parametrize("usual", [8, 10])
+@pytest.mark.parametrize("always_pads", [True, False])
+def test_a_path_that_only_skips_idle_steps_needs_no_part(usual, always_pads, monkeypatch):
+    profiles = []
+    stock = trt.IOptimizationProfile.set_shape
+    monkeypatch.setattr(
+        trt.IOptimizationProfile, "set_shape", lambda *a: profiles.append(a[2:]) or stock(*a)
+    )
+    assert not parts_of(over_lengths(lambda x: in_chunks(x, always_pads), 5, usual, 17))
+    assert [shape[1] for shape in profiles[0]] == [5, usual, 17]
+
+
+def test_a_path_with_another_number_keeps_its_part():
+    assert len(parts_of(over_lengths(lambda x: in_chunks(x, scale=2), 5, 8, 17))) == 2
+
+
+def test_sizes_that_only_export_refuses_run_in_pytorch():
+    def model(x):
+        if x.shape[1] > 8:
+            assert isinstance(x.shape[1], int)
+        return x * 2
+
+    with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
+        assert parts_of(over_lengths(model, 2, 4, 12))[-1] == ("all others", "PyTorch")

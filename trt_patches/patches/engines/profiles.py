@@ -101,8 +101,8 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
     # Only size 1, which export does not check, would make it empty. Some layers refuse that.
     floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
     span = {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
-    if ones := compilation.current().usually_one & spans.keys():
-        usual = {symbol: 1 if symbol in ones else example_of(size, symbol) for symbol in spans}
+    if declared := compilation.current().usual_sizes:
+        usual = {symbol: declared.get(symbol) or example_of(size, symbol) for symbol in spans}
         span["opt"] = min(max(int(expression.xreplace(usual)), span["min"]), span["max"])
     compilation.note(__name__, is_guessed or not _is_stocks(span, inner, size, user_symbol_bounds))
     return span

@@ -31,7 +31,8 @@ from . import decisions
 from .dispatch import Parts, joined, written_buffers
 from .exporter import Exporter, explain
 from .guards import LAYING_OUT
-from .parts import Part, Plan, plan
+from .part import Part
+from .parts import Plan, plan
 from .regions import Box
 
 PATCH = Patch(
@@ -219,10 +220,11 @@ def _compile_part(proceed: Proceed, call: Arguments) -> Any:
     if not job.plan.is_whole:
         job.part.narrow()
     given = tree_leaves(job.inputs)
-    ones = (
-        at for at, (low, _) in box.items() if low == given[at[0]].shape["opt_shape"][at[1]] == 1
-    )
-    with compilation.during(usually_one=frozenset(axes[at] for at in ones)):
+    usual = {
+        axes[place, axis]: min(max(given[place].shape["opt_shape"][axis], low), high)
+        for (place, axis), (low, high) in box.items()
+    }
+    with compilation.during(usual_sizes=usual):
         return proceed(call)
 
 

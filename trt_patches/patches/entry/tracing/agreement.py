@@ -16,7 +16,7 @@ from trt_patches.upstream.pytorch import expression_of, tree_leaves
 
 from .exporter import Axis, Exporter
 
-REFUSALS = RuntimeError, ValueError, AssertionError, IndexError  # of sizes that a model rejects
+_REFUSALS = RuntimeError, ValueError, AssertionError, IndexError  # of sizes that a model rejects
 
 
 def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, int]) -> bool:
@@ -28,12 +28,21 @@ def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, in
     try:
         want = _effects(exporter.export({}, sizes), examples)
     except Exception as error:
-        return type(error) in REFUSALS  # then no answer is the right one
+        return type(error) in _REFUSALS  # then no answer is the right one
     try:
         got = _effects(program, examples)
-    except REFUSALS:
+    except _REFUSALS:
         return False
     return len(got) == len(want) and all(map(_is_close, got, want))
+
+
+def is_refused(exporter: Exporter, sizes: Mapping[Axis, int]) -> bool:
+    """Whether the model itself raises at those sizes, and not only its export over a range."""
+    try:
+        exporter.export({}, sizes)
+    except Exception as error:
+        return type(error) in _REFUSALS
+    return False
 
 
 def _effects(program: ExportedProgram, examples: Any) -> list[Any]:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch.export import ExportedProgram
-from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
@@ -115,7 +114,7 @@ def traced(
     def accept(inner: Any, *args: Any, **kwargs: Any) -> None:
         try:
             inner(*args, **kwargs)
-        except ConstraintViolationError as error:
+        except Exception as error:  # PyTorch's solver can also crash as it looks for advice
             refusals.append(error)
 
     with Edits() as edits, answering(reversed_) as answers:

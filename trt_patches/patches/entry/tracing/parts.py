@@ -2,62 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import sympy
-import torch
-from torch.export import ExportedProgram
 
-from trt_patches.fx.nodes import bounds, is_dynamic, ranges_of, value_of
+from trt_patches.fx.nodes import bounds, is_dynamic, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
 from . import guards
-from .agreement import REFUSALS, agrees
+from .agreement import agrees, is_refused
 from .exporter import Axis, Exporter, Ranges
-from .objects import Objects
+from .merging import merged
+from .part import Part
 from .paths import takes_the_same_path
 from .regions import Box, Grid, Region
 from .ties import Ties
 
 MOST_PARTS = 4
+_MOST_TRACES = 2 * MOST_PARTS  # for further parts, of which some may be merged
 _MOST_DOUBTS = 6  # that are settled by an export of their own; any more count as guards
-
-
-@dataclass
-class Part:
-    program: ExportedProgram
-    region: Region
-    box: Box
-    objects: Objects
-    refuses_zero: bool = False  # although a range was declared from 0
-
-    def narrow(self) -> None:
-        """Profiles and input checks are read off the ranges of the program's symbols."""
-        inputs = value_of(user_inputs(self.program))
-        for (place, axis), (low, high) in self.box.items():
-            size = inputs[place].shape[axis]
-            if is_dynamic(size) and (symbol := expression_of(size)).is_Symbol:
-                # PyTorch takes a range of one value for a constant, and starts none below 2.
-                end = max(high, low + 1, 3)
-                ranges_of(size)[symbol] = value_range(max(low, 2), end)
-                self.program.range_constraints[symbol] = value_range(low, end)
-
-    def keep_as_state(self, buffers: Collection[str]) -> bool:
-        """A buffer that a program only reads would be frozen, so it now writes each to itself."""
-        graph, names = self.program.graph, self.program.graph_signature.inputs_to_buffers
-        inputs = graph.find_nodes(op="placeholder")
-        read = [node for node in inputs if node.users and names.get(node.name) in buffers]
-        with graph.inserting_before(graph.output_node()):
-            for node in read:
-                write = graph.call_function(torch.ops.aten.copy_.default, (node, node))
-                write.meta["val"] = value_of(node)
-        self.program.graph_module.recompile()
-        return bool(read)
 
 
 @dataclass
@@ -107,23 +76,33 @@ class _Planner:
     def start(self, first: guards.Trace) -> Plan:
         grid = self._grid
         plan = Plan([self._part(self._wider(first, self._ranges, self._start))], grid.box, self)
-        if not grid.is_inside(plan.parts[0].region) or any(end < 3 for _, end in grid.box.values()):
-            self.cover(plan)
+        if not self._has_everything(plan.parts[0]):
+            self.cover(plan, merges=True)
+            if len(plan.parts) == 1 and self._has_everything(plan.parts[0]):
+                plan.is_whole, plan.has_rest = True, False
         return plan
 
-    def cover(self, plan: Plan) -> None:
-        """Adds parts for the sizes that none has."""
+    def _has_everything(self, part: Part) -> bool:
+        grid = self._grid
+        return grid.is_inside(part.region) and all(end >= 3 for _, end in grid.box.values())
+
+    def cover(self, plan: Plan, merges: bool = False) -> None:
+        """Adds parts for the sizes that none has. Parts that are compiled must not be merged."""
         plan.is_whole, plan.has_rest, self._left = False, not self._grid.is_complete, np.True_
         for part in plan.parts:
             self._left = self._left & ~self._bounded(part).region.holds(self._grid.sizes)
-        while np.any(self._left):
-            trace, is_refused = self._trace_what_is_left(plan.parts[0].region)
+        for traces in itertools.count():
+            if not np.any(self._left):
+                break
+            trace, are_refused = self._trace_what_is_left(plan.parts[0].region)
             is_full = len(plan.parts) == MOST_PARTS or self._is_one_of_many(plan.parts[-1])
-            if trace is None or is_full:
-                plan.has_rest = not is_refused
+            if trace is None or is_full or traces == _MOST_TRACES:
+                plan.has_rest = not are_refused
                 break
             plan.parts.append(self._bounded(self._part(trace)))
             self._left = self._left & ~plan.parts[-1].region.holds(self._grid.sizes)
+            if merges:
+                plan.parts = merged(plan.parts, self._grid)
 
     def _bounded(self, part: Part) -> Part:
         """Only ends that differ from the declared ones are added, so that the masks stay small."""
@@ -219,16 +198,14 @@ class _Planner:
 
     def _trace_what_is_left(self, first: Region) -> tuple[guards.Trace | None, bool]:
         """The trace, or else whether the model itself has refused each size that was tried."""
-        errors = []
+        tried = []
         for sizes in self._likely_sizes(first):
             ranges = {at: dim for at, dim in self._ranges.items() if sizes[at] > 1}
-            try:
-                return self._wider(
-                    guards.traced(self._exporter, ranges, sizes), ranges, sizes
-                ), False
-            except Exception as error:
-                errors.append(type(error))
-        return None, set(errors) <= set(REFUSALS)
+            with contextlib.suppress(Exception):
+                trace = guards.traced(self._exporter, ranges, sizes)
+                return self._wider(trace, ranges, sizes), False
+            tried.append(sizes)
+        return None, all(is_refused(self._exporter, sizes) for sizes in tried)
 
     def _likely_sizes(self, first: Region) -> Iterator[dict[Axis, int]]:
         """Three of those that are left, one that meets the first part's equalities, and the ends.

@@ -61,6 +61,12 @@ class Region:
             found += [guard] * (not np.all(evaluated(guard, values)))
         return found
 
+    def beside(self, other: Region) -> Region:
+        """The sizes of either, for a region with the same axes."""
+        symbols = {size for size in self.axes.values() if size.is_Symbol}
+        own = ((g for g in each.guards if g.free_symbols <= symbols) for each in (self, other))
+        return Region(self.axes, [sympy.Or(*(sympy.And(*guards) for guards in own))])
+
     def within(self, box: Box) -> Region:
         spans = ((self.axes[at], *span) for at, span in box.items())
         ends = [end for size, low, high in spans for end in (size >= low, size <= high)]
