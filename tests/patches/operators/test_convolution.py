@@ -123,19 +123,22 @@ def test_no_idle_groups_where_kernels_are_not_confused(windows, dtype, dynamic):
     assert "convolution" not in compiled.meta["trt_patches"]["changed_by"]
 
 
-EIGHT_WIDE = {
+NARROW_GROUPS = {
     "RegNet's last stage": (lambda: nn.Conv2d(368, 368, 3, 1, 1, groups=46, bias=False), 23),
     "an odd number of groups": (lambda: nn.Conv2d(376, 376, 3, 1, 1, groups=47), 24),
     "from four channels to eight": (lambda: nn.Conv2d(184, 368, 3, 1, 1, groups=46), 12),
+    "from four channels to 16": (lambda: nn.Conv2d(184, 736, 3, 1, 1, groups=46), 12),
+    "from six channels to eight": (lambda: nn.Conv2d(276, 368, 3, 1, 1, groups=46), 16),
+    "from two channels, as it is": (lambda: nn.Conv2d(92, 368, 3, 1, 1, groups=46), 46),
     "transposed": (lambda: nn.ConvTranspose2d(368, 368, 3, 1, 1, groups=46), 23),
 }
 
 
 @pytest.mark.skipif(not upstream.is_rtx(), reason="the fault is TensorRT-RTX's")
-@pytest.mark.parametrize("name", EIGHT_WIDE)
-def test_groups_of_eight_channels_are_right_for_small_and_large_batches(name):
+@pytest.mark.parametrize("name", NARROW_GROUPS)
+def test_narrow_groups_are_right_for_small_and_large_batches(name):
     trt_patches.apply(skip="self_check")
-    make, merged_groups = EIGHT_WIDE[name]
+    make, merged_groups = NARROW_GROUPS[name]
     model = as_module(make().half())
     samples = [(rand(n, model.in_channels, 7, 7).half(),) for n in (3, 1, 8, 5)]
     compiled = check(model, samples, [{0: dim("b", 1, 8)}], atol=0.02)

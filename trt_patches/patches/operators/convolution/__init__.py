@@ -20,12 +20,12 @@ PATCH = Patch(
     "it can also crash at its first call if its stride or its input length is 1, or leave holes if "
     "it has groups, and patch-embedding convolutions accumulate in fp16. With dynamic sizes, two "
     "convolutions with the same number of groups but different weight shapes, as in EfficientNet "
-    "and ResNeSt, are wrong once warmed up, and so are groups of eight channels, as in RegNet. "
+    "and ResNeSt, are wrong once warmed up, and so are groups of a few channels, as in RegNet. "
     "From 2.14, a dynamic amount of padding before a convolution crashes. Adding a number to a "
     "dynamic 1-D convolution fails the build.",
     fix="Applies output padding as a separate step, replaces a transposed convolution by a regular "
     "one where they are equivalent, computes the bf16 and patch-embedding cases in float32, "
-    "merges groups of eight channels, and pads the channels so that the group counts differ. The "
+    "merges groups of a few channels, and pads the channels so that the group counts differ. The "
     "remaining cases fall back to PyTorch.",
     symptoms=(
         "CHECK(nbdims_bias == 4 || nbdims_bias == 5) failed",

@@ -1,12 +1,14 @@
-"""Merges the groups of a dynamic convolution so that none has eight channels.
+"""Merges the groups of a dynamic convolution where they are narrow, as in RegNet.
 
-For groups of that width, TensorRT-RTX specializes one kind of kernel for small calls and another
-for large ones. Once an engine has run one kind, the other gives garbage or reads out of bounds.
-Wider groups with block-diagonal weights compute the same, and do not have that fault.
+For groups with four to eight inputs and a multiple of eight outputs, TensorRT-RTX specializes one
+kind of kernel for small calls and another for large ones. Once an engine has run one kind, the
+other gives garbage or reads out of bounds. Wider groups with block-diagonal weights compute the
+same, and do not have that fault.
 """
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -19,16 +21,16 @@ from trt_patches.pipeline import Match, Purpose, Rule
 
 from .groups import dynamic_grouped, padded, weight_of
 
-_FAULTY = 8
+_SUSPECT = range(3, 16)  # inputs of a group. With 2 and with 16, the kernels are known to be right.
+_ALIGNMENT = 8
 
 
 def _check(node: Node) -> Match | None:
     x, weight, bias, *options, groups = arguments(node).values()
-    widths = weight_of(node).shape[0] // groups, weight_of(node).shape[1]
-    if _FAULTY not in widths or 1 in widths:
+    outputs, inputs = map(int, weight_of(node).shape[:2])
+    if inputs not in _SUSPECT or outputs // groups % _ALIGNMENT:
         return None
-    merged = 4 if _FAULTY // 2 in widths else 2
-    return Match(x, weight, bias, options, groups, merged)
+    return Match(x, weight, bias, options, groups, min(math.ceil(_SUSPECT.stop / inputs), groups))
 
 
 def _merged(x: Tensor, weight: Tensor, bias: Any, options: Any, groups: int, merged: int) -> Tensor:
