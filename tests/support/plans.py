@@ -21,7 +21,7 @@ def _field(line, name):
 
 def drops_a_bias(compiled):
     """A product that has taken in its bias and activation, and nothing else."""
-    return any(_field(line, "name") == ["__myl_Fc"] for line in _lines(compiled, "runtime_fusion"))
+    return "__myl_Fc" in epilogues(compiled)
 
 
 def misreads_a_transpose(compiled):
@@ -69,6 +69,11 @@ def binds_an_operand_twice(compiled):
 def kernels(compiled):
     """The names of the kernels that TensorRT generated, in the order of the program."""
     return [_field(line, "name")[0] for line in _lines(compiled, "function")]
+
+
+def epilogues(compiled):
+    """The names of the kernels in which a product has taken in what follows it."""
+    return [_field(line, "name")[0] for line in _lines(compiled, "runtime_fusion")]
 
 
 def most_blocks(compiled):

@@ -150,6 +150,11 @@ class Shifted(nn.Conv1d):
         return 3 - super().forward(x)
 
 
+def bfloat16_epilogues(draw):
+    inputs = [rand(*draw.shape(2, 3), 5).bfloat16(), rand(draw.size(4), 5).bfloat16()]
+    return lambda x, weight: F.gelu(F.linear(x, weight)), inputs, None
+
+
 def convolution(draw):
     groups, width = draw.choice([2, 3]), draw.choice([1, 2, 4, 8])
     channels, bias = groups * width, draw.random() < 0.5

@@ -15,6 +15,14 @@ def negated_twice(x: Tensor) -> Tensor:
     return x.neg().neg()
 
 
+def behind_a_selection(x: Tensor) -> Tensor:
+    """No product's kernel can hold it.
+
+    It names no NaN as a constant, since that could reach the padding of the next product.
+    """
+    return torch.where(x.isnan(), -x, x)
+
+
 def behind_a_gather(x: Tensor) -> Tensor:
     """No load, register or padding is shared across it. It picks the only entry of a new axis."""
     if x.dim() >= _MOST_AXES:

@@ -25,9 +25,9 @@ def behind(node: Node, passes: Callable[[Node], bool] = is_pointwise) -> set[Nod
     return _reached(node, lambda each: each.all_input_nodes if passes(each) else [])
 
 
-def ahead(node: Node) -> set[Node]:
-    """The node and the pointwise work that follows from it."""
-    return _reached(node, lambda each: list(filter(is_pointwise, each.users)))
+def ahead(node: Node, joins: Callable[[Node], bool] = lambda node: True) -> set[Node]:
+    """The node and the pointwise work that follows from it, as far as that joins its kernel."""
+    return _reached(node, lambda each: [n for n in each.users if is_pointwise(n) and joins(n)])
 
 
 def follows_a_convolution(node: Node) -> bool:

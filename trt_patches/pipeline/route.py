@@ -37,7 +37,8 @@ SPEED_UP = Stage(
 GUARD = Stage("post_lowering", "gated_bias odd_heads single_rows convolution")
 GUARD_LOWERED = Stage(
     "post_lowering",
-    "double_reads rejoins own_residual early_reads padded_columns transposed_results pooling",
+    "double_reads rejoins own_residual bfloat16_epilogues early_reads padded_columns "
+    "transposed_results pooling",
 )
 FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 

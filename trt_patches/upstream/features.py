@@ -24,6 +24,7 @@ _TENSORRT = {
     "kernels for one row kept apart": "11.2",
     "causal masks that are not square": "11.2",
     "strided transposed volumes": "11.2",
+    "float32 in a bfloat16 epilogue": "11.2",
     "exact fp16 division": "11.2",
     "folding of constant keys": "11.2",
     "wrong fusion of attention with one head": "11.3",

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches import upstream
+from trt_patches.fx.barriers import behind_a_selection
 from trt_patches.fx.epilogues import behind, is_a_product
 from trt_patches.fx.families import (
     ATTENTION,
@@ -121,8 +122,7 @@ def _check(join: Node) -> Match | None:
 
 
 def _behind_selections(op: Any, arguments: Any, guarded: list[Tensor]) -> Tensor:
-    """A NaN is not named as a constant, since it could reach the padding of the next product."""
-    selected = {id(x): torch.where(x.isnan(), -x, x) for x in guarded}
+    selected = {id(x): behind_a_selection(x) for x in guarded}
     args, kwargs = tree_map(lambda x: selected.get(id(x), x), arguments)
     result: Tensor = tree_leaves(op(*args, **kwargs))[0]
     return result
