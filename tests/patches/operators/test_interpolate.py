@@ -1,7 +1,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, compile_model, dim, on_device, rand, seen
+from support.harness import check, compile_model, dim, loose, on_device, rand, seen
 
 MODES = [
     ("nearest", None),
@@ -57,3 +57,11 @@ def test_antialiasing_keeps_a_nan_to_its_neighbours():
     x = rand(1, 1, 16, 16)
     x[..., 8, 8] = torch.nan
     check(lambda x: F.interpolate(x, (7, 7), mode="bilinear", antialias=True), [(x,)], atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_the_second_half_of_a_dynamic_axis(mode):
+    def model(x):
+        return F.interpolate(x[:, :, x.shape[2] // 2 :], scale_factor=2.0, mode=mode) + 1
+
+    check(model, [(rand(3, 4, n),) for n in (12, 7, 33)], [{2: loose(7, 33)}])
