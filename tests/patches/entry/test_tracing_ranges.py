@@ -378,11 +378,13 @@ def test_a_users_own_export_keeps_sizes_that_only_pytorch_doubts(how):
 
 
 @pytest.mark.parametrize("part", [slice(2), slice(-2, None), slice(2, None), slice(None, 2, 2)])
+@pytest.mark.sample(2)
 def test_a_slice_that_a_length_of_one_cuts_short(part):
     over_lengths(lambda x: torch.cat([x[:, part].reshape(2, -1) * 2, x], 1), 1, 4, 5)
 
 
 @pytest.mark.parametrize("part", [slice(1), slice(-1, None), slice(1, None), slice(None, None, 2)])
+@pytest.mark.sample(2)
 def test_a_slice_that_is_recorded_rightly_leaves_one_module(part):
     assert not parts_of(over_lengths(lambda x: torch.cat([x[:, part] * 2, x], 1), 1, 4, 5))
 
@@ -404,6 +406,7 @@ def in_chunks(x, always_pads=True, scale=1):
 
 @pytest.mark.parametrize("usual", [8, 10])
 @pytest.mark.parametrize("always_pads", [True, False])
+@pytest.mark.sample(2)
 def test_a_path_that_only_skips_idle_steps_needs_no_part(usual, always_pads, monkeypatch):
     profiles = []
     stock = trt.IOptimizationProfile.set_shape

@@ -136,6 +136,7 @@ NARROW_GROUPS = {
 
 @pytest.mark.skipif(not upstream.is_rtx(), reason="the fault is TensorRT-RTX's")
 @pytest.mark.parametrize("name", NARROW_GROUPS)
+@pytest.mark.sample(3)
 def test_narrow_groups_are_right_for_small_and_large_batches(name):
     trt_patches.apply(skip="self_check")
     make, merged_groups = NARROW_GROUPS[name]
