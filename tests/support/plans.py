@@ -1,7 +1,7 @@
 """Known miscompiles, read off an engine, where TensorRT-RTX keeps its program as text."""
 
 import re
-from collections import defaultdict
+from collections import Counter
 
 
 def _plans(compiled):
@@ -82,9 +82,13 @@ def most_blocks(compiled):
     return max(map(int, grids), default=0)
 
 
-def groups(compiled):
-    """The number of groups of each convolution."""
-    return [int(_field(line, "nbr_groups")[0]) for line in _lines(compiled, "corrltn|conv")]
+def convolutions(compiled):
+    """The number of groups of each, and the shape of its weights."""
+    sizes = {_field(t, "name")[0]: _field(t, "dims") for t in _lines(compiled, "tensor|sub_tensor")}
+    return [
+        (int(_field(line, "nbr_groups")[0]), tuple(map(int, sizes[_field(line, "input")[1]])))
+        for line in _lines(compiled, "corrltn|conv")
+    ]
 
 
 def confuses_groups(compiled):
@@ -92,11 +96,8 @@ def confuses_groups(compiled):
 
     That is a fault only with dynamic sizes.
     """
-    shapes = defaultdict(set)
-    sizes = {_field(t, "name")[0]: _field(t, "dims") for t in _lines(compiled, "tensor|sub_tensor")}
-    for line in _lines(compiled, "corrltn|conv"):
-        shapes[_field(line, "nbr_groups")[0]].add(tuple(sizes[_field(line, "input")[1]]))
-    return any(len(found) > 1 for groups, found in shapes.items() if groups != "1")
+    counts = Counter(groups for groups, _ in set(convolutions(compiled)) if groups > 1)
+    return any(count > 1 for count in counts.values())
 
 
 def loads_of_reductions(compiled):

@@ -3,6 +3,7 @@
 import io
 import itertools
 import logging
+from types import SimpleNamespace
 
 import pytest
 import tensorrt as trt
@@ -429,3 +430,46 @@ def test_sizes_that_only_export_refuses_run_in_pytorch():
 
     with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
         assert parts_of(over_lengths(model, 2, 4, 12))[-1] == ("all others", "PyTorch")
+
+
+def cut_from_the_end(x):
+    rest = x.shape[1] % 4
+    return (x[:, :-rest] if rest else x).sum(1)
+
+
+def written_unless_padded(x):
+    padding, y = -x.shape[1] % 4, x * 2
+    padded = F.pad(y, (0, padding)) if padding > 0 else y
+    return F.relu(padded, inplace=True).sum(1) + y.sum(1)
+
+
+@pytest.mark.parametrize("model", [cut_from_the_end, written_unless_padded])
+def test_steps_that_only_look_idle_keep_their_part(model):
+    assert len(parts_of(over_lengths(model, 5, 10, 13))) == 2
+
+
+def test_outputs_that_differ_only_outside_the_graph_keep_their_parts():
+    def model(x):
+        padding = -x.shape[1] % 4
+        is_padded = bool(padding > 0)
+        return SimpleNamespace(y=(F.pad(x, (0, padding)) if is_padded else x) * 2, pads=is_padded)
+
+    inputs = [ranged((2, 5), (2, 10), (2, 13))]
+    compiled = torch_tensorrt.compile(as_module(model), inputs=inputs, **OPTIONS)
+    assert [compiled(rand(2, n).to(DEVICE)).pads for n in (8, 9)] == [False, True]
+
+
+def test_a_slice_that_is_cut_short_in_a_subgraph():
+    def model(x):
+        with torch.autocast(x.device.type, enabled=False):
+            y = x[:, :2]
+        return y / y.shape[1]
+
+    over_lengths(model, 1, 4, 5)
+
+
+def test_two_axes_that_cut_a_slice_short_need_no_more_than_four_parts():
+    inputs = [ranged((2, 1, 1), (2, 4, 4), (2, 5, 5))]
+    model = as_module(lambda x: x[:, :2, :2] * 2)
+    compiled = torch_tensorrt.compile(model, inputs=inputs, **OPTIONS)
+    assert [runs_in for _, runs_in in parts_of(compiled)] == ["engines"] * 4

@@ -59,3 +59,8 @@ def test_each_item_gets_its_own_values(kind, dynamic):
 def test_other_permutations_stay_as_they_are(tail):
     compiled = compile_model(Block(tail), BATCHES[0])
     assert "transposed_results" not in compiled.meta["trt_patches"]["changed_by"]
+
+
+def test_a_result_that_is_cast_to_booleans():
+    sample = rand(2, 6, 4), rand(4, 4)
+    check(lambda x, weight: (x.softmax(-1) @ weight).bool().mT, [sample])

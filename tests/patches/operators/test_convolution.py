@@ -123,28 +123,43 @@ def test_no_idle_groups_where_kernels_are_not_confused(windows, dtype, dynamic):
     assert "convolution" not in compiled.meta["trt_patches"]["changed_by"]
 
 
+# Each with the inputs of a group once it is merged, and once it is padded.
 NARROW_GROUPS = {
-    "RegNet's last stage": (lambda: nn.Conv2d(368, 368, 3, 1, 1, groups=46, bias=False), 23),
-    "an odd number of groups": (lambda: nn.Conv2d(376, 376, 3, 1, 1, groups=47), 24),
-    "from four channels to eight": (lambda: nn.Conv2d(184, 368, 3, 1, 1, groups=46), 12),
-    "from four channels to 16": (lambda: nn.Conv2d(184, 736, 3, 1, 1, groups=46), 12),
-    "from six channels to eight": (lambda: nn.Conv2d(276, 368, 3, 1, 1, groups=46), 16),
-    "from two channels, as it is": (lambda: nn.Conv2d(92, 368, 3, 1, 1, groups=46), 46),
-    "transposed": (lambda: nn.ConvTranspose2d(368, 368, 3, 1, 1, groups=46), 23),
+    "RegNet's last stage": (lambda: nn.Conv2d(368, 368, 3, 1, 1, groups=46, bias=False), 16, 16),
+    "an odd number of groups": (lambda: nn.Conv2d(376, 376, 3, 1, 1, groups=47), 16, 16),
+    "from four channels to eight": (lambda: nn.Conv2d(184, 368, 3, 1, 1, groups=46), 16, 16),
+    "from four channels to 16": (lambda: nn.Conv2d(184, 736, 3, 1, 1, groups=46), 16, 16),
+    "from six channels to eight": (lambda: nn.Conv2d(276, 368, 3, 1, 1, groups=46), 18, 16),
+    "from two channels, as it is": (lambda: nn.Conv2d(92, 368, 3, 1, 1, groups=46), 2, 2),
+    "transposed": (lambda: nn.ConvTranspose2d(368, 368, 3, 1, 1, groups=46), 16, 16),
 }
 
 
 @pytest.mark.skipif(not upstream.is_rtx(), reason="the fault is TensorRT-RTX's")
 @pytest.mark.parametrize("name", NARROW_GROUPS)
-@pytest.mark.sample(3)
-def test_narrow_groups_are_right_for_small_and_large_batches(name):
+@pytest.mark.parametrize("is_mixed", [True, False], ids=["merged", "padded"])
+@pytest.mark.sample(4)
+def test_narrow_groups_are_right_for_small_and_large_batches(name, is_mixed):
     trt_patches.apply(skip="self_check")
-    make, merged_groups = NARROW_GROUPS[name]
-    model = as_module(make().half())
-    samples = [(rand(n, model.in_channels, 7, 7).half(),) for n in (3, 1, 8, 5)]
+    make, *widths = NARROW_GROUPS[name]
+    layer = make()
+    mixing = [nn.ReLU(), nn.Conv2d(layer.out_channels, 8, 1)] * is_mixed
+    model = as_module(nn.Sequential(layer, *mixing).half())
+    samples = [(rand(n, layer.in_channels, 7, 7).half(),) for n in (3, 1, 8, 5)]
     compiled = check(model, samples, [{0: dim("b", 1, 8)}], atol=0.02)
     trt_patches.verify(model, compiled, [*map(on_device, samples)]).raise_if_failed()
-    assert GPU or plans.groups(compiled) == [merged_groups]
+    if not GPU:  # there the values tell
+        [(groups, (_, width, *_))] = [each for each in plans.convolutions(compiled) if each[0] > 1]
+        assert width == widths[not is_mixed]
+        assert (groups < layer.groups) == (is_mixed and width > 2)
+
+
+def test_an_infinity_stays_in_its_group():
+    x = rand(2, 32, 5, 5)
+    x[0, 0, 2, 2] = torch.inf
+    model = as_module(nn.Conv2d(32, 32, 3, groups=4))
+    compiled = compile_model(model, (x,), BATCH)
+    assert torch.equal(compiled(*on_device([x])).isfinite(), model(*on_device([x])).isfinite())
 
 
 def test_a_computed_transposed_kernel_of_one_axis():

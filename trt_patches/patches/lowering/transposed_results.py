@@ -65,8 +65,8 @@ def _check(permute: Node) -> Match | None:
     if len(order) < 3 or order[-1] % len(order) == len(order) - 1:
         return None
     width = value_of(x).shape[-1]
-    is_prone = any(_is_a_linear_layer(node, width) for node in behind(x, _passes_the_result))
-    return Match(x, replaces=x, readers=[permute]) if is_prone else None
+    layers = [node for node in behind(x, _passes_the_result) if _is_a_linear_layer(node, width)]
+    return Match(max(layers), replaces=max(layers)) if layers else None
 
 
 RULE = Rule(_after_attention, _check, negated_twice, Purpose.GUARD)

@@ -15,7 +15,7 @@ from torch.export import ExportedProgram
 from torch.overrides import TorchFunctionMode
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+from trt_patches.fx.nodes import arguments, is_dynamic, nodes_of, packet_of, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream.pytorch import (
@@ -156,7 +156,7 @@ def only_rules_out_one(fact: Any) -> bool:
 def _kept_axes(program: ExportedProgram) -> list[Any]:
     """An engine has one rank, but `squeeze` drops a dynamic axis wherever its size is 1."""
     guards = []
-    for node in program.graph.nodes:
+    for node in nodes_of(program.graph_module):
         if packet_of(node) in (torch.ops.aten.squeeze, torch.ops.aten.squeeze_):
             shape, named = value_of(node.args[0]).shape, arguments(node).get("dim")
             axes = range(len(shape)) if named is None else tree_leaves(named) * bool(shape)
@@ -167,7 +167,8 @@ def _kept_axes(program: ExportedProgram) -> list[Any]:
 def _whole_slices(program: ExportedProgram) -> list[Any]:
     """Export takes every dynamic size to be at least 2, so it records 2 rows for `x[:2]`."""
     guards = []
-    for node in program.graph.find_nodes(op="call_function", target=torch.ops.aten.slice.Tensor):
+    nodes = nodes_of(program.graph_module)
+    for node in (node for node in nodes if node.target is torch.ops.aten.slice.Tensor):
         x, axis, start, end, step = arguments(node).values()
         size, recorded = value_of(x).shape[axis], value_of(node).shape[axis]
         if is_dynamic(size) and node.all_input_nodes == [x]:

@@ -15,23 +15,26 @@ from trt_patches.fx.expressions import evaluated
 from trt_patches.fx.nodes import bounds, value_of
 from trt_patches.upstream.pytorch import user_inputs
 
+from .agreement import agrees
+from .exporter import Exporter
 from .part import Part
 from .paths import are_alike
 from .regions import Grid
 
 
-def merged(parts: list[Part], grid: Grid) -> list[Part]:
+def merged(parts: list[Part], grid: Grid, exporter: Exporter) -> list[Part]:
     """Merges the last part with those before it. The result takes the earliest of their places."""
     *others, last = parts
     place = len(others)
     for number, other in reversed([*enumerate(others)]):
-        if both := _serving_too(other, last, grid) or _serving_too(last, other, grid):
+        tries = (_serving_too(*pair, grid, exporter) for pair in ((other, last), (last, other)))
+        if both := next(filter(None, tries), None):
             del others[number]
             last, place = both, number
     return [*others[:place], last, *others[place:]]
 
 
-def _serving_too(wide: Part, narrow: Part, grid: Grid) -> Part | None:
+def _serving_too(wide: Part, narrow: Part, grid: Grid, exporter: Exporter) -> Part | None:
     axes, inputs = wide.region.axes, value_of(user_inputs(wide.program))
     if axes != narrow.region.axes:
         return None
@@ -54,6 +57,8 @@ def _serving_too(wide: Part, narrow: Part, grid: Grid) -> Part | None:
             return found[0].item()
         return f"#{hash(found.astype(float).tobytes())}"
 
-    if not np.any(inside) or not are_alike(wide.program, narrow.program, values_there):
+    if not np.any(inside) or not are_alike(wide, narrow, values_there):
+        return None
+    if not agrees(exporter, wide.program, grid.point(inside)):
         return None
     return replace(wide, region=wide.region.beside(narrow.region), box=box)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Callable, Iterator
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class Objects(PreHook):
     """A forward hook. It is true if the outputs of the export had such objects."""
 
     _rebuild: Rebuild | None = None
+    untraced: Any = None  # what those outputs have that is not in the graph, to be compared
 
     def __bool__(self) -> bool:
         return self._rebuild is not None
@@ -40,15 +41,32 @@ class Objects(PreHook):
             if not any(map(_is_holder, tree_leaves(output))):
                 return None
             plain, self._rebuild = _plain(output)
+            self.untraced = _untraced(output)
             return plain
 
         with model.register_forward_hook(hook) if model is not None else contextlib.nullcontext():
             yield
 
 
+def _is_plain(leaf: Any) -> bool:
+    is_special = callable(leaf) or isinstance(leaf, (*_TRACED, ModuleType))
+    return hasattr(leaf, "__dict__") and not is_special
+
+
+def _untraced(value: Any, outer: tuple[int, ...] = ()) -> Any:
+    def described(leaf: Any) -> Any:
+        if isinstance(leaf, _TRACED) or id(leaf) in outer:
+            return None
+        if _is_plain(leaf):
+            return type(leaf), _untraced(vars(leaf), (*outer, id(leaf)))
+        return repr(leaf)
+
+    leaves, layout = tree_flatten(value)
+    return layout, [*map(described, leaves)]
+
+
 def _is_holder(leaf: Any, outer: tuple[int, ...] = ()) -> bool:
-    is_plain = hasattr(leaf, "__dict__") and not isinstance(leaf, (*_TRACED, type, ModuleType))
-    if not is_plain or callable(leaf) or id(leaf) in outer:
+    if not _is_plain(leaf) or id(leaf) in outer:
         return False
     return any(_is_traced(value, (*outer, id(leaf))) for value in vars(leaf).values())
 
@@ -77,7 +95,7 @@ def _plain_leaf(leaf: Any) -> tuple[Any, Rebuild]:
     plain, attributes = _plain(traced)
 
     def rebuild(result: Any) -> Any:
-        made = object.__new__(kind)
+        made = (SimpleNamespace if issubclass(kind, SimpleNamespace) else object).__new__(kind)
         vars(made).update(tree_map(_own, fixed), **attributes(result))
         return made
 
@@ -86,5 +104,4 @@ def _plain_leaf(leaf: Any) -> tuple[Any, Rebuild]:
 
 def _own(leaf: Any) -> Any:
     """So that changing one result does not change the next."""
-    is_plain = hasattr(leaf, "__dict__") and not (callable(leaf) or isinstance(leaf, ModuleType))
-    return copy.copy(leaf) if is_plain or isinstance(leaf, set) else leaf
+    return copy.copy(leaf) if _is_plain(leaf) or isinstance(leaf, set) else leaf

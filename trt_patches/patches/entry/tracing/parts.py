@@ -102,7 +102,7 @@ class _Planner:
             plan.parts.append(self._bounded(self._part(trace)))
             self._left = self._left & ~plan.parts[-1].region.holds(self._grid.sizes)
             if merges:
-                plan.parts = merged(plan.parts, self._grid)
+                plan.parts = merged(plan.parts, self._grid, self._exporter)
 
     def _bounded(self, part: Part) -> Part:
         """Only ends that differ from the declared ones are added, so that the masks stay small."""

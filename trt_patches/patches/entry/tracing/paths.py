@@ -5,20 +5,21 @@ Graphs are compared, and not results, since two paths can agree on any one sampl
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from trt_patches.fx.families import packets
-from trt_patches.fx.nodes import arguments, packet_of, tensors_of, value_of
-from trt_patches.upstream.pytorch import expression_of
+from trt_patches.fx.nodes import arguments, nodes_of, packet_of, tensors_of, value_of
+from trt_patches.upstream.pytorch import expression_of, schema_of
 
 from .guards import Trace
+from .part import Part
 
 Known = Mapping[Any, sympy.Integer]  # the symbols that have one value wherever those answers hold
 Reduced = Callable[
@@ -27,6 +28,7 @@ Reduced = Callable[
 _SYMBOLIC = torch.SymInt, torch.SymBool, torch.SymFloat
 _SAME_IF_WHOLE = packets("expand slice view reshape alias contiguous")
 _PADS = packets("pad constant_pad_nd")
+_COPIES = _PADS | packets("contiguous")
 _CHECKS = packets("_assert_scalar _assert_tensor_metadata sym_constrain_range_for_size")
 _READS = packets("item _local_scalar_dense")
 _ATTEND = torch.ops.aten.scaled_dot_product_attention.default
@@ -40,32 +42,38 @@ def takes_the_same_path(trace: Trace, choices: Collection[Any], known: Known) ->
         return False
     new = {*other.choices, *other.guards} - {*trace.choices, *trace.guards}
     asks_nothing_new = all(fact.xreplace(known) == sympy.true for fact in new)
-    return asks_nothing_new and are_alike(trace.program, other.program, lambda n: n.xreplace(known))
+    return asks_nothing_new and are_alike(trace, other, lambda n: n.xreplace(known))
 
 
-def are_alike(ours: ExportedProgram, theirs: ExportedProgram, reduced: Reduced) -> bool:
+def are_alike(first: Trace | Part, second: Trace | Part, reduced: Reduced) -> bool:
+    ours, theirs = first.program, second.program
     constants = zip(ours.constants.values(), theirs.constants.values(), strict=False)
     return (
         ours.call_spec.out_spec == theirs.call_spec.out_spec
+        and first.objects.untraced == second.objects.untraced
         and _steps(ours.graph_module, reduced) == _steps(theirs.graph_module, reduced)
         and all(a is b or torch.equal(a, b) for a, b in constants)
     )
 
 
-def _steps(gm: GraphModule, reduced: Reduced) -> list[Any]:
-    """The graph without its names, and without the steps that do nothing at those sizes."""
+def _steps(gm: GraphModule, reduced: Reduced, writes: bool = False) -> list[Any]:
+    """The graph without its names, and without the steps that do nothing at those sizes.
+
+    A copy does something if the graph, or one around it, writes to any tensor.
+    """
     steps: list[Any] = []
     names: dict[Node, Any] = {}
+    writes |= any(getattr(schema_of(node.target), "is_mutable", False) for node in nodes_of(gm))
     for node in gm.graph.nodes:
         reads_data = packet_of(node) in _READS
         if isinstance(value := value_of(node), _SYMBOLIC) and not reads_data:
             names[node] = _size(value, reduced)
-        elif _does_nothing(node, reduced):
+        elif _does_nothing(node, reduced) and not (writes and packet_of(node) in _COPIES):
             names[node] = names[node.args[0]]
         elif packet_of(node) not in _CHECKS:
             names[node] = f"%{len(steps)}"
             part = getattr(gm, node.target) if node.op == "get_attr" else None
-            target = _steps(part, reduced) if isinstance(part, GraphModule) else node.target
+            target = _steps(part, reduced, writes) if isinstance(part, GraphModule) else node.target
             operands = repr(map_arg(_operands(node, reduced), names.get))
             steps.append((target, operands, _shapes(node, reduced)))
     return steps
@@ -74,6 +82,12 @@ def _steps(gm: GraphModule, reduced: Reduced) -> list[Any]:
 def _does_nothing(node: Node, reduced: Reduced) -> bool:
     if packet_of(node) in _PADS:
         return all(_size(amount, reduced) == 0 for amount in value_of(node.args[1]))
+    if packet_of(node) is torch.ops.aten.slice and len(node.all_input_nodes) > 1:
+        # Its recorded shape rests on the signs of its bounds, but `x[:-n]` is empty where n is 0.
+        x, axis, start, end, step = value_of([*arguments(node).values()])
+        ends = None, sys.maxsize, _size(x.shape[axis], reduced)
+        start, end, step = (_size(bound, reduced) for bound in (start, end, step))
+        return start in (None, 0) and end in ends and step == 1
     is_a_view = packet_of(node) in _SAME_IF_WHOLE
     return is_a_view and _shapes(node, reduced) == _shapes(node.args[0], reduced)
 

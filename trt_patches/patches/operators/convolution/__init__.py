@@ -25,7 +25,7 @@ PATCH = Patch(
     "dynamic 1-D convolution fails the build.",
     fix="Applies output padding as a separate step, replaces a transposed convolution by a regular "
     "one where they are equivalent, computes the bf16 and patch-embedding cases in float32, "
-    "merges groups of a few channels, and pads the channels so that the group counts differ. The "
+    "widens groups of a few channels, and pads the channels so that the group counts differ. The "
     "remaining cases fall back to PyTorch.",
     symptoms=(
         "CHECK(nbdims_bias == 4 || nbdims_bias == 5) failed",
