@@ -39,11 +39,14 @@ def misreads_a_transpose(compiled):
     return any(is_by_rows(v) and _field(v, "stride_order") == ["1", "2", "0"] for v in views)
 
 
-def transposes_a_product(compiled):
-    """A linear layer with its weights as the first factor, whose rows are reordered before it."""
-    products = _lines(compiled, "fully_connected")
-    is_flipped = any("const" in _field(line, "input")[0] for line in products)
-    return is_flipped and any("MoveReshTranReshMove" in name for name in kernels(compiled))
+def reads_only_the_first_item(compiled):
+    """A kernel that finds its batch item by dividing an index that is less than the divisor."""
+    bodies = re.findall(
+        rb"void __myl_MoveReshTranReshMove.*?\n\}", b"".join(_plans(compiled)), re.S
+    )
+    pattern = rb"(__v\d+) = [^;]* % (\d+);.*?(__v\d+) = \1 / (\d+);\s*\S+ \S+ = \3 % \2;"
+    found = (match for body in bodies for match in re.findall(pattern, body, re.S))
+    return any(1 < int(items) <= int(divisor) for _, items, _, divisor in found)
 
 
 def strides_an_output(compiled):
@@ -126,4 +129,4 @@ def attention_sums(compiled):
     return set(re.findall(r"hmma_(\w+)_traits", b"".join(_plans(compiled)).decode("latin-1")))
 
 
-SIGNS = drops_a_bias, misreads_a_transpose, transposes_a_product, strides_an_output
+SIGNS = drops_a_bias, misreads_a_transpose, reads_only_the_first_item, strides_an_output

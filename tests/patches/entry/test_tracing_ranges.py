@@ -473,3 +473,11 @@ def test_two_axes_that_cut_a_slice_short_need_no_more_than_four_parts():
     model = as_module(lambda x: x[:, :2, :2] * 2)
     compiled = torch_tensorrt.compile(model, inputs=inputs, **OPTIONS)
     assert [runs_in for _, runs_in in parts_of(compiled)] == ["engines"] * 4
+
+
+def test_a_part_that_lacks_the_usual_size_is_built_for_one_of_its_own():
+    def model(x):
+        rest = x.shape[1] % 4
+        return (x[:, :-rest] if rest else x).reshape(2, -1, 4).sum(2)
+
+    assert [runs_in for _, runs_in in parts_of(over_lengths(model, 5, 10, 17))] == ["engines"] * 2

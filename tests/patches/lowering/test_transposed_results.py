@@ -1,7 +1,7 @@
 import pytest
 import torch.nn.functional as F
 from support.harness import GPU, check, compile_model, loose, rand
-from support.plans import transposes_a_product
+from support.plans import reads_only_the_first_item
 from torch import nn
 
 import trt_patches
@@ -45,10 +45,10 @@ BATCHES = [(rand(n, 192, 32).half(),) for n in (3, 2)]
 @pytest.mark.sample(2)
 def test_each_item_gets_its_own_values(kind, dynamic):
     model = WRONG_ON_STOCK[kind]()
-    assert not transposes_a_product(check(model, BATCHES[: 1 + bool(dynamic)], dynamic))
+    assert not reads_only_the_first_item(check(model, BATCHES[: 1 + bool(dynamic)], dynamic))
     if dynamic and not GPU:  # On a GPU the values tell, and TensorRT-RTX 1.4 needs dynamic sizes.
         trt_patches.apply(skip="transposed_results")
-        assert transposes_a_product(compile_model(model, BATCHES[0], dynamic))
+        assert reads_only_the_first_item(compile_model(model, BATCHES[0], dynamic))
 
 
 @pytest.mark.parametrize(

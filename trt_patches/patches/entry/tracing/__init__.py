@@ -221,10 +221,12 @@ def _compile_part(proceed: Proceed, call: Arguments) -> Any:
         job.part.narrow()
     given = tree_leaves(job.inputs)
     usual = {
-        axes[place, axis]: min(max(given[place].shape["opt_shape"][axis], low), high)
+        (place, axis): min(max(given[place].shape["opt_shape"][axis], low), high)
         for (place, axis), (low, high) in box.items()
     }
-    with compilation.during(usual_sizes=usual):
+    is_served = job.part.region.holds(usual)  # or else TensorRT may refuse the profile
+    sizes = {axes[at]: size for at, size in usual.items() if is_served or size == 1}
+    with compilation.during(usual_sizes=sizes):
         return proceed(call)
 
 
