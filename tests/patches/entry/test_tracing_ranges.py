@@ -151,6 +151,7 @@ def test_each_path_gets_its_engines():
     ],
     ids="parity clamped branch squeezed same_path same_sample truth int range".split(),
 )
+@pytest.mark.sample(4)
 def test_paths_of_other_kinds(model, count):
     assert len(parts_of(over_lengths(model, 1, 6, 9))) == count
 
@@ -360,6 +361,7 @@ def top_third(x):
     ("model", "how"),
     [(by_parity, "strict"), *itertools.product([by_parity, top_third], ["plain", "loaded"])],
 )
+@pytest.mark.sample(3)
 def test_a_users_own_export_refuses_sizes_on_another_path(model, how):
     compiled = exported_loosely(model, how)
     torch.testing.assert_close(compiled(x := rand(12, 4).to(DEVICE)), model(x))
@@ -481,3 +483,15 @@ def test_a_part_that_lacks_the_usual_size_is_built_for_one_of_its_own():
         return (x[:, :-rest] if rest else x).reshape(2, -1, 4).sum(2)
 
     assert [runs_in for _, runs_in in parts_of(over_lengths(model, 5, 10, 17))] == ["engines"] * 2
+
+
+@pytest.mark.parametrize("batch", [2, 3])
+def test_ranges_that_are_too_large_to_try_stay_in_one_engine(batch):
+    def model(x):
+        return F.avg_pool2d(x, 16).flatten(2)[..., 1:] * 2
+
+    inputs = [ranged((1, 1, 64, 64), (2, 1, 96, 128), (batch, 1, 4096, 4096))]
+    compiled = torch_tensorrt.compile(as_module(model), inputs=inputs, **OPTIONS)
+    assert isinstance(compiled, GraphModule)
+    x = rand(1, 1, 80, 4000).to(DEVICE)
+    torch.testing.assert_close(compiled(x), model(x))

@@ -176,7 +176,8 @@ def _whole_slices(program: ExportedProgram) -> list[Any]:
             span = sympy.Max(_clipped(end, whole, whole) - _clipped(start, 0, whole), 0)
             covered = step * (expression_of(recorded) if is_dynamic(recorded) else int(recorded))
             guards += [covered - step < span, span <= covered]
-    return [guard for guard in guards if guard is not sympy.true]
+    small = {symbol for symbol, span in program.range_constraints.items() if span.lower < 2}
+    return [guard for guard in guards if guard.free_symbols & small]
 
 
 def _clipped(place: int | None, default: Any, size: Any) -> Any:

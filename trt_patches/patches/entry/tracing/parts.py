@@ -88,7 +88,8 @@ class _Planner:
 
     def cover(self, plan: Plan, merges: bool = False) -> None:
         """Adds parts for the sizes that none has. Parts that are compiled must not be merged."""
-        plan.is_whole, plan.has_rest, self._left = False, not self._grid.is_complete, np.True_
+        is_known = self._grid.is_complete or self._grid.is_inside(plan.parts[0].region)
+        plan.is_whole, plan.has_rest, self._left = False, not is_known, np.True_
         for part in plan.parts:
             self._left = self._left & ~self._bounded(part).region.holds(self._grid.sizes)
         for traces in itertools.count():

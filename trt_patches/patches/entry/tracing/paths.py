@@ -22,9 +22,7 @@ from .guards import Trace
 from .part import Part
 
 Known = Mapping[Any, sympy.Integer]  # the symbols that have one value wherever those answers hold
-Reduced = Callable[
-    [Any], Any
-]  # gives the same for expressions that are equal at the sizes in question
+Reduced = Callable[[Any], Any]  # the same for expressions that are equal at the sizes in question
 _SYMBOLIC = torch.SymInt, torch.SymBool, torch.SymFloat
 _SAME_IF_WHOLE = packets("expand slice view reshape alias contiguous")
 _PADS = packets("pad constant_pad_nd")

@@ -105,11 +105,9 @@ class Grid:
         mask = np.reshape(mask, np.shape(mask) or [1] * len(self._lines))
         lines = zip(self._lines.items(), np.nonzero(mask), mask.shape, strict=True)
         found = {name: line[at] for (name, line), at, count in lines if count > 1 or len(line) == 1}
-        # Each axis weighs a little differently, so the choice is among sizes with the same ones.
-        weights = (
-            (sizes == 1) * (2 ** len(found) + 2**n) for n, sizes in enumerate(found.values())
-        )
-        ones = sum(weights, np.zeros(int(mask.sum()), int))
+        ones = np.zeros(int(mask.sum()), int)
+        for n, sizes in enumerate(found.values()):  # unequal weights keep to one set of such axes
+            ones += (sizes == 1) * (2 ** len(found) + 2**n)
         fewest = np.flatnonzero(ones == ones.min())
         chosen = fewest[round(place * (len(fewest) - 1))]
         return {

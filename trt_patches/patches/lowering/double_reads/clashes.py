@@ -21,6 +21,7 @@ from trt_patches.fx.families import (
     packets,
 )
 from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, value_of
+from trt_patches.upstream import aliasing
 
 aten = torch.ops.aten
 # TensorRT builds these from slices, whose offsets are not followed here.
@@ -36,7 +37,9 @@ _PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS
 _POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
 _REDUCTIONS = _SUMS | _NORMS | _PRODUCTS | _POOLS
 _WITHOUT_SUMS = PRODUCTS - _PRODUCTS | REARRANGEMENTS
-_WITHOUT_SUMS |= packets("index index_select gather embedding index_put index_copy scatter copy_")
+_WITHOUT_SUMS |= packets(
+    "index index_select gather embedding index_put index_copy scatter slice_scatter copy_ cumsum"
+)
 # TensorRT unrolls a short axis into slices: always up to the first length, and sometimes up to the
 # second.
 _UNROLLED, _MAYBE_UNROLLED = 4, 6
@@ -114,6 +117,8 @@ def _is_fused(node: Node) -> bool:
     if node.op != "call_function" or not _is_static(node):
         return False
     packet = packet_of(node)
+    if packet is aten.slice_scatter and aliasing.allowed(node):  # it is a layer of its own
+        return False
     if packet in RESHAPES | UNIT_AXES:  # one that merges or splits axes ends the sharing
         before, after = ([n for n in _shape(side) if n != 1] for side in (node.args[0], node))
         return before == after
