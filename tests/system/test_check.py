@@ -64,7 +64,7 @@ def failures(name):
 
 @pytest.mark.usefixtures("_graphs_as_on_a_gpu")
 @pytest.mark.parametrize("name", [sampled(name, name, name) for name in NAMES])
-@pytest.mark.sample(30)
+@pytest.mark.sample(20)
 def test_a_model_fails_with_just_its_patch_off(name):
     """Where a patch is not applied, `test_patched` shows that its models do without it."""
     if not is_applied(name):

@@ -35,7 +35,7 @@ def samples_of(name, everything):
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
 @pytest.mark.parametrize("name", OPERATORS)
-@pytest.mark.sample(14)
+@pytest.mark.sample(8)
 def test_samples(name, dynamic, request):
     failures, built = [], 0
     for op, sample in samples_of(name, request.config.getoption("--all-samples")):

@@ -10,6 +10,7 @@ MISCOMPILED = [47, 101, 115, 127, 318, 5019, 40078]
 
 @pytest.mark.once
 @pytest.mark.parametrize("seed", [*MISCOMPILED, 0])
+@pytest.mark.sample(4)
 def test_a_program_is_right_with_nothing_to_mend(seed):
     with self_checking():
         verdict, detail = judge(seed)

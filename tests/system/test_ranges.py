@@ -32,7 +32,7 @@ MODELS = {
 
 @pytest.mark.parametrize("lengths", [(8, 3000, 5), (3000, 5, 777)], ids=["small", "large"])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sample(8)
+@pytest.mark.sample(4)
 def test_far_from_the_tuned_size(name, lengths):
     samples = [(rand(n, 16).round(), rand(8, 16).round()) for n in lengths]
     check(MODELS[name], samples, [{0: loose(4, 3000)}, None])

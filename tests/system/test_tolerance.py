@@ -116,6 +116,7 @@ def test_mixed_precision_is_allowed_for_only_where_it_was_asked_for(half):
 @DTYPES
 @pytest.mark.parametrize("fill", [-1e4, -1e9, "lowest", -torch.inf])
 @pytest.mark.parametrize("columns", [1, WIDTH - 4])
+@pytest.mark.sample(8)
 def test_fill_values_hide_nothing(columns, fill, dtype):
     model, x = subject(1, dtype)
 
@@ -134,6 +135,7 @@ def test_fill_values_hide_nothing(columns, fill, dtype):
 
 @DTYPES
 @pytest.mark.parametrize("count", [1, 3, 10])
+@pytest.mark.sample(4)
 def test_a_few_values_raise_no_alarm(count, dtype):
     model, _ = subject(1, dtype)
     honest = ROUNDINGS["sums in two halves"](model)

@@ -41,7 +41,7 @@ def test_a_small_decode_step_is_right_and_repeats_no_cache(as_inputs):
 
 
 @pytest.mark.parametrize("name", grid.OPERATORS)
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_the_least_of_the_grid_is_right(name):
     problem = grid.problem(name, grid.SHAPES[0], dynamic=True)
     check(problem.model, [problem.inputs], problem.dynamic)

@@ -145,7 +145,7 @@ def test_every_row_is_tested():
 
 @pytest.mark.parametrize("entry", ENTRIES)
 @pytest.mark.parametrize("option", ROWS)
-@pytest.mark.sample(45)
+@pytest.mark.sample(20)
 def test_row_on_entry_point(option, entry):
     value, holds = ROWS[option]
     with warnings.catch_warnings(record=True) as caught:

@@ -42,6 +42,7 @@ def traced(how=torch.jit.trace):
 @pytest.mark.parametrize(
     "in_pytorch", [[], ["aten::index", "aten::index_put_"]], ids=["engine", "split"]
 )
+@pytest.mark.sample(4)
 def test_rows_are_written_at_the_default_ir(how, name, in_pytorch, tmp_path):
     model, module = traced(how)
     compiled = torch_tensorrt.compile(

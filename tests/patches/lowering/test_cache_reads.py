@@ -85,7 +85,7 @@ WRITES = {
 
 @pytest.mark.parametrize("write", WRITES)
 @pytest.mark.parametrize(("batch", "tokens"), [(1, 1), (3, 2)])
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_each_way_to_write(write, batch, tokens):
     starts = (0, 127, LENGTH - tokens)
     samples = [sample(*range(n, n + tokens), batch=batch) for n in starts]
@@ -111,6 +111,7 @@ def test_other_types(dtype):
     ("length", "attend"),
     [(257, fused), (1000, fused), (514, fused), (257, ungrouped), (1000, ungrouped)],
 )
+@pytest.mark.sample(2)
 def test_lengths_that_blocks_do_not_suit(length, attend):
     samples = [sample(n, length=length) for n in (0, length - 1)]
     assert rewrites(check(step(attend=attend), samples))

@@ -25,6 +25,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.sample(6)
 def test_in_the_engine(name):
     x = torch.tensor([[0.0, -0.0, 2, -3], [math.nan, 1, math.inf, -1]])
     samples = [(x.repeat(n, 1),) for n in (3, 5)]

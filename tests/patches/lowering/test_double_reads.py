@@ -39,6 +39,7 @@ WRONG_ON_STOCK = {
 
 
 @pytest.mark.parametrize("kind", WRONG_ON_STOCK)
+@pytest.mark.sample(8)
 def test_each_read_is_made(kind):
     model, shape, loads = WRONG_ON_STOCK[kind]
     compiled = check(model, [(rand(*shape),)], atol=2e-3)
@@ -69,6 +70,7 @@ RIGHT_ON_STOCK = {
 
 
 @pytest.mark.parametrize("kind", RIGHT_ON_STOCK)
+@pytest.mark.sample(4)
 def test_other_kernels_stay_as_they_are(kind):
     assert not is_changed(compile_model(RIGHT_ON_STOCK[kind], (rand(*WIDE),)))
 

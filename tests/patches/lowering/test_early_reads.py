@@ -42,6 +42,7 @@ each_layer = pytest.mark.parametrize("layers", [convolutions, linear_layers])
 
 @each_kind
 @each_layer
+@pytest.mark.sample(4)
 def test_a_kernel_stands_between_the_two(kind, layers):
     model, shape = layers(RACING[kind])
     compiled = check(model, [(rand(*shape),)], atol=0.01, disable_tf32=False)

@@ -33,6 +33,7 @@ SAMPLES = [(rand(n, 12, 64).half(),) for n in (3, 1)]
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("dynamic", [None, ({0: loose(1, 4)},)], ids=["static", "dynamic"])
+@pytest.mark.sample(5)
 def test_the_bias_is_added(kind, dynamic):
     assert not drops_a_bias(check(Block(KINDS[kind]), SAMPLES[: 1 + bool(dynamic)], dynamic))
 

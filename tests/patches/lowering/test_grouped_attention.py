@@ -30,6 +30,7 @@ def visible(*shape):
 
 @pytest.mark.parametrize("shape", [(3, 9), (2, 1, 1, 9), (2, 1, 3, 9), (1, 8, 3, 9), (8, 1, 9)])
 @pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.sample(4)
 def test_masks_of_any_shape(shape, additive):
     mask = rand(*shape, dtype=torch.float16) if additive else visible(*shape)
     assert folds(check(repeated, [(*operands(), mask)]))

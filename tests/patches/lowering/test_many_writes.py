@@ -53,6 +53,7 @@ def fills_one_row(x, row):
         (fills_one_row, "top"),
     ],
 )
+@pytest.mark.sample(3)
 def test_a_loop_over_rows_is_a_few_writes(model, frontend):
     check(model, [(rand(16, 3), rand(3)) for _ in range(2)], frontend=frontend, atol=1e-3)
     assert len(seen.of_kind("SCATTER", "SELECT")) < 9

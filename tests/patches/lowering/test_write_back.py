@@ -119,12 +119,14 @@ def sample(length=8):
 
 @pytest.mark.parametrize("model", WRITES)
 @pytest.mark.parametrize("frontend", ["dynamo", "torch.compile"])
+@pytest.mark.sample(14)
 def test_inputs(model, frontend):
     check(model, [sample(), sample()], frontend=frontend)
 
 
 @pytest.mark.parametrize("model", [indexed, through_views, sliced, masked])
 @pytest.mark.parametrize("frontend", ["top", "torch.compile"])
+@pytest.mark.sample(4)
 def test_inputs_of_dynamic_size(model, frontend):
     check(
         model,

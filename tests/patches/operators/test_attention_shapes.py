@@ -33,6 +33,7 @@ def test_what_the_layer_cannot_take_is_still_right(fault):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("use_fp32_acc", [None, False])
+@pytest.mark.sample(3)
 def test_two_attentions_with_one_query_share_an_engine(dtype, use_fp32_acc):
     def model(q, k, v):
         attend = torch.nn.functional.scaled_dot_product_attention

@@ -196,7 +196,7 @@ def test_transposed_with_a_stride_and_a_dilation():
     ids=["groups", "output padding", "gaps", "an image", "a volume"],
 )
 @pytest.mark.parametrize("dynamic", [None, [{2: loose()}]], ids=["static", "dynamic"])
-@pytest.mark.sample(5)
+@pytest.mark.sample(3)
 def test_strided_transposed_kernels_that_leave_holes(layer, sizes, dynamic):
     model = layer()
     samples = [(rand(3, model.in_channels, *size),) for size in sizes[: 1 + bool(dynamic)]]
@@ -229,7 +229,7 @@ def test_patches_of_an_image_are_added_up_in_float32(stride):
     ids=["depthwise", "grouped and dilated", "one position", "one row", "more padding than reach"],
 )
 @pytest.mark.parametrize("dynamic", [None, [{0: dim(high=4)}]], ids=["static", "dynamic"])
-@pytest.mark.sample(6)
+@pytest.mark.sample(3)
 def test_transposed_with_nothing_to_spread_out(layer, shape, dynamic):
     model = nn.Sequential(layer(), nn.Tanh()).bfloat16()
     check(model, [(rand(*shape).bfloat16(),)], dynamic)

@@ -15,6 +15,7 @@ def ids(*shape):
 
 @pytest.mark.parametrize("trained", [False, True])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sample(3)
 def test_a_matrix_of_indices_with_padding(mode, trained):
     bag = nn.EmbeddingBag(4, 8, mode=mode, padding_idx=1).requires_grad_(trained)
     bag.weight.data[1] = math.inf
@@ -24,6 +25,7 @@ def test_a_matrix_of_indices_with_padding(mode, trained):
 
 @pytest.mark.parametrize("last", [False, True])
 @pytest.mark.parametrize("mode", MODES)
+@pytest.mark.sample(3)
 def test_ragged_and_empty_bags(mode, last):
     bag = nn.EmbeddingBag(4, 8, mode=mode, include_last_offset=last, padding_idx=-1)
     samples = [

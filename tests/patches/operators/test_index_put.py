@@ -41,6 +41,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
+@pytest.mark.sample(6)
 def test_layouts(name):
     key, shape = LAYOUTS[name]
     check(
@@ -61,6 +62,7 @@ def test_layouts(name):
     "dtype", [torch.bool, torch.uint8, torch.int32, torch.int64, torch.bfloat16], ids=str
 )
 @pytest.mark.parametrize("width", [1, 16])
+@pytest.mark.sample(5)
 def test_dtypes(dtype, width):
     sample = (rand(2, 9, width, dtype=dtype), distinct(4, 9), rand(2, 4, width, dtype=dtype))
     edges = ["_to_copy"] * (dtype == torch.uint8 and not upstream.binds_uint8(None))

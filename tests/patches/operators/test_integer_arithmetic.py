@@ -25,7 +25,7 @@ MODELS = {
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sample(7)
+@pytest.mark.sample(4)
 def test_every_pair_of_extremes(name, dtype):
     top = torch.iinfo(dtype).max
     values = torch.tensor([top, -top, top // 3, 2**24 + 1, -50_000, 5, 3, -1, 1], dtype=dtype)

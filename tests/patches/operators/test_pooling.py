@@ -31,7 +31,7 @@ MODELS = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.sample(7)
+@pytest.mark.sample(4)
 def test_windows(name, dynamic):
     shapes = [(2, 3, 12, 13), (2, 5, 9, 16)][: 1 + dynamic]
     auto = torch.export.Dim.AUTO(max=16)

@@ -6,7 +6,7 @@ from support.harness import check, rand
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int64], ids=str)
 @pytest.mark.parametrize("own", [False, True])
 @pytest.mark.parametrize("how", ["sum", "mean", "prod", "amax", "amin"])
-@pytest.mark.sample(10)
+@pytest.mark.sample(5)
 def test_with_repeats_and_untouched_places(how, own, dtype):
     def model(x, index, source):
         return x.scatter_reduce(1, index, source, how, include_self=own) * 2

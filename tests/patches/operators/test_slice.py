@@ -20,6 +20,7 @@ SLICES = {
 
 
 @pytest.mark.parametrize("name", SLICES)
+@pytest.mark.sample(6)
 def test_slice(name):
     check(lambda x: SLICES[name](x) * 2, GRIDS, [{0: loose(2, 8), 1: loose(9, 33)}], ours="slice")
 

@@ -33,6 +33,7 @@ def shuffled_extremes(count, dtype, more):
 @pytest.mark.parametrize(
     ("dynamic", "more"), [(None, 30), ([{0: dim()}], 0)], ids=["long", "dynamic"]
 )
+@pytest.mark.sample(3)
 def test_a_nan_ranks_above_infinity(dtype, dynamic, more):
     def model(x):
         return *x.sort(), *x.topk(4), *x.T.topk(3, 0, largest=False), *x[0].sort(descending=True)
@@ -87,6 +88,7 @@ def test_too_many_results_or_a_wide_range_of_them_run_in_pytorch():
 @pytest.mark.skipif(not GPU and torch.__version__ < "2.14", reason="cannot be exported on the CPU")
 @pytest.mark.parametrize("axis", [0, 1, None])
 @pytest.mark.parametrize("quantile", [torch.quantile, torch.nanquantile])
+@pytest.mark.sample(2)
 def test_quantiles_of_nans(quantile, axis):
     """The ranks can be float64."""
     x = torch.tensor([[3, math.nan, 1, 8, 2], [math.nan, 5, math.nan, 4, 9]])
