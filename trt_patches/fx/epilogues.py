@@ -6,14 +6,20 @@ from collections.abc import Callable
 
 from torch.fx import Node
 
-from .families import PRODUCTS, joins_an_epilogue
-from .nodes import is_a_convolution, packet_of
+from .families import BIASED_PRODUCTS, MATRIX_PRODUCTS, PRODUCTS, joins_an_epilogue
+from .nodes import factors_of, is_a_convolution, packet_of, value_of
 
 _LONGEST = 12  # nodes in an epilogue
 
 
 def is_a_product(node: Node) -> bool:
     return packet_of(node) in PRODUCTS or is_a_convolution(node)
+
+
+def is_a_linear_layer(node: Node) -> bool:
+    """Whether it multiplies by a single matrix, unlike the products of attention."""
+    is_a_matrix_product = packet_of(node) in MATRIX_PRODUCTS | BIASED_PRODUCTS
+    return is_a_matrix_product and value_of(factors_of(node)[1]).dim() == 2
 
 
 def is_pointwise(node: Node) -> bool:

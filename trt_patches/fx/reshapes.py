@@ -5,7 +5,8 @@ TensorRT takes such a size for dynamic, which many layers refuse. TensorRT-RTX a
 follow can then launch millions of thread blocks that have nothing to do.
 
 Export can record a constant that does not hold for sizes of 0 or 1, as for `x[:, :2]`. A reshape
-that is given such a constant fails at those sizes.
+that is given such a constant fails at those sizes. `torch_tensorrt.compile` gives a size of 1 a
+part of its own then, but a program that the user has exported keeps the constant.
 """
 
 from __future__ import annotations

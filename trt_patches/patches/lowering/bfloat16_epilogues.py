@@ -15,9 +15,9 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.barriers import behind_a_selection
-from trt_patches.fx.epilogues import ahead
+from trt_patches.fx.epilogues import ahead, is_a_linear_layer
 from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, RESHAPES, packets
-from trt_patches.fx.nodes import factors_of, packet_of, value_of
+from trt_patches.fx.nodes import packet_of, value_of
 from trt_patches.patching.case import Case, length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -38,7 +38,7 @@ def _is_squared_for_a_norm(node: Node) -> bool:
 
 
 def _check(product: Node) -> Match | None:
-    if value_of(product).dtype != torch.bfloat16 or value_of(factors_of(product)[1]).dim() != 2:
+    if value_of(product).dtype != torch.bfloat16 or not is_a_linear_layer(product):
         return None
     epilogue = ahead(product, lambda node: not _is_squared_for_a_norm(node)) - {product}
     return Match(product) if any(packet_of(node) not in _PLAIN for node in epilogue) else None

@@ -13,16 +13,9 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches.fx.barriers import negated_twice
-from trt_patches.fx.epilogues import behind
-from trt_patches.fx.families import (
-    ATTENTION,
-    BIASED_PRODUCTS,
-    MATRIX_PRODUCTS,
-    RESHAPES,
-    UNIT_AXES,
-    packets,
-)
-from trt_patches.fx.nodes import factors_of, known_equal, packet_of, tensors_of, value_of
+from trt_patches.fx.epilogues import behind, is_a_linear_layer
+from trt_patches.fx.families import ATTENTION, RESHAPES, UNIT_AXES, packets
+from trt_patches.fx.nodes import known_equal, packet_of, tensors_of, value_of
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -48,13 +41,6 @@ def _after_attention(graph: Graph) -> list[Node]:
     return [node for node in graph.nodes if node in reached and packet_of(node) is aten.permute]
 
 
-def _is_a_linear_layer(node: Node, width: object) -> bool:
-    if packet_of(node) not in MATRIX_PRODUCTS | BIASED_PRODUCTS:
-        return False
-    weight = value_of(factors_of(node)[1])
-    return weight.dim() == 2 and known_equal(value_of(node).shape[-1], width)
-
-
 def _passes_the_result(node: Node) -> bool:
     adds_a_bias = packet_of(node) is aten.add and any(x.dim() == 1 for x in tensors_of(node.args))
     return adds_a_bias or packet_of(node) in _KEEPING_ROWS
@@ -65,7 +51,8 @@ def _check(permute: Node) -> Match | None:
     if len(order) < 3 or order[-1] % len(order) == len(order) - 1:
         return None
     width = value_of(x).shape[-1]
-    layers = [node for node in behind(x, _passes_the_result) if _is_a_linear_layer(node, width)]
+    sources = filter(is_a_linear_layer, behind(x, _passes_the_result))
+    layers = [node for node in sources if known_equal(value_of(node).shape[-1], width)]
     return Match(max(layers), replaces=max(layers)) if layers else None
 
 

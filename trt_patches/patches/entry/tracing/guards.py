@@ -167,16 +167,16 @@ def _kept_axes(program: ExportedProgram) -> list[Any]:
 def _whole_slices(program: ExportedProgram) -> list[Any]:
     """Export takes every dynamic size to be at least 2, so it records 2 rows for `x[:2]`."""
     guards = []
+    small = {symbol for symbol, span in program.range_constraints.items() if span.lower < 2}
     nodes = nodes_of(program.graph_module)
     for node in (node for node in nodes if node.target is torch.ops.aten.slice.Tensor):
         x, axis, start, end, step = arguments(node).values()
         size, recorded = value_of(x).shape[axis], value_of(node).shape[axis]
-        if is_dynamic(size) and node.all_input_nodes == [x]:
-            whole = expression_of(size)
+        has_fixed_bounds = is_dynamic(size) and node.all_input_nodes == [x]
+        if has_fixed_bounds and (whole := expression_of(size)).free_symbols & small:
             span = sympy.Max(_clipped(end, whole, whole) - _clipped(start, 0, whole), 0)
             covered = step * (expression_of(recorded) if is_dynamic(recorded) else int(recorded))
             guards += [covered - step < span, span <= covered]
-    small = {symbol for symbol, span in program.range_constraints.items() if span.lower < 2}
     return [guard for guard in guards if guard.free_symbols & small]
 
 

@@ -78,9 +78,9 @@ def _reduced_length(node: Node) -> int:
 
 def _may_hide_a_reduction(node: Node) -> bool:
     """Converters such as those of `argmax` and group norm reduce, and others build nothing."""
-    is_an_operator = node.op == "call_function" and node.target is not operator.getitem
-    is_known = packet_of(node) in _WITHOUT_SUMS or _is_fused(node)
-    return is_an_operator and not is_known and _is_static(node)
+    if node.op != "call_function" or node.target is operator.getitem:
+        return False
+    return packet_of(node) not in _WITHOUT_SUMS and _is_static(node) and not _is_fused(node)
 
 
 def _is_reducing_kernel(node: Node) -> bool:
