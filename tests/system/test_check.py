@@ -16,7 +16,11 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import RELEASES
 from trt_patches.pipeline import change_decompositions
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*is an old option")
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:.*is an old option"),
+    # NVIDIA's container 26.05 has the fault of the case that passes it, but not yet the option.
+    pytest.mark.filterwarnings("ignore:.*attn_bias_is_causal is not an option"),
+]
 CASES = all_cases()
 # These act alike on every compile, only when a module runs or on one GPU, or by what they keep
 # stock from doing.

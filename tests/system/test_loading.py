@@ -41,6 +41,7 @@ def sample():
 
 
 @pytest.mark.parametrize("legacy", [False, True])
+@pytest.mark.sample(1)
 def test_a_saved_program_runs_and_writes_in_a_process_without_the_patches(legacy, tmp_path):
     """With no GPU, PyTorch runs in the engines' place, which still shows the writes."""
     if not upstream.hook("features").torch_tensorrt_runtime:

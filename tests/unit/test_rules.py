@@ -66,6 +66,18 @@ def many_writes(draw):
     return model, [rand(*shape)], None
 
 
+def long_chains(draw):
+    shape = [*draw.shape(3, 2), *[1] * draw.choice([0, 5]), draw.size(4)]
+    axis = draw.randrange(len(shape))
+
+    def model(x):
+        for _ in range(12):
+            x = torch.maximum(x, x.flip(axis) - 1)
+        return x
+
+    return model, [rand(*shape)], draw.batch(shape[0])
+
+
 def grouped_attention(draw):
     batch, groups, tokens = draw.size(2, [1]), draw.size(2, [1]), draw.size(3, [1])
     length, scale = draw.size(5, [1]), draw.choice([None, 0.3])
@@ -228,6 +240,12 @@ def transposed_results(draw):
         return F.linear(x.softmax(1), weight).mT
 
     return model, [rand(batch, length, width), rand(draw.size(5), width)], None
+
+
+def product_epilogues(draw):
+    dtype = draw.choice([torch.bool, torch.int32])
+    inputs = [rand(*draw.shape(2, 3), 5) * 4, rand(draw.size(4), 5)]
+    return lambda x, weight: F.linear(x, weight).relu().to(dtype), inputs, None
 
 
 def pooling(draw):

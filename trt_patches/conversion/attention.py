@@ -54,18 +54,23 @@ def attend(
 
 
 def _scores(q: Tensor, k: Tensor, scale: float, product: Product) -> Tensor:
+    """They have the query's type. If that is wider than the keys', TensorRT fuses nothing."""
     q, k = q.sized_like(q.shape), k.sized_like(q.resized(2, k.shape[2]))
-    return product(q * scale, k.permute([0, 1, 3, 2]))
+    if q.dtype == k.dtype:
+        return product(q * scale, k.permute([0, 1, 3, 2]))
+    if same(q.shape[2], 1):  # a matrix product would copy the keys to widen them
+        return (q * k.cast(q.dtype)).sum(3).permute([0, 1, 3, 2]) * scale
+    return (q @ k.cast(q.dtype).permute([0, 1, 3, 2])) * scale
 
 
-def can_be_spelled_out(node: Node) -> bool:
+def can_be_spelled_out(node: Node, may_be_fused: bool = True) -> bool:
     if packet_of(node) not in ATTENTION or only_result(node) is None:
         return False
     parts = tensors_of(node.args[:3])
     if len(parts) < 3 or any(part.dim() != 4 for part in parts) or arguments(node)["dropout_p"]:
         return False
     has_static_heads = not any(is_dynamic((part.shape[1], part.shape[3])) for part in parts)
-    return has_static_heads and not has_a_misread_mask(node)
+    return has_static_heads and not (may_be_fused and has_a_misread_mask(node))
 
 
 def has_a_misread_mask(node: Node) -> bool:
@@ -77,7 +82,7 @@ def has_a_misread_mask(node: Node) -> bool:
     return is_misread and not known_equal(lengths[0], lengths[-1])
 
 
-def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
+def spelled_out(args: Any, kwargs: Any, product: Product, has_wide_scores: bool = False) -> Any:
     """Converts the current attention node to explicit matrix products and a softmax.
 
     The node must satisfy `can_be_spelled_out`.
@@ -88,7 +93,9 @@ def spelled_out(args: Any, kwargs: Any, product: Product) -> Any:
         name: operands.convert(recorded.get(name), value, name)
         for name, value in by_schema(node.target, args, kwargs).items()
     }
-    return as_results(node, attention_of(node, given, product).cast(given["query"].dtype).raw)
+    if has_wide_scores:
+        given["query"] = given["query"].cast(torch.float32)
+    return as_results(node, attention_of(node, given, product).cast(given["value"].dtype).raw)
 
 
 def as_results(node: Node, first: Any) -> Any:

@@ -31,3 +31,11 @@ def behind_a_gather(x: Tensor) -> Tensor:
     if is_dynamic(x.shape) or not x.numel():  # upstream's reshape misreads a size of 0
         return x.unsqueeze(0).index_select(0, first).squeeze(0)
     return x.reshape(1, *x.shape).index_select(0, first).reshape(x.shape)
+
+
+def behind_a_scatter(x: Tensor) -> Tensor:
+    """It is stored in memory, so no later kernel computes it again. It is written over itself."""
+    if x.dim() >= _MOST_AXES - 1:  # the scatter needs two more
+        return behind_a_scatter(x.flatten(0, 1)).reshape(x.shape)
+    first, row = torch.arange(1, dtype=torch.int32, device=x.device), x.unsqueeze(0)
+    return row.index_put((first,), row).squeeze(0)

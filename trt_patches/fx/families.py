@@ -32,6 +32,15 @@ VIEWS_AND_CASTS = WHOLE_VIEWS | packets("_to_copy")  # these pass every value on
 VIEWS = WHOLE_VIEWS | packets("slice select")
 SPLITS = packets("split split_with_sizes chunk")
 GATHERS = packets("index index_select gather embedding flip roll repeat")
+JOINS = packets("cat constant_pad_nd")
+MADE_OF_SLICES = packets(  # by their converters
+    "flip roll glu slice_scatter select_scatter pad _pad_circular linalg_cross reflection_pad1d "
+    "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
+)
+
+SUMS = packets("sum mean prod amax amin max min any all var std")  # and what reduces like one
+NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_norm rms_norm")
+LONGEST_UNROLLED = 6  # TensorRT may compute a reduction of so few terms from slices
 
 MATRIX_PRODUCTS = packets("mm bmm matmul linear")
 VECTOR_PRODUCTS = packets("mv dot")

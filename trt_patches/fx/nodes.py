@@ -7,7 +7,7 @@ import math
 import operator
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -33,6 +33,11 @@ def _recorded(node: Node) -> Any:
     if described is not None and hasattr(described, "shape"):
         return torch.empty(described.shape, dtype=described.dtype, device="meta")
     return None
+
+
+def constant_of(node: Node) -> Any:
+    """What a `get_attr` node reads."""
+    return operator.attrgetter(str(node.target))(node.graph.owning_module)
 
 
 def tensors_of(argument: Any) -> list[torch.Tensor]:
@@ -172,6 +177,19 @@ def _example_shape(tensor: torch.Tensor) -> list[int]:
 
 def is_size_arithmetic(node: Node) -> bool:
     return all(isinstance(n, (int, torch.SymInt)) for n in value_of((node, *node.args)))
+
+
+def downstream(
+    nodes: Iterable[Node],
+    is_a_source: Callable[[Node], bool],
+    passes: Callable[[Node], bool] = lambda node: True,
+) -> list[Node]:
+    """The sources and what follows from them through nodes that pass, in the graph's order."""
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if is_a_source(node) or (any(n in found for n in node.all_input_nodes) and passes(node)):
+            found[node] = None
+    return list(found)
 
 
 def makes_floats(node: Node) -> bool:

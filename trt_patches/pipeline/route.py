@@ -15,6 +15,9 @@ ENTRY = Stage(
     "attention_mask float32_sums size_ranges write_back self_check safety_net saving",
 )
 
+# Read the program as it was exported.
+PREPARE = Stage("pre_lowering", "unused_results write_back mixed_precision")
+
 # Decompose operators. Only these patches change the same operator, which is attention.
 DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attention")
 
@@ -37,8 +40,8 @@ SPEED_UP = Stage(
 GUARD = Stage("post_lowering", "gated_bias odd_heads single_rows convolution")
 GUARD_LOWERED = Stage(
     "post_lowering",
-    "double_reads rejoins own_residual bfloat16_epilogues early_reads padded_columns "
-    "transposed_results pooling",
+    "long_chains double_reads rejoins own_residual bfloat16_epilogues early_reads padded_columns "
+    "transposed_results product_epilogues pooling",
 )
 FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views")
 
@@ -60,10 +63,12 @@ BUILD = Stage("build_engine", "safety_net build_errors")
 # Adapt the operands or the results of one node's converter, or convert the node in its place.
 CONVERT = Stage(
     "call_converter run_node",
-    "safety_net float32_sums result_types convolution integer_inputs bias_inputs "
+    "safety_net half_scores float32_sums result_types convolution integer_inputs bias_inputs "
     "float32_attention float32_products attention_shapes causal_mask hidden_rows half_activations",
 )
 # Call the compiled module.
-RUN = Stage("call_engine run_engine cuda_graph_module", "threads cuda_graphs write_back devices")
+RUN = Stage(
+    "call_engine run_engine cuda_graph_module", "threads cuda_graphs write_back devices launches"
+)
 # Make a module of a program that was loaded, and give it what the compiled module had.
 LOAD = Stage("program_module", "cuda_graphs input_checks write_back saving")

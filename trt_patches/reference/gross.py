@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from trt_patches.fx.families import multiplies_matrices
-from trt_patches.fx.nodes import brief, tensors_of
+from trt_patches.fx.nodes import brief, downstream, tensors_of
 
 from .peers import Peers
 from .tolerance import TF32_EPSILON, bands, rms
@@ -36,11 +36,7 @@ def epsilon_of(module: GraphModule, also_in: Sequence[torch.dtype] = ()) -> floa
 
 def random_nodes(module: GraphModule) -> set[Node]:
     """The nodes whose values depend on random numbers."""
-    found: set[Node] = set()
-    for node in module.graph.nodes:
-        if _draws(node) or not found.isdisjoint(node.all_input_nodes):
-            found.add(node)
-    return found
+    return set(downstream(module.graph.nodes, _draws))
 
 
 def _draws(node: Node) -> bool:

@@ -87,6 +87,15 @@ def nearest_allowed(recorded: Sequence[Any], wanted: Sizes, usual: Sizes) -> Siz
     return chosen
 
 
+def kept_equal(wanted: Sizes, usual: Sizes) -> Sizes:
+    """Sizes that are equal in the example stay equal, and go as far as all of them can.
+
+    A kernel may need that where the trace has no guard, as attention does of keys and values.
+    """
+    peers = {s: [wanted[other] for other in wanted if usual[other] == usual[s]] for s in wanted}
+    return {s: max(min(sizes), min(usual[s], max(sizes))) for s, sizes in peers.items()}
+
+
 def _holds(fact: Any, sizes: Sizes) -> bool:
     try:
         return bool(fact.xreplace({symbol: sympy.Integer(n) for symbol, n in sizes.items()}))

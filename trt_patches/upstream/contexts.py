@@ -15,6 +15,8 @@ from torch import Tensor
 
 from .versions import is_rtx
 
+REFUSED_LAUNCH = "TensorRT could not launch the engine: its log says why"
+
 
 def takes_other_contexts(engine_module: Any) -> bool:
     return hasattr(getattr(engine_module, "engine", None), "cuda_engine")
@@ -72,7 +74,7 @@ class Context:
         if stream is not caller:
             caller.wait_stream(stream)
         if not is_launched:
-            raise RuntimeError("TensorRT could not launch the engine: its log says why")
+            raise RuntimeError(REFUSED_LAUNCH)
         return self._returned(outputs, aliases)
 
     def _bind(self, inputs: Sequence[Any]) -> dict[str, Tensor]:

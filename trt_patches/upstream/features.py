@@ -27,6 +27,7 @@ _TENSORRT = {
     "float32 in a bfloat16 epilogue": "11.2",
     "exact fp16 division": "11.2",
     "folding of constant keys": "11.2",
+    "no fusion of one small head": "11.2",
     "wrong fusion of attention with one head": "11.3",
 }
 

@@ -54,6 +54,7 @@ _PLACES = {
     "prove_causal": f"{_PASSES}.force_causal_efficient_attention:_prove_causal",
     "inline_attention": f"{_PASSES}.decompose_unsupported_attention:_inline_traced_decomp",
     "rewrite_complex": f"{_PASSES}.complex_graph_rewrite:complex_graph_detection",
+    "retrace_complex": f"{_PASSES}.complex_decomposition_adapter:complex_decomposition_adapter",
     "rewrite_rms_norm": f"{_PASSES}.replace_fused_rms_norm:replace_fused_rms_norm",
     "rewrite_negative_bounds": (
         f"{_PASSES}.normalize_negative_slice_stop:apply_normalize_negative_slice_stop "
@@ -96,6 +97,7 @@ _PLACES = {
     "makes_uint8": f"{_CONVERSION}.converter_utils:makes_uint8_tensor",
     "promote_choices": f"{_CONVERSION}.converter_utils:promote_trt_tensors_to_same_dtype",
     "output_dtypes": f"{_CONVERSION}._conversion:infer_module_output_dtypes",
+    "recorded_dtype": "dynamo.utils:unwrap_tensor_dtype",
     "torch_device": "dynamo.utils:to_torch_device",
     # After compiling
     "run_engine": (
@@ -132,6 +134,7 @@ _PLACES = {
     "copy_record": "torch._meta_registrations:meta_copy_",
     "pooled_size": "torch._meta_registrations:pooling_output_shape_pad_lr",
     "fix_size": "torch.fx.experimental.sym_node:SymNode.guard_int",
+    "fix_float": "torch.fx.experimental.sym_node:SymNode.guard_float",
     "graph_call": "torch.fx.graph_module:_WrappedCall.__call__",
     "save_program": "torch.export:save",
     "load_program": "torch.export:load",
@@ -152,6 +155,7 @@ _SINCE = {
     "send_settings": "2.15",
     "rewrite_slice_scatter": "2.14",
     "fuse_padding": "2.14",
+    "retrace_complex": "2.14",
     "lift_buffers": "2.14",
     "will_alias": "2.14",
     "choose_cache": "2.13",

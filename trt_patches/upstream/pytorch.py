@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._C import DisableTorchFunction as without_function_modes
 from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload, OpOverloadPacket
-from torch._subclasses.fake_tensor import is_fake
+from torch._subclasses.fake_tensor import FakeTensor, is_fake
 from torch.fx import Graph, GraphModule
+from torch.fx.experimental import proxy_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes as real_tensors
 from torch.utils._pytree import (
@@ -101,6 +103,11 @@ def assumptions_of(size: Any) -> list[Any]:
     return [env.replace(fact.expr) for fact in facts]
 
 
+def keeps_guards(node: Any) -> bool:
+    """Whether what is now assumed of the size with this node is recorded."""
+    return not node.shape_env._suppress_guards_tls()
+
+
 def bound(expression: Any, ranges: Mapping[Any, Any]) -> tuple[Any, Any]:
     found = bound_sympy(expression, dict(ranges))
     return found.lower, found.upper
@@ -124,6 +131,41 @@ def was_written(tensor: torch.Tensor) -> bool:
 
 def write_count(tensor: torch.Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
+
+
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    layouts = [str((x.dtype, x.shape, x.stride(), x.storage_offset())) for x in (a, b)]
+    return share_storage(a, b) and layouts[0] == layouts[1]
+
+
+def traced_data(before: Callable[[torch.Tensor], Any]) -> tuple[Any, str, property]:
+    """A replacement for the attribute `data` of traced tensors, with its owner and its name.
+
+    PyTorch's own is not traced, so after `x.data = y` the graph goes on reading the old values.
+    """
+    stock: Any = vars(torch._C.TensorBase)["data"]
+
+    def read(tensor: torch.Tensor) -> Any:
+        return tensor.detach() if proxy_tensor.get_proxy_mode() else stock.__get__(tensor)
+
+    def assign(tensor: torch.Tensor, data: torch.Tensor) -> None:
+        if mode := proxy_tensor.get_proxy_mode():
+            before(tensor)
+            slot = proxy_tensor.get_proxy_slot(data := data.detach(), mode.tracer)
+            proxy_tensor.set_proxy_slot(tensor, mode.tracer, slot)
+        stock.__set__(tensor, data)
+
+    return FakeTensor, "data", property(read, assign)
+
+
+def node_of(tensor: torch.Tensor) -> Any:
+    """The node that gives it in the trace that is under way, if there is one."""
+    mode: Any = proxy_tensor.get_proxy_mode()
+    return proxy_tensor.get_proxy_slot(tensor, mode.tracer, None, lambda slot: slot.proxy.node)
+
+
+def tensor_tables(module: torch.nn.Module) -> list[dict[str, Any]]:
+    return [module._parameters, module._buffers]
 
 
 def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
@@ -223,14 +265,28 @@ def is_being_traced() -> bool:
     )
 
 
-def is_traced_or_cast() -> bool:
-    """Whether this thread's operators are recorded, intercepted or under autocast."""
+def is_intercepted() -> bool:
+    """Whether this thread's operators are recorded or intercepted."""
     return bool(
         torch.compiler.is_dynamo_compiling()
         or torch._C._is_tracing()
         or torch._C._len_torch_dispatch_stack()
-        or torch.is_autocast_enabled()
     )
+
+
+@contextlib.contextmanager
+def on_this_thread(mode: TorchDispatchMode) -> Iterator[None]:
+    """Entering the mode itself would also set flags that stop Dynamo on every thread."""
+    torch._C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        torch._C._pop_torch_dispatch_stack(None)
+
+
+def run_kernel(op: OpOverload, *args: Any) -> Any:
+    """Runs the operator's kernel for the GPU, so that a dispatch mode sees only what that calls."""
+    return op.redispatch(torch._C.DispatchKeySet(torch._C.DispatchKey.CUDA), *args)
 
 
 # CUDA

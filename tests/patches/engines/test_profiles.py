@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from support.harness import DEVICE, check, compile_model, dim, loose, on_device, rand, seen
@@ -51,3 +53,16 @@ def test_bounds_that_the_user_has_marked_are_kept():
         torch._dynamo.mark_dynamic(x, axis, min=2, max=8192)
     compiled = compile_model(torch.sin, [x], True, frontend="torch.compile")
     torch.testing.assert_close(compiled(x), x.sin())
+
+
+def test_a_number_from_pytorch_can_be_zero():
+    samples = [(rand(n, 4),) for n in (8, 1, 20)]
+    check(lambda x: x[: round(x.shape[0] * 0.5) + 1] * 2, samples, [{0: loose(1, 20)}])
+
+
+def test_a_number_from_pytorch_can_be_negative():
+    def model(x):
+        n = x.shape[0]
+        return x * math.ceil(-n / 3), x * math.floor(n / 2 - 3), x * -(n % 4)
+
+    check(model, [(rand(n, 4),) for n in (8, 3, 20)], [{0: loose(3, 20)}])

@@ -357,6 +357,23 @@ def test_a_custom_operator_gets_no_made_up_integers(edits):
     assert (len(record(compiled)["checked"]), record(compiled)["skipped"]) == (1, {})
 
 
+@torch.library.custom_op("self_check::pair_up", mutates_args=())
+def pair_up(keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return torch.stack([keys, values]).sum(0)
+
+
+pair_up.register_fake(lambda keys, values: torch.empty_like(keys))
+
+
+def test_sizes_that_a_kernel_needs_equal_are_tried_together(edits):
+    lengths = []
+    spoil_engines(edits, lambda m, inputs, out: lengths.append(len(inputs[0])))
+    ranges = [{0: dim("keys", 2, 40)}, {0: dim("values", 3, 64)}]
+    compiled = compile_model(lambda k, v: pair_up(k, v).cos(), (X, X + 1), ranges)
+    assert record(compiled)["skipped"] == {}
+    assert (min(lengths), max(lengths)) == (3, 40)
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from support.harness import DEVICE, check, compile_model, dim, rand, seen
+from support.harness import DEVICE, check, compile_model, dim, loose, rand, seen
 from torch import nn
 
 
@@ -40,3 +40,13 @@ def test_an_fft_runs_in_pytorch_between_engines(transform):
     x = rand(2, 64).to(DEVICE)
     torch.testing.assert_close(compile_model(model, (x,))(x), model(x), rtol=1e-4, atol=1e-4)
     assert len(seen.settings) >= 2
+
+
+def test_a_spectrogram_of_any_length():
+    def model(x):
+        spectrum = torch.stft(x, 16, 4, window=x[0, :16], return_complex=True)
+        return torch.view_as_real(spectrum).pow(2).sum(-1).mean(-1)
+
+    compiled = compile_model(model, (rand(1, 64),), [{1: loose(32, 128)}])
+    for x in (rand(1, n).to(DEVICE) for n in (64, 32, 127)):
+        torch.testing.assert_close(compiled(x), model(x), rtol=1e-4, atol=1e-4)

@@ -100,3 +100,31 @@ def test_the_variance_of_half_precision_stays_in_the_engine(dtype):
 def test_glu_along_a_dynamic_axis():
     samples = [(rand(3, n),) for n in (6, 4, 20)]
     check(torch.nn.functional.glu, samples, [{1: 2 * torch.export.Dim("half", min=2, max=10)}])
+
+
+def test_a_bias_that_is_scaled_by_zero_is_not_read():
+    def model(bias, a):
+        return (
+            torch.addmm(bias, a, a, beta=0),
+            torch.addmm(bias[0], a, a, beta=0.0, alpha=2),
+            torch.addmv(bias[0], a, a[0], beta=0),
+            torch.addr(bias, a[0], a[1], beta=0),
+            torch.baddbmm(bias, a[None], a[None], beta=0),
+            torch.addbmm(bias, a[None], a[None], beta=0),
+        )
+
+    bias = torch.tensor([math.nan, math.inf, 1]).repeat(3, 1)
+    check(model, [(bias, (rand(3, 3) * 4).round())], pytorch=["addbmm"])
+
+
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_a_variance_with_no_degrees_of_freedom():
+    def model(x):
+        static = x[:, :1].std(1), x.var(1, correction=4), x[0, 0].var(), *torch.std_mean(x[0, 0])
+        return *static, x.var(0, correction=3), x.std(0, correction=2.5)
+
+    check(model, [(rand(n, 3),) for n in (9, 2, 3)], [{0: loose()}])
+
+
+def test_index_select_with_a_scalar_index():
+    check(lambda x, i: x.index_select(1, i) * 2, [(rand(2, 3, 4), torch.tensor(1))])

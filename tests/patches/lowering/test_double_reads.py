@@ -49,6 +49,29 @@ def test_each_read_is_made(kind):
         assert loads_of_reductions(stock) < loads <= loads_of_reductions(compiled)
 
 
+def _normalized(x):
+    wide = x.float()
+    return (wide / wide.square().mean(1, True).sqrt()).to(x.dtype).softmax(1)
+
+
+@pytest.mark.parametrize(
+    ("model", "loads"), [(lambda x: (x * x[:, :1]).sum(1), 2), (_normalized, 9)]
+)
+def test_a_short_axis_in_bfloat16_is_not_unrolled(model, loads):
+    sample = (rand(128, 4).bfloat16(),)
+    compiled = check(model, [sample])
+    assert is_changed(compiled)
+    if not GPU:  # there the values tell
+        trt_patches.apply(skip="double_reads")
+        stock = compile_model(model, sample)
+        assert loads_of_reductions(stock) < loads <= loads_of_reductions(compiled)
+
+
+def test_dynamic_sizes_stay_dynamic_in_bfloat16():
+    samples = [(rand(n, 4).bfloat16(),) for n in (6, 9)]
+    check(lambda x: (x * 2) @ x.T, samples, [{0: dim()}])
+
+
 def is_changed(compiled):
     return "double_reads" in compiled.meta["trt_patches"]["changed_by"]
 

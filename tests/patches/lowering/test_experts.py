@@ -41,6 +41,37 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, is_small, monkeypatch):
         torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=limit)
 
 
+def test_experts_that_are_picked_one_at_a_time():
+    def route(scores):
+        picks = scores.max(-1, keepdim=True).indices, (-scores[:, :3]).argmax(1, keepdim=True)
+        return tuple(torch.cat(picks, -1).flatten().sort(stable=True))
+
+    samples = [(rand(tokens, 5),) for tokens in (9, 1, 3000)]
+    check(route, samples, [{0: dim("tokens", 1, 3000)}], atol=0)
+
+
+class FromATable(torch.nn.Module):
+    def __init__(self, low, grows):
+        super().__init__()
+        self.grows = grows
+        self.register_buffer("table", torch.randint(low, 7, (200, 2)))
+
+    def forward(self, scores):
+        best = scores.argmax(1)
+        ids = self.table[best * 40].flatten()
+        if self.grows:
+            self.table.add_(1)
+        skipped = best.masked_fill(best == 4, 0)
+        return tuple(torch.cat([ids, skipped]).sort(stable=True))
+
+
+@pytest.mark.parametrize(("low", "grows"), [(0, False), (-9, False), (0, True)])
+def test_experts_that_a_table_picks_or_a_mask_replaces(low, grows):
+    left = ["sort"] * (low < 0 or grows)
+    samples = [(rand(tokens, 5),) for tokens in (9, 1, 3000)]
+    check(FromATable(low, grows), samples, [{0: dim("tokens", 1, 3000)}], atol=0, pytorch=left)
+
+
 def test_ids_that_a_cast_has_wrapped_are_sorted_as_they_are():
     def model(scores):
         return scores.topk(2).indices.flatten().to(torch.int8).sort().values

@@ -5,7 +5,7 @@ from support.harness import DEVICE, OPTIONS, as_module, rand, torch_tensorrt
 
 
 def sums_in_chunks(x):
-    chunks = F.pad(x, (0, (8 - x.shape[1] % 8) % 8)).reshape(x.shape[0], -1, 8)
+    chunks = F.pad(x, (0, 8 - x.shape[1] % 8)).reshape(x.shape[0], -1, 8)
     size = chunks.shape[-1]
     earlier = torch.ones(size, size, dtype=torch.bool, device=x.device).tril(-1)
     return chunks[..., None].expand(*chunks.shape, size).masked_fill(~earlier, 0).cumsum(-2)

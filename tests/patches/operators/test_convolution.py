@@ -143,7 +143,8 @@ def test_narrow_groups_are_right_for_small_and_large_batches(name, is_mixed):
     trt_patches.apply(skip="self_check")
     make, *widths = NARROW_GROUPS[name]
     layer = make()
-    mixing = [nn.ReLU(), nn.Conv2d(layer.out_channels, 8, 1)] * is_mixed
+    # This sum is long enough to be made in float32, so the error is that of the groups.
+    mixing = [nn.ReLU(), nn.Conv2d(layer.out_channels, 8, 3)] * is_mixed
     model = as_module(nn.Sequential(layer, *mixing).half())
     samples = [(rand(n, layer.in_channels, 7, 7).half(),) for n in (3, 1, 8, 5)]
     compiled = check(model, samples, [{0: dim("b", 1, 8)}], atol=0.02)
@@ -246,6 +247,20 @@ def test_models_that_share_a_runtime_cache_keep_their_own_kernels():
     with torch_tensorrt.runtime.runtime_cache(compiled, ""):
         for model, engines in zip(models, compiled, strict=True):
             trt_patches.verify(model, engines, samples).raise_if_failed()
+
+
+@pytest.mark.skipif(not upstream.is_rtx() or upstream.release() != "2.12", reason="needs 2.12")
+def test_only_the_same_grouped_convolutions_share_a_cache_file(tmp_path):
+    samples, paths = [*map(on_device, batches())], []
+    for window in (5, 7, 5):
+        model = as_module(depthwise(window))
+        compiled = compile_model(model, samples[0], BATCH, runtime_cache_path=f"{tmp_path}/cache")
+        paths += [engine.settings.runtime_cache_path for engine in compiled.children()]
+        if GPU:
+            trt_patches.verify(model, compiled, samples).raise_if_failed()
+            for engine in compiled.children():
+                engine._save_runtime_cache()
+    assert paths[0] == paths[2] != paths[1]
 
 
 @pytest.mark.parametrize("axis", [0, 2], ids=["batch", "length"])

@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from support.harness import check, compile_model, on_device
+from support.harness import check, compile_model, loose, on_device
 from support.samples import FLOATS
 
 EDGES = torch.tensor([math.nan, math.inf, -math.inf, 0.0, -0.0, 1, -1, 2.5, -2.5, 100, 0.3, 0.1])
@@ -73,3 +73,34 @@ def test_remainders_are_exact_for_any_quotient(dtype):
     got = compile_model(model, sample)(*on_device(sample))
     for ours, exact in zip(got, model(*(x.double() for x in sample)), strict=True):
         torch.testing.assert_close(ours.cpu(), exact.to(dtype), rtol=0, atol=0)
+
+
+def test_numbers_beyond_the_range_of_half():
+    """The expected values are computed as on CUDA, since the CPU rounds a term of a sum first."""
+
+    def model(large, small):
+        scaled = large / 65535.0, large / 256**2, small * 70000.0, large * 1e-8, small / 1e-7
+        shifted = large - 70000, large + -70000.0, 70000 - large, torch.rsub(large, 4e4, alpha=2)
+        weighted = small.add(small, alpha=1e5), small.sub(large, alpha=1e-8)
+        others = large.div(1e5, rounding_mode=None), torch.rsub(small, 1, alpha=1e5)
+        return *scaled, *shifted, *weighted, *others, large.sub(40000, alpha=2), small * 0 * -1e9
+
+    inputs = on_device((torch.linspace(2e4, 3e4, 8).half(), torch.linspace(1e-4, 4e-3, 8).half()))
+    expected = [y.half() for y in model(*(x.float() for x in inputs))]
+    torch.testing.assert_close(list(compile_model(model, inputs)(*inputs)), expected)
+
+
+def test_sizes_beyond_the_range_of_half():
+    def model(x):
+        count = x.shape[0] * 4096
+        return x / count, x / (count * 1.5), x * (1e-3 / count) * 1000
+
+    check(model, [(torch.full((n, 2), 6e4).half(),) for n in (8, 2, 20)], [{0: loose(2, 20)}])
+
+
+def test_ordinary_numbers_and_epsilons_stay_in_half():
+    def model(x):
+        return (x * 65504 + 1e-6) / x.shape[0] ** 0.5, x * -math.inf, x * 0, x / x.shape[0]
+
+    compiled = check(model, [(torch.rand(4, 2).half(),)], [{0: loose(2, 20)}])
+    assert "float_arithmetic" not in compiled.meta["trt_patches"]["changed_by"]

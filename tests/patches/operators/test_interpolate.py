@@ -65,3 +65,44 @@ def test_the_second_half_of_a_dynamic_axis(mode):
         return F.interpolate(x[:, :, x.shape[2] // 2 :], scale_factor=2.0, mode=mode) + 1
 
     check(model, [(rand(3, 4, n),) for n in (12, 7, 33)], [{2: loose(7, 33)}])
+
+
+@pytest.mark.parametrize(("mode", "axes"), [("linear", 1), ("bilinear", 2), ("trilinear", 3)])
+def test_a_scale_that_changes_no_size_copies(mode, axes):
+    check(lambda x: F.interpolate(x, scale_factor=1.1, mode=mode), [(rand(1, 2, *[8] * axes),)])
+
+
+def test_a_scale_that_changes_only_some_of_the_dynamic_sizes():
+    def model(x):
+        return F.interpolate(x, scale_factor=(1.125, 1), mode="bilinear")
+
+    check(model, [(rand(1, 2, n, 3),) for n in (12, 2, 7, 8)], [{2: loose(2, 20)}], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mode", "factors"),
+    [("bicubic", (1.1, 1.1)), ("nearest", (1.1, 1.5)), ("nearest-exact", (1.1, 1.5))],
+)
+def test_what_only_cuda_copies(mode, factors):
+    """The expected value has a factor of 1 instead, at which the CPU agrees."""
+    [x] = on_device((rand(1, 2, 8, 5),))
+    compiled = compile_model(lambda x: F.interpolate(x, scale_factor=factors, mode=mode), (x,))
+    exact = [1.0 if factor == 1.1 else factor for factor in factors]
+    torch.testing.assert_close(compiled(x), F.interpolate(x, scale_factor=exact, mode=mode))
+
+
+def test_nearest_exact_where_a_dynamic_axis_may_keep_its_size():
+    def model(x, factor=1.125):
+        return F.interpolate(x, scale_factor=(factor, 2), mode="nearest-exact")
+
+    compiled = compile_model(model, (rand(1, 2, 12, 3),), [{2: loose(2, 20)}])
+    for height, factor in ((7, 1), (17, 1.125)):
+        [x] = on_device((rand(1, 2, height, 3),))
+        assert torch.equal(compiled(x), model(x, factor))
+
+
+def test_antialiasing_of_an_axis_that_keeps_its_size_runs_in_pytorch():
+    def model(x):
+        return F.interpolate(x * 2, scale_factor=(1.1, 0.5), mode="bilinear", antialias=True)
+
+    check(model, [(rand(1, 2, 8, 8),)], pytorch=["_upsample_bilinear2d_aa"])

@@ -80,3 +80,21 @@ def test_a_float_that_meets_float64_has_all_its_digits():
         return x + 1, x.double() * (x.shape[0] / 3)
 
     check(model, samples(), SIZES, pytorch=["_to_copy", "mul"])
+
+
+def test_comparisons_of_sizes_that_are_returned_or_negated():
+    def model(x):
+        n = x.shape[0]
+        is_whole = n % 5 == 0
+        return x * is_whole + 1, x * torch.sym_not(n > 20), is_whole, n > 12
+
+    compiled = check(model, samples(), SIZES, pytorch=["mul"])
+    assert [type(truth) for truth in compiled(rand(9, 4).to(DEVICE))[2:]] == [bool, bool]
+
+
+def test_an_activation_whose_parameter_is_computed():
+    def model(x):
+        n = x.shape[0]
+        return F.leaky_relu(x + 1, 1 / n), F.elu(x, 1 / n), F.softplus(x, n)
+
+    check(model, samples(), SIZES, pytorch=["leaky_relu", "elu", "softplus"])

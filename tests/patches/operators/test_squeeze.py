@@ -1,4 +1,5 @@
-from support.harness import check, dim, rand
+import torch.nn.functional as F
+from support.harness import check, dim, loose, rand
 
 
 def test_only_the_axes_of_size_one_go():
@@ -13,3 +14,11 @@ def test_only_the_axes_of_size_one_go():
 
 def test_a_scalar():
     check(lambda x: x.squeeze((0,)) * 2, [(rand(),)], ours="squeeze")
+
+
+def test_a_dynamic_size_that_is_one_over_its_whole_range():
+    def model(x):
+        thirds = F.avg_pool1d(x, 3, 3)
+        return sum(thirds.unbind(2)), x[..., ::9].squeeze((0, 2)) * 2
+
+    check(model, [(rand(2, 4, n),) for n in (7, 6, 8)], [{2: loose(6, 8)}], ours="squeeze")

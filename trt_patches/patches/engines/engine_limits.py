@@ -8,7 +8,8 @@ import torch
 from torch.fx import Node
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import tensors_of
+from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, VECTOR_PRODUCTS
+from trt_patches.fx.nodes import packet_of, tensors_of
 from trt_patches.network import MAX_RANK
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
@@ -17,7 +18,8 @@ from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="A float64 or int16 tensor anywhere in a model, even inside a decomposition, stops the "
-    "compile. Through 2.14, so do more than 8 axes and, in the C++ runtime, uint8.",
+    "compile, as does a matrix product of integers. Through 2.14, so do more than 8 axes and, in "
+    "the C++ runtime, uint8.",
     fix="Runs those nodes in PyTorch.",
     symptoms=(
         "TensorRT does not support float64 (double) precision",
@@ -28,6 +30,9 @@ PATCH = Patch(
 )
 
 _NEVER_HELD = {torch.int16, torch.uint16, torch.uint32, torch.uint64}
+_PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS | BIASED_PRODUCTS
+_WHOLE = torch.int32, torch.int64
+_NOT_FOR_INT8 = torch.ops.aten._to_copy.default, torch.ops.aten.permute.default
 
 
 def _beyond_limits(node: Node, settings: Any) -> str | None:
@@ -41,12 +46,12 @@ def _beyond_limits(node: Node, settings: Any) -> str | None:
             return "this release's C++ runtime does not know uint8"
         if tensor.dim() > MAX_RANK:
             return f"an engine cannot hold more than {MAX_RANK} axes"
-    is_cast = node.target is torch.ops.aten._to_copy.default
-    if (
-        is_cast
-        and node.kwargs.get("dtype") == torch.int8
-        and not upstream.does("int8 as plain integers")
-    ):
+    if packet_of(node) in _PRODUCTS and any(x.dtype in _WHOLE for x in tensors_of(node.args)):
+        return "an engine cannot multiply matrices of integers"
+    makes_int8 = node.target in _NOT_FOR_INT8 and any(
+        x.dtype == torch.int8 for x in tensors_of(node)
+    )
+    if makes_int8 and not upstream.does("int8 as plain integers"):
         return "this TensorRT holds int8 only as quantized values"
     return None
 

@@ -26,17 +26,23 @@ from trt_patches.upstream.pytorch import tree_leaves
 
 PATCH = Patch(
     fault="A clone or cast at the edge of an engine aborts the build or falls back, and a float "
-    "made from a size cannot leave an engine. Through 2.14 a scalar output gains an axis, a "
-    "size reaches PyTorch as a tensor, and an output that repeats or is an input is lost.",
+    "or a comparison made from a size cannot leave an engine. Returning such a comparison crashes. "
+    "Through 2.14 a scalar output gains an axis, a size reaches PyTorch as a tensor, and an output "
+    "that repeats or is an input is lost.",
     fix="Converts such clones and casts, and gives every output a tensor of its own, with "
     "PyTorch's type and rank.",
     symptoms=(
         "Expected a value of type 'number' for argument",
+        "Found invalid tensor type <class 'torch.SymBool'>",
         "aten::clone not currently supported!",
         "'NoneType' object has no attribute 'target'",
     ),
     reports=("https://github.com/pytorch/TensorRT/issues/4614",),
 )
+
+# The parts of a partition that was split again already read their sizes with `item`.
+_TAKE_RESULTS = operator.getitem, torch.ops.aten.item.default
+_UNTYPED = {torch.SymFloat: "float32", torch.SymBool: "bool"}
 
 
 def same_values(call: Call, x: Tensor, **options: Any) -> Tensor:
@@ -83,16 +89,22 @@ def _distinct_outputs(
     return inner(owner, target, (tuple(outputs),), kwargs)
 
 
-def _with_floats(inner: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    """Upstream gives no type to an output such as `x.shape[0] ** 0.5`."""
+def _with_numbers(inner: Callable[..., Any], module: GraphModule, *args: Any, **kwargs: Any) -> Any:
+    """Upstream gives no type to an output such as `x.shape[0] ** 0.5` or `x.shape[0] == 1`."""
     dtypes = list(inner(module, *args, **kwargs))
     values = [x for x in tree_leaves(value_of(module.graph.output_node().args)) if x is not None]
-    floats = [place for place, value in enumerate(values) if isinstance(value, torch.SymFloat)]
-    if floats and len(dtypes) + len(floats) == len(values):
+    untyped = {i: _UNTYPED[type(x)] for i, x in enumerate(values) if type(x) in _UNTYPED}
+    if untyped and len(dtypes) + len(untyped) == len(values):
         compilation.note(__name__)
-        for place in floats:
-            dtypes.insert(place, upstream.hook("dtype").float32)
+        for place, name in untyped.items():
+            dtypes.insert(place, getattr(upstream.hook("dtype"), name))
     return dtypes
+
+
+def _with_truths(inner: Callable[..., Any], value: Any) -> Any:
+    """Upstream lists the types of a graph's inputs and outputs, but knows none for `size > 1`."""
+    compilation.note(__name__, is_truth := isinstance(value, torch.SymBool))
+    return torch.bool if is_truth else inner(value)
 
 
 def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -103,13 +115,13 @@ def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> A
             part := gm.get_submodule(node.target), GraphModule
         ):
             wanted = dict(zip(node.args, part.graph.find_nodes(op="placeholder"), strict=False))
-        elif node.op in ("call_function", "output") and node.target is not operator.getitem:
+        elif node.op in ("call_function", "output") and node.target not in _TAKE_RESULTS:
             wanted = {source: source for source in node.all_input_nodes}
         else:
             continue
         for source, record in wanted.items():
             if (
-                isinstance(_recorded(record), (torch.SymInt, torch.SymFloat))
+                isinstance(_recorded(record), (torch.SymInt, *_UNTYPED))
                 and _from_engine(source)
                 and not _from_engine(node)
             ):
@@ -169,7 +181,8 @@ def install(edits: Edits) -> None:
         any_volume=True,
     )
     edits.intercept(upstream.hook("interpreter").output, _distinct_outputs)
-    edits.intercept(upstream.hook("output_dtypes"), _with_floats)
+    edits.intercept(upstream.hook("output_dtypes"), _with_numbers)
+    edits.intercept(upstream.hook("recorded_dtype"), _with_truths)
     if not upstream.does("sizes as engine outputs"):
         around(edits, "compile_module", _compile)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
 from trt_patches.fx.nodes import (
@@ -58,10 +58,15 @@ class _Ceilings(dict[Any, int]):
     """Under torch.compile, the guessed maximum of each size where several have no upper bound."""
 
 
+class _Nodes(list[Node]):
+    """The nodes of the whole graph, before it is partitioned."""
+
+
 def _compile(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
-    if not in_dynamo_backend() or compilation.held(_Ceilings) is not None:
+    if compilation.held(_Nodes) is not None:
         return inner(gm, *args, **kwargs)
-    with compilation.holding(_ceilings(gm)):
+    ceilings = _ceilings(gm) if in_dynamo_backend() else _Ceilings()
+    with compilation.holding(ceilings), compilation.holding(_Nodes(gm.graph.nodes)):
         return inner(gm, *args, **kwargs)
 
 
@@ -98,14 +103,35 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
             most = _ceiling(_MOST_DERIVED, example)
         if in_dynamo_backend():
             guard_at_most(size, most)
-    # Only size 1, which export does not check, would make it empty. Some layers refuse that.
-    floor = int(max(min(bounds(size)[0], 1), 0)) if not expression.is_Symbol else least
-    span = {"min": min(max(least, floor), example), "opt": example, "max": max(most, example)}
+    least = least if expression.is_Symbol else _start(size, least, user_symbol_bounds or {})
+    span = {"min": min(least, example), "opt": example, "max": max(most, example)}
     if declared := compilation.current().usual_sizes:
         usual = {symbol: declared.get(symbol) or example_of(size, symbol) for symbol in spans}
         span["opt"] = min(max(int(expression.xreplace(usual)), span["min"]), span["max"])
     compilation.note(__name__, is_guessed or not _is_stocks(span, inner, size, user_symbol_bounds))
     return span
+
+
+def _start(size: Any, least: int, given: Mapping[Any, Any]) -> int:
+    """Where the profile of a derived size starts, which is `least` for a mere number.
+
+    Size 1, which export does not check, can make a tensor empty. Some layers refuse that.
+    """
+    floor = int(max(min(bounds(size)[0], 1), 0))
+    if least >= floor:
+        return least
+    own, nodes = expression_of(size), compilation.held(_Nodes)
+    sizes = {expression_of(n): n for x in tensors_of(nodes) for n in x.shape if is_dynamic(n)}
+    if nodes is None or own in sizes:
+        return floor
+    if bounds(size)[0] < 0:  # a guard can rule out a negative difference of two sizes
+        return least if len(own.free_symbols) == 1 or (hint_of(size) or 0) < 0 else floor
+    leasts = (
+        _extremes(other, {s: _span(n, s, given)[:2] for s in other.free_symbols})[0]
+        for other, n in sizes.items()
+        if other.free_symbols & own.free_symbols and hint_of(n) is not None
+    )
+    return least if all(n > 0 for n in leasts) else floor
 
 
 def _is_stocks(span: Any, inner: Callable[..., Any], size: Any, given: Any) -> bool:
@@ -140,7 +166,7 @@ def _extremes(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> tuple[in
         low, high = expression_bounds(
             expression, {s: value_range(*span) for s, span in spans.items()}
         )
-        return int(max(low, 0)), int(min(high, 2**31 - 1))
+        return int(max(low, 0 if high > 0 else -(2**31))), int(min(high, 2**31 - 1))
     values = []
     for corner in itertools.product(*spans.values()):
         with contextlib.suppress(ZeroDivisionError):

@@ -21,7 +21,7 @@ from trt_patches.pipeline import Pass, Purpose, leave_to_pytorch, rewrite, route
 
 PATCH = Patch(
     fault="The upstream rewrite of complex tensors crashes on dynamic sizes and around an FFT, as "
-    "in `stft`, and on 2.11 for most models.",
+    "in `stft`, and on 2.11 for most models. On 2.14 it fixes a dynamic number of frames.",
     fix="Uses real arithmetic on the real and imaginary parts. FFTs run in PyTorch.",
     symptoms=(
         "Cannot call numel() on tensor with symbolic sizes/strides",
@@ -171,6 +171,8 @@ def _stock_rewrite(inner: Callable[..., Any], gm: GraphModule, *args: Any, **kwa
 def install(edits: Edits) -> None:
     rewrite(edits, route.REPRESENT, Pass(_as_pairs, Purpose.GUARD, _touches_complex))
     edits.intercept(upstream.hook("rewrite_complex"), _stock_rewrite)
+    if upstream.has("retrace_complex"):
+        edits.intercept(upstream.hook("retrace_complex"), _stock_rewrite)
 
 
 def _rotated(x: torch.Tensor) -> torch.Tensor:

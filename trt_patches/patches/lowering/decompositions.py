@@ -13,7 +13,7 @@ from torch import Tensor
 from trt_patches import upstream
 from trt_patches.conversion.limits import largest_size, largest_volume
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import bounds, is_dynamic
+from trt_patches.fx.nodes import bounds, is_dynamic, known_equal
 from trt_patches.network import MAX_RANK
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -27,7 +27,9 @@ PATCH = Patch(
     "views, `fmax`, `copysign` and others run in PyTorch, which splits the engine. `unfold` of a "
     "scalar crashes, and through 2.14 `unfold` of a view is wrong. The final states of an LSTM "
     "gain an axis. `var`, `std` and instance norm over a dynamic size divide by the example's "
-    "size, or refuse other sizes.",
+    "size, or refuse other sizes, and with no degrees of freedom `var` and `std` crash. `addmm` "
+    "with `beta=0` passes on a NaN from its bias. `index_select` with a scalar index drops an "
+    "axis.",
     fix="Uses PyTorch's own decompositions, or short custom ones where those would not convert.",
 )
 
@@ -84,13 +86,18 @@ def _round(x: Tensor, *, decimals: int) -> Any:
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> Any:
-    if not x.is_floating_point() or not x.dim():
+    if not x.is_floating_point():
         return NotImplemented
-    dims = list(dim or range(x.dim()))
+    if not x.dim():
+        return _var_mean(x.unsqueeze(0), correction=correction)
+    dims, correction = list(dim or range(x.dim())), 1 if correction is None else correction
     wide = x.to(torch.promote_types(x.dtype, torch.float32))
     centred = wide - wide.mean(dims, keepdim=True)
-    count = math.prod(x.shape[axis] for axis in dims) - (1 if correction is None else correction)
-    count = max(count, 0) if isinstance(count, (int, float)) else count
+    count = math.prod(x.shape[axis] for axis in dims) - correction
+    if isinstance(count, (int, float)):
+        count = max(count, 0)
+    elif correction > 1:
+        count = wide.new_full((), count).clamp(min=0)
     variance = (centred * centred).sum(dims, keepdim=keepdim) / count
     return variance.to(x.dtype), wide.mean(dims, keepdim=keepdim).to(x.dtype)
 
@@ -101,8 +108,9 @@ def _std_mean(x: Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _var(x: Tensor, dims: Any, correction: Any = 1, output_dtype: Any = None) -> Any:
-    """The upstream decomposition makes the count a float, which fixes it at the example's value."""
-    if not is_dynamic([x.shape[axis] for axis in dims or range(x.dim())]):
+    """The upstream decomposition fixes a dynamic count, and refuses one that is too small."""
+    sizes = [x.shape[axis] for axis in dims or range(x.dim())]
+    if not is_dynamic(sizes) and math.prod(sizes) > (1 if correction is None else correction):
         return NotImplemented
     both = _var_mean(x, dims, correction=correction)
     return both if both is NotImplemented else both[0]
@@ -118,6 +126,19 @@ def _instance_norm(x: Tensor, weight: Any, bias: Any, *rest: Any) -> Any:
     y, channels = (wide - mean) * (variance + eps).rsqrt(), (..., *[None] * (x.dim() - 2))
     y = y if weight is None else y * weight[channels]
     return (y if bias is None else y + bias[channels]).to(x.dtype)
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
+    """With `beta=0` the bias is not read, so it may be uninitialized."""
+    if not known_equal(beta, 0):
+        return NotImplemented
+    return a.mm(b) if known_equal(alpha, 1) else a.mm(b) * alpha
+
+
+def _index_select(x: Tensor, dim: int, index: Tensor) -> Any:
+    if not x.dim():
+        return x.clone()
+    return NotImplemented if index.dim() else x.index_select(dim, index.unsqueeze(0))
 
 
 def _is_short_search(values: Tensor, candidates: Any) -> bool:
@@ -246,7 +267,8 @@ _OURS: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift.Tensor_Scalar __rshift__.Scalar": functools.partial(_shifted, left=False),
     "take": lambda x, index: aten.index(x.flatten(), [index]),
     "unfold": _unfold,
-    "index_select": lambda x, dim, index: NotImplemented if x.dim() else x.clone(),
+    "index_select": _index_select,
+    "addmm": _addmm,
 }
 
 

@@ -17,7 +17,8 @@ from torch.fx import Graph, GraphModule, Node
 
 from trt_patches.conversion.limits import largest_volume
 from trt_patches.fx.families import VIEWS
-from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, value_of
+from trt_patches.fx.nodes import arguments, constant_of, is_dynamic, packet_of, value_of
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -31,6 +32,7 @@ from trt_patches.pipeline import (
     rewrite,
     route,
 )
+from trt_patches.upstream.pytorch import real_tensors, tree_leaves
 
 PATCH = Patch(
     fault="A mixture of experts is cut into several engines for each layer, with `sort`, `histc` "
@@ -41,6 +43,7 @@ PATCH = Patch(
 
 aten = torch.ops.aten
 _GROUPED = "aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"
+_PICKERS = aten.topk.default, aten.max.dim, aten.argmax.default
 _MOST_EXPERTS = 2048
 _EXACT = torch.int64, torch.int32, torch.float32  # which hold the number of any expert
 _MOST_PAIRS = 2**27  # of a token and an expert
@@ -50,15 +53,35 @@ _MOST_WEIGHT_BYTES, _MOST_MULTIPLICATIONS = 2**27, 10**10
 
 
 def _choices(node: Node) -> int | None:
-    """The number of experts, if the node holds indices from a top-k over them."""
+    """The number of experts, if the node holds indices from a top-k, a maximum or a table."""
     while packet_of(node) in VIEWS | {aten._to_copy} and value_of(node).dtype in _EXACT:
+        if node.target is aten.view.dtype:
+            return None
         node = node.all_input_nodes[0]
-    if node.target is not operator.getitem or node.args[1] != 1:
+    if node.target in (aten.cat.default, aten.where.self):
+        parts = node.args[0] if node.target is aten.cat.default else node.args[1:]
+        counts = [_choices(part) or 0 for part in tree_leaves(parts)]
+        return max(counts) if all(counts) else None
+    if node.target is aten.scalar_tensor.default and type(number := node.args[0]) is int:
+        return number + 1 if number >= 0 else None
+    if packet_of(node) in (aten.index, aten.index_select, aten.embedding):
+        return _choices_in_a_table(node.all_input_nodes[0])
+    is_an_index = node.target is operator.getitem and node.args[1] == 1
+    picker = node.all_input_nodes[0] if is_an_index else node
+    if picker.target not in _PICKERS or (axis := arguments(picker)["dim"]) is None:
         return None
-    if (topk := node.all_input_nodes[0]).target is not aten.topk.default:
-        return None
-    count = value_of(topk.args[0]).shape[arguments(topk)["dim"]]
+    count = (value_of(picker.args[0]).shape or (1,))[axis]
     return None if is_dynamic(count) else int(count)
+
+
+def _choices_in_a_table(node: Node) -> int | None:
+    """A refit could put other numbers there."""
+    if node.op != "get_attr" or not compilation.lowering().settings.immutable_weights:
+        return None
+    table = constant_of(node)
+    with real_tensors():
+        is_valid = table.dtype in (torch.int32, torch.int64) and table.numel() and table.min() >= 0
+        return int(table.max()) + 1 if is_valid else None
 
 
 def _is_affordable(ids: Node, experts: int) -> bool:

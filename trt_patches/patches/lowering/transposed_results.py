@@ -3,19 +3,32 @@
 Its fused attention leaves the rows ordered by token and then by batch item, and later layers keep
 that order. A product that is rewritten to store its result transposed restores the order wrongly,
 and reads the first item for the whole batch. Negating twice in between prevents that rewrite.
+The same rewrite fails the build in a network with some dynamic 1-D convolutions.
 """
 
 from __future__ import annotations
+
+import functools
+import operator
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
+from trt_patches import upstream
 from trt_patches.fx.barriers import negated_twice
-from trt_patches.fx.epilogues import behind, is_a_linear_layer
+from trt_patches.fx.epilogues import ahead, behind, is_a_linear_layer
 from trt_patches.fx.families import ATTENTION, RESHAPES, UNIT_AXES, packets
-from trt_patches.fx.nodes import known_equal, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import (
+    downstream,
+    is_a_convolution,
+    is_dynamic,
+    known_equal,
+    packet_of,
+    tensors_of,
+    value_of,
+)
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -23,22 +36,42 @@ from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 
 PATCH = Patch(
     fault="After attention with several heads, a linear layer whose result is transposed gives the "
-    "first item's values for the whole batch, as in SegFormer and PVT.",
+    "first item's values for the whole batch, as in SegFormer and PVT. On TensorRT-RTX, such a "
+    "layer fails the build beside a dynamic 1-D convolution that is followed by GELU or the like.",
     fix="Keeps the transposition out of the layer's kernel.",
+    symptoms=("CHECK_EQ(dim_count(), stride_order().size()) failed",),
 )
 
 aten = torch.ops.aten
 _KEEPING_ROWS = RESHAPES | UNIT_AXES | packets("clone _to_copy")
+_HARMLESS = _KEEPING_ROWS | packets("add relu sigmoid silu tanh")  # after a convolution
 
 
 def _after_attention(graph: Graph) -> list[Node]:
     """TensorRT also fuses attention that is written as products and a softmax."""
-    reached: set[Node] = set()
-    for node in graph.nodes:
-        attends = packet_of(node) in ATTENTION | {aten._softmax}
-        if attends or not reached.isdisjoint(node.all_input_nodes):
-            reached.add(node)
-    return [node for node in graph.nodes if node in reached and packet_of(node) is aten.permute]
+    reached = downstream(graph.nodes, lambda node: packet_of(node) in ATTENTION | {aten._softmax})
+    return [node for node in reached if packet_of(node) is aten.permute]
+
+
+def _is_a_dynamic_sequence(node: Node) -> bool:
+    return isinstance(x := value_of(node), Tensor) and x.dim() == 3 and is_dynamic(x.shape)
+
+
+def _fails_the_build(node: Node) -> bool:
+    if not (is_a_convolution(node) and _is_a_dynamic_sequence(node)):
+        return False
+    epilogue = ahead(node) - {node}
+    return upstream.is_rtx() and any(packet_of(each) not in _HARMLESS for each in epilogue)
+
+
+def _transpositions(graph: Graph) -> list[Node]:
+    """A convolution does no harm to the layers that are computed from its result."""
+    found = set(_after_attention(graph))
+    permutes = graph.find_nodes(op="call_function", target=aten.permute.default)
+    for convolution in filter(_fails_the_build, graph.nodes):
+        later = downstream(graph.nodes, functools.partial(operator.is_, convolution))
+        found |= set(filter(_is_a_dynamic_sequence, permutes)).difference(later)
+    return sorted(found)
 
 
 def _passes_the_result(node: Node) -> bool:
@@ -56,7 +89,7 @@ def _check(permute: Node) -> Match | None:
     return Match(max(layers), replaces=max(layers)) if layers else None
 
 
-RULE = Rule(_after_attention, _check, negated_twice, Purpose.GUARD)
+RULE = Rule(_transpositions, _check, negated_twice, Purpose.GUARD)
 
 
 def install(edits: Edits) -> None:

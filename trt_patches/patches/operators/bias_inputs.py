@@ -1,4 +1,4 @@
-"""Adds a bias that is an engine's input without repeating it to the full size first."""
+"""Adds a bias without repeating it to the full size first."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.register import current_net
-from trt_patches.fx.nodes import tensors_of
+from trt_patches.fx.families import MATRIX_PRODUCTS
+from trt_patches.fx.nodes import maker_of, packet_of, tensors_of, value_of
 from trt_patches.network import wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
@@ -21,8 +22,10 @@ from trt_patches.upstream.registry import converts_by_stock
 
 PATCH = Patch(
     fault="Under torch.compile every weight is an input of the engine, and each bias is copied to "
-    "the size of its layer's result by a kernel of its own.",
+    "the size of its layer's result by a kernel of its own. With static sizes, a constant bias "
+    "of `addmm` or after `matmul` is repeated too, which fails the build of GPT-2's attention.",
     fix="Lets the addition broadcast the bias.",
+    symptoms=("should be equal to non-opaque payload size",),
 )
 
 
@@ -33,7 +36,18 @@ def _adds_a_vector(node: Node) -> bool:
     return len(ranks) == len(node.args) and min(ranks) == 1 < max(ranks) and converts_by_stock(node)
 
 
+def _ends_a_product(node: Node) -> bool:
+    makers = (packet_of(maker_of(term)) for term in node.all_input_nodes)
+    return node.target is torch.ops.aten.addmm.default or not MATRIX_PRODUCTS.isdisjoint(makers)
+
+
 def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    if _ends_a_product(node) and any(isinstance(x, torch.Tensor) and x.dim() == 1 for x in args):
+        compilation.note(__name__)
+        axes = (None,) * (value_of(node).dim() - 1)
+        return convert(
+            [x[axes] if isinstance(x, torch.Tensor) and x.dim() == 1 else x for x in args]
+        )
     if not all(isinstance(x, trt.ITensor) and min(x.shape) > 0 for x in args):
         return convert(args)
     compilation.note(__name__)

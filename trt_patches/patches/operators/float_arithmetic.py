@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable
+from typing import Any
 
 import tensorrt as trt
 import torch
@@ -14,17 +16,28 @@ from torch.fx import Node
 
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import makes_floats
+from trt_patches.conversion.widening import kept_apart
+from trt_patches.fx.epilogues import follows_a_convolution
+from trt_patches.fx.families import overloads, packets
+from trt_patches.fx.nodes import (
+    bounds,
+    expression_bounds,
+    makes_floats,
+    packet_of,
+    ranges_of,
+    value_of,
+)
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.upstream.pytorch import expression_of
 
 PATCH = Patch(
     fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` turn an infinity "
     "into NaN, and `remainder`, `fmod` and rounded divisions in fp16 round the quotient first. "
-    "`log1p` and `expm1` lose small values.",
+    "`log1p` and `expm1` lose small values. In fp16 arithmetic, a number or a size beyond the "
+    "range of fp16 becomes an infinity or zero, so that `x / 65535` is 0.",
     fix="Uses formulas that hold for all values, in float32.",
 )
 
@@ -33,6 +46,15 @@ _LARGEST_QUOTIENT = 2.0**43
 _LARGEST_HEAD = 2.0**128 - 2.0**116  # of 12 bits
 _BITS_OF_A_ROUND = 40
 _SMALL = 0.03  # below, four terms of a series are more exact than adding 1
+_HALF = torch.finfo(torch.float16)
+_LONGEST = 2**31  # stands for a size without a limit
+_SUMS = packets("add sub")
+_ARITHMETIC: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "add.Tensor add.Scalar": operator.add,
+    "sub.Tensor sub.Scalar": operator.sub,
+    "mul.Tensor mul.Scalar": operator.mul,
+    "div.Tensor div.Scalar": operator.truediv,
+}
 
 
 def _wide(call: Call, *operands: Operand) -> list[Tensor]:
@@ -146,15 +168,65 @@ def _within_reach(a: Tensor, b: Tensor, given: Operand) -> Tensor:
     return a
 
 
-def divide(call: Call, a: Operand, b: Operand, rounding_mode: str) -> Tensor:
+def divide(call: Call, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return _with_a_wide_number(operator.truediv, call, a, b)
     if rounding_mode == "floor":
         return _part(0, True, call, a, b)
     first, second = _wide(call, a, b)
     return _truncated((first / second).cast(call.dtype))
 
 
-def _rounds(node: Node) -> bool:
-    return makes_floats(node) and node.kwargs.get("rounding_mode") is not None
+def _division_is_beyond_stock(node: Node) -> bool:
+    rounds = node.kwargs.get("rounding_mode") is not None
+    return makes_floats(node) if rounds else _has_a_number_beyond_half(node)
+
+
+def _with_a_wide_number(
+    function: Callable[..., Tensor], call: Call, a: Operand, b: Operand, alpha: Operand = 1
+) -> Tensor:
+    """A float that is computed from sizes arrives as a tensor, and must not be rounded either."""
+    first, second = (
+        _wide(call, x)[0]
+        if isinstance(recorded, torch.Tensor)
+        else as_tensor(call.net, x, torch.float32)
+        for x, recorded in zip((a, b), value_of(call.node.args), strict=False)
+    )
+    if not (isinstance(alpha, int) and alpha == 1):
+        second = second * as_tensor(call.net, alpha, torch.float32)
+    y = function(first, second).cast(call.dtype)
+    return kept_apart(y) if y.rank > 1 and follows_a_convolution(call.node) else y
+
+
+def _magnitudes(number: Any) -> tuple[float, float]:
+    """The least and the greatest. Zero and the infinities are exact, and count as 1."""
+    if not isinstance(number, (torch.SymInt, torch.SymFloat)):
+        is_exact = not isinstance(number, (int, float)) or abs(number) in (0, math.inf)
+        return (1, 1) if is_exact else (abs(number), abs(number))
+    low, high = bounds(number) if isinstance(number, torch.SymInt) else _float_bounds(number)
+    return max(low, -high, isinstance(number, torch.SymInt)), max(-low, high)
+
+
+def _float_bounds(number: torch.SymFloat) -> tuple[float, float]:
+    """PyTorch knows no bounds for a root, so this tries the ends of the sizes' ranges."""
+    expression = expression_of(number)
+    symbols = list(expression.free_symbols)
+    spans = (expression_bounds(symbol, ranges_of(number)) for symbol in symbols)
+    corners = itertools.product(*((max(low, 1), min(high, _LONGEST)) for low, high in spans))
+    try:
+        ends = [float(expression.subs(zip(symbols, c, strict=True))) for c in corners]
+    except (ArithmeticError, TypeError, ValueError):
+        return -math.inf, math.inf
+    return min(ends), max(ends)
+
+
+def _has_a_number_beyond_half(node: Node) -> bool:
+    """A tiny term, such as an epsilon, does not count: rounding it costs one last digit at most."""
+    if getattr(value_of(node), "dtype", None) != torch.float16:
+        return False
+    a, b, alpha = map(_magnitudes, value_of((*node.args, node.kwargs.get("alpha", 1)))[:3])
+    least = alpha[0] if packet_of(node) in _SUMS else min(a[0], b[0])
+    return least < _HALF.smallest_normal or max(a[1], b[1], alpha[1], b[1] * alpha[1]) > _HALF.max
 
 
 def install(edits: Edits) -> None:
@@ -174,7 +246,11 @@ def install(edits: Edits) -> None:
         for op in overloads(names):
             register(edits, op, converter, takes=makes_floats, any_volume=True)
     for op in overloads("div.Tensor_mode div.Scalar_mode"):
-        register(edits, op, divide, takes=_rounds, any_volume=True)
+        register(edits, op, divide, takes=_division_is_beyond_stock, any_volume=True)
+    for names, function in _ARITHMETIC.items():
+        for op in overloads(names):
+            converter = functools.partial(_with_a_wide_number, function)
+            register(edits, op, converter, takes=_has_a_number_beyond_half, any_volume=True)
 
 
 def cases() -> list[Case]:

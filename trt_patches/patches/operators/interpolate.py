@@ -17,16 +17,18 @@ from torch.fx import Node
 from trt_patches.conversion.limits import largest_size
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import is_dynamic, value_of
-from trt_patches.network import Size, Tensor, constant, iota, maximum, scalar, take, where
+from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
+from trt_patches.network import Size, Tensor, constant, iota, lowest, maximum, scalar, take, where
 from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import decompose_first
 from trt_patches.upstream.pytorch import expression_of
 
 PATCH = Patch(
     fault="Resizing to a dynamic size crashes, and a scale factor that gives a fractional size "
-    "samples different positions than PyTorch does. Antialiasing runs in PyTorch.",
+    "samples different positions than PyTorch does, or resamples an image that keeps its size. "
+    "Antialiasing runs in PyTorch.",
     fix="Computes PyTorch's coordinates, and gathers and blends along each axis.",
     symptoms=("int() argument must be a string, a bytes-like object or a real number, not",),
 )
@@ -86,6 +88,18 @@ def _cubic(x: Tensor, axis: int, number: Tensor, scale: Tensor, aligned: bool) -
     return functools.reduce(operator.add, terms)
 
 
+def _step(x: Tensor, factor: float, deciding: Sequence[tuple[Size, float]]) -> Tensor:
+    """The distance between samples. It is 1 if the `deciding` sizes all survive their factors."""
+    step = scalar(x.net, 1 / factor, torch.float32)
+    least = [(max(int(lowest(size)), 1), f) for size, f in deciding]
+    if factor == 1 or not least or any(_count(size, f) != size for size, f in least):
+        return step
+    growth = sum(_count(size, f) - size for size, f in deciding)
+    if isinstance(growth, int):
+        return step if growth else scalar(x.net, 1, torch.float32)
+    return where(scalar(x.net, growth, torch.int64) > 0, step, 1)
+
+
 def resize(
     sample: Callable[..., Tensor],
     call: Call,
@@ -93,18 +107,40 @@ def resize(
     output_size: Sequence[Size] | None,
     *rest: Any,
 ) -> Tensor:
-    """`rest` is `align_corners`, where the operator has it, and `scale_factors`."""
+    """`rest` is `align_corners`, where the operator has it, and `scale_factors`.
+
+    On CUDA, the blending modes copy if every axis keeps its size. `nearest` copies each such axis
+    in two dimensions, and none in one or three.
+    """
     aligned, factors = bool(rest[:-1] and rest[0]), rest[-1]
+    scaled = list(zip(x.shape[2:], factors or (), strict=False))
     for axis in reversed(range(2, x.rank)):
         size = x.shape[axis]
         count = output_size[axis - 2] if output_size else _count(size, factors[axis - 2])
         if aligned:
             scale = _ratio(x, size - 1, maximum(count - 1, 1))
         elif factors:
-            scale = scalar(call.net, 1 / factors[axis - 2], torch.float32)
+            own = [scaled[axis - 2]] if x.rank == 4 else []
+            scale = _step(x, factors[axis - 2], own if sample is _nearest else scaled)
         else:
             scale = _ratio(x, size, count)
         x = sample(x, axis, iota(call.net, count).cast(torch.float32), scale, aligned)
+    return x
+
+
+def _nearest_exact(x: torch.Tensor, output_size: Any, factors: Sequence[float] | None) -> Any:
+    """PyTorch's decomposition resamples an axis that keeps its size, which CUDA copies."""
+    axes = list(zip((2, 3), factors or (), strict=False))
+    if not all(isinstance(factor, (int, float)) for _, factor in axes):
+        return NotImplemented
+    if not any(0 < (f - 1) * max(bounds(x.shape[axis])[0], 1) < 1 for axis, f in axes):
+        return NotImplemented
+    for axis, factor in axes:
+        size = x.shape[axis]
+        count = size if factor == 1 else torch.sym_int(size * factor)
+        number = torch.arange(count, device=x.device)
+        places = ((number + 0.5) * (1 / factor)).long().clamp(max=size - 1)
+        x = x.index_select(axis, torch.where(number.new_full((), count) == size, number, places))
     return x
 
 
@@ -132,6 +168,9 @@ def _cannot_antialias(node: Node, settings: Any) -> str | None:
         return "it resizes integers"
     if not is_dynamic(size) and size[-1] == 1:
         return "PyTorch's own kernels disagree at a width of 1"
+    axes = zip(x.shape[2:], size, node.args[3:], strict=False)
+    if not node.args[2] and any(known_equal(a, b) and f not in (None, 1) for a, b, f in axes):
+        return "PyTorch's own kernels disagree where a scaled axis keeps its size"
     is_fixed = not is_dynamic([*x.shape[2:], *size]) and not node.kwargs
     return None if is_fixed and max(x.shape[2:]) <= _LONGEST else "its images are dynamic or huge"
 
@@ -172,6 +211,7 @@ def _rounds_alike(most: float, factor: float) -> bool:
 
 
 def install(edits: Edits) -> None:
+    decompose_first(edits, {torch.ops.aten._upsample_nearest_exact2d.vec: _nearest_exact})
     for op in overloads("_upsample_bilinear2d_aa _upsample_bicubic2d_aa"):
         register(edits, op, antialiased, _cannot_antialias)
     for names, sample in {

@@ -13,7 +13,15 @@ from torch.fx import GraphModule, Node
 from trt_patches import upstream
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
-from trt_patches.fx.nodes import bounds, is_dynamic, is_size_arithmetic, tensors_of, value_of
+from trt_patches.fx.families import packets
+from trt_patches.fx.nodes import (
+    bounds,
+    is_dynamic,
+    is_size_arithmetic,
+    packet_of,
+    tensors_of,
+    value_of,
+)
 from trt_patches.network import Dim, Size, Tensor, full, product
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length, rows
@@ -26,9 +34,10 @@ from trt_patches.upstream.pytorch import schema_of
 PATCH = Patch(
     fault="A negative size's `%` has the wrong sign. Through 2.14 `size / 3` is silently rounded "
     "to an integer, and a float made from a size, as in a resize by 0.6, cannot enter an engine. "
-    "Neither can a comparison of sizes. Filling a dynamic shape with an integer can fail.",
+    "Neither can a comparison of sizes. Filling a dynamic shape with an integer can fail, and so "
+    "does an activation whose parameter is computed from a size.",
     fix="Follows Python's rules. A float that determines a size is computed in PyTorch, in "
-    "float64.",
+    "float64. Such an activation runs in PyTorch too.",
     symptoms=("is of type : <class 'torch.SymBool'>",),
 )
 
@@ -39,6 +48,7 @@ _IN_FLOAT32: dict[Any, Callable[..., Tensor]] = {
     torch.sym_float: lambda x: x,
 }
 _CONVERTED_TRUTHS = (operator.eq, torch.sym_not)
+_ACTIVATIONS = packets("leaky_relu elu softplus")
 
 
 def _of_floats(function: Callable[..., Tensor], call: Call, *numbers: Number) -> Tensor:
@@ -102,13 +112,24 @@ def _is_number(node: Node) -> bool:
     return isinstance(value_of(node), (torch.SymInt, torch.SymFloat, torch.SymBool))
 
 
+def _is_truth_in_pytorch(node: Node) -> bool:
+    if not isinstance(value_of(node), torch.SymBool):
+        return False
+    is_returned = any(user.op == "output" for user in node.users) and not is_converting()
+    is_converted = node.target in _CONVERTED_TRUTHS and not is_returned
+    return not is_converted or any(map(_is_truth_in_pytorch, node.all_input_nodes))
+
+
 def _beyond_an_engine(node: Node, settings: Any) -> str | None:
     is_python = schema_of(node.target) is None and node.target is not operator.getitem
     if is_python and _is_float(node) and (node.target not in _IN_FLOAT32 or _needs_float64(node)):
         return "the result depends on this float's last digits"
-    truths = (n for n in node.all_input_nodes if isinstance(value_of(n), torch.SymBool))
-    if any(truth.target not in _CONVERTED_TRUTHS for truth in truths):
+    if any(map(_is_truth_in_pytorch, node.all_input_nodes)):
         return "a comparison of sizes cannot enter an engine"
+    if node.target in _CONVERTED_TRUTHS and _is_truth_in_pytorch(node):
+        return "the model returns this comparison of sizes"
+    if packet_of(node) in _ACTIVATIONS and any(isinstance(n, Node) for n in node.args[1:2]):
+        return "the activation layer takes only a constant parameter"
     return None
 
 

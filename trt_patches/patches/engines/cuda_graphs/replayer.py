@@ -62,7 +62,7 @@ class Replayer(PreHook):
         self._stream: Any = None  # on which the last call ran
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if not self.is_active or pytorch.is_traced_or_cast():
+        if not self.is_active or pytorch.is_intercepted() or torch.is_autocast_enabled():
             return self._plain(*args, **kwargs)
         with self._lock:
             watch = self._watch

@@ -21,6 +21,7 @@ from trt_patches.reference.sizes import (
     Sizes,
     Spans,
     evaluated,
+    kept_equal,
     nearest_allowed,
     other_sizes,
     symbolic_sizes,
@@ -58,6 +59,8 @@ def calls_for(
         # Only torch.compile keeps calls from a graph by its guards.
         allowed = nearest_allowed(data.recorded, sizes, usual)
         choices = [allowed] if allowed == sizes or in_dynamo_backend() else [sizes, allowed]
+        if (equal := nearest_allowed(data.recorded, kept_equal(allowed, usual), usual)) != usual:
+            choices += [equal] * (equal not in choices)
         if _is_beyond_a_guess(sizes, spans, profiles):
             out[label] = "a size with no upper bound ends before it"
             continue

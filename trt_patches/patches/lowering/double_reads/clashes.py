@@ -10,11 +10,16 @@ import torch
 from torch.fx import Graph, Node
 
 from trt_patches.fx.families import (
+    JOINS,
+    LONGEST_UNROLLED,
+    MADE_OF_SLICES,
     MATRIX_PRODUCTS,
+    NORMS,
     PRODUCTS,
     REARRANGEMENTS,
     RESHAPES,
     SPLITS,
+    SUMS,
     UNIT_AXES,
     VECTOR_PRODUCTS,
     is_elementwise,
@@ -24,25 +29,15 @@ from trt_patches.fx.nodes import arguments, is_dynamic, packet_of, tensors_of, v
 from trt_patches.upstream import aliasing
 
 aten = torch.ops.aten
-# TensorRT builds these from slices, whose offsets are not followed here.
-_SLICING = packets(
-    "flip roll glu slice_scatter select_scatter pad _pad_circular linalg_cross reflection_pad1d "
-    "reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d"
-)
-_JOINS = packets("cat constant_pad_nd")
 _SPLITS = SPLITS | packets("unbind")
-_SUMS = packets("sum mean prod amax amin max min any all var std")
-_NORMS = packets("_softmax _log_softmax native_layer_norm layer_norm _fused_rms_norm rms_norm")
 _PRODUCTS = MATRIX_PRODUCTS | VECTOR_PRODUCTS
 _POOLS = packets("_adaptive_avg_pool2d _adaptive_avg_pool3d")
-_REDUCTIONS = _SUMS | _NORMS | _PRODUCTS | _POOLS
+_REDUCTIONS = SUMS | NORMS | _PRODUCTS | _POOLS
 _WITHOUT_SUMS = PRODUCTS - _PRODUCTS | REARRANGEMENTS
 _WITHOUT_SUMS |= packets(
     "index index_select gather embedding index_put index_copy scatter slice_scatter copy_ cumsum"
 )
-# TensorRT unrolls a short axis into slices: always up to the first length, and sometimes up to the
-# second.
-_UNROLLED, _MAYBE_UNROLLED = 4, 6
+_UNROLLED = 4  # an axis up to this length is always unrolled into slices, unless the type is bf16
 _FARTHEST = 32  # operators that are looked back through
 
 
@@ -70,7 +65,7 @@ def _reduced_length(node: Node) -> int:
     shape = _shape(node.args[0]) or [1]
     if packet in _PRODUCTS:
         return shape[-1]
-    if packet not in _NORMS:
+    if packet not in NORMS:
         return math.prod(shape) // max(math.prod(_shape(node)), 1)
     given = arguments(node)
     return int(shape[given["dim"]] if "dim" in given else math.prod(given["normalized_shape"]))
@@ -90,7 +85,7 @@ def _is_reducing_kernel(node: Node) -> bool:
     length = _reduced_length(node)
     if length == 1:  # there is nothing to spell out, and a product becomes a multiplication
         return packet_of(node) not in _PRODUCTS
-    if length <= _UNROLLED:
+    if not length or (length <= _UNROLLED and tensors_of(node.args[0])[0].dtype != torch.bfloat16):
         return False
     is_gemm = packet_of(node) in _PRODUCTS and node.target != aten.mv.default
     return not (is_gemm and _shape(node)[-1:] > [1])
@@ -126,9 +121,9 @@ def _is_fused(node: Node) -> bool:
         return _is_fused(node.all_input_nodes[0])
     return (
         is_elementwise(node.target)
-        or packet in REARRANGEMENTS | _JOINS | _SPLITS | _SLICING | {aten.expand}
+        or packet in REARRANGEMENTS | JOINS | _SPLITS | MADE_OF_SLICES | {aten.expand}
         or _start(node) is not None
-        or 0 < _reduced_length(node) <= _MAYBE_UNROLLED
+        or 0 < _reduced_length(node) <= LONGEST_UNROLLED
     )
 
 
@@ -142,8 +137,8 @@ def _reads(node: Node, known: dict[Node, dict[_Read, int]]) -> dict[_Read, int]:
     is_part = start is not None and [_shape(node)] != [
         list(whole.shape) for whole in tensors_of(node.args[0])
     ]
-    is_sliced = packet_of(node) in _SLICING
-    moves = is_part or is_sliced or len(offsets) > 1 or packet_of(node) in REARRANGEMENTS | _JOINS
+    is_sliced = packet_of(node) in MADE_OF_SLICES  # their offsets are not followed here
+    moves = is_part or is_sliced or len(offsets) > 1 or packet_of(node) in REARRANGEMENTS | JOINS
     found: dict[_Read, int] = {}
     for operand in (n for n in node.all_input_nodes if n.op != "get_attr"):
         for read, distance in ({_Read(operand, 0, ()): 0} | known.get(operand, {})).items():
@@ -163,7 +158,7 @@ def _differ(first: tuple[Node, ...], second: tuple[Node, ...]) -> bool:
 
 def _clash(node: Node, reads: dict[_Read, int]) -> bool:
     whole = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if packet_of(whole) in _NORMS and _reduced_length(whole) > 1:
+    if packet_of(whole) in NORMS and _reduced_length(whole) > 1:
         return True  # it reads its operand both whole and in slices
     anywhere = (read for read in reads if read.offset is None)
     if any(a.source is b.source and a.route != b.route for a in anywhere for b in reads):

@@ -19,7 +19,7 @@ from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.patching.values import several
-from trt_patches.pipeline import Pass, Purpose, enter, rewrite, route
+from trt_patches.pipeline import Pass, Purpose, around, enter, rewrite, route
 from trt_patches.upstream.autocast import calibrated_exclusions, copy_record, is_calibrated
 from trt_patches.upstream.compiled import half_type
 from trt_patches.upstream.spelling import operator_names
@@ -151,7 +151,7 @@ def _dropped_options() -> dict[str, Any]:
 
 def install(edits: Edits) -> None:
     upstream.hook("autocast_classifier")
-    edits.intercept(upstream.hook("pre_lowering"), _before_decomposition)
+    around(edits, "pre_lowering", _before_decomposition)
     edits.intercept(upstream.hook("autocast"), _calibrate)
     rewrite(edits, route.PRECISION, Pass(_after_decomposition, Purpose.SPEED))
     enter(edits, _DROPPING)

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from trt_patches.fx.families import ATTENTION, CONVOLUTIONS, PRODUCTS, SPLITS, VIEWS, packets
-from trt_patches.fx.nodes import packet_of, tensors_of
+from trt_patches.fx.nodes import downstream, packet_of, tensors_of
 
 aten = torch.ops.aten
 
@@ -70,12 +70,11 @@ def _between(products: set[Node], links: set[Node]) -> set[Node]:
 
 
 def _dequantized(calls: list[Node]) -> set[Node]:
-    found: set[Node] = set()
-    for node in calls:
-        is_moved = packet_of(node) in _LAYOUTS and not found.isdisjoint(node.all_input_nodes)
-        if is_moved or _is_fake_quantizer(node) or _name(node).startswith("dequantize"):
-            found.add(node)
-    return found
+    return set(downstream(calls, _dequantizes, lambda node: packet_of(node) in _LAYOUTS))
+
+
+def _dequantizes(node: Node) -> bool:
+    return _is_fake_quantizer(node) or _name(node).startswith("dequantize")
 
 
 def _is_fake_quantizer(node: Node) -> bool:

@@ -23,6 +23,7 @@ from trt_patches.upstream.partitioning import always_partition
 from trt_patches.upstream.pytorch import codegen_of, was_written
 
 from .backend import AliasedInputs, TracedWrites, expose_items
+from .layouts import keep_layouts
 from .models import cases as cases
 from .mutations import Mutations, may_write_in_place, written_tensors
 from .shared_memory import SharedMemoryCheck
@@ -30,9 +31,10 @@ from .twins import without_twins
 
 PATCH = Patch(
     fault="Writes to inputs and buffers are silently dropped, and from 2.12 torch.compile drops "
-    "the clone that should protect a tensor from a write.",
+    "the clone that should protect a tensor from a write. Decompositions lose strides, so that "
+    "a write to `zeros_like(x.mT).contiguous()` reaches the original.",
     fix="Replays each write in PyTorch after the engines have run, at a cost that depends on the "
-    "size of the update.",
+    "size of the update. Keeps the strides that decide between a view and a copy.",
 )
 
 Inner = Callable[..., Any]
@@ -95,6 +97,7 @@ def _compile(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
 
 
 def _backend(proceed: Proceed, call: Arguments) -> Any:
+    compilation.note(__name__, keep_layouts(call["gm"]))
     traced = TracedWrites(call["gm"], call["sample_inputs"])
     try:
         with compilation.holding(traced):
@@ -103,6 +106,11 @@ def _backend(proceed: Proceed, call: Arguments) -> Any:
         warn(f"{reason}, so this graph runs in PyTorch")
     # After a failed build, the upstream fallback is a graph that writes to clones.
     return compiled if traced.compiled else traced.original()
+
+
+def _before_lowering(inner: Inner, program: Any, *args: Any, **kwargs: Any) -> Any:
+    compilation.note(__name__, keep_layouts(program.graph_module))
+    return inner(program, *args, **kwargs)
 
 
 def _lift_buffers(inner: Inner, gm: GraphModule, *args: Any, **kwargs: Any) -> Any:
@@ -168,6 +176,7 @@ def install(edits: Edits) -> None:
     enter(edits, ["dynamo.compile"], _compile_program)
     rewrite(edits, route.TAKE_WRITES_OUT, Pass(_take_writes_out, Purpose.REQUIRED))
     rewrite(edits, route.FINISH_LOWERING, Pass(_settle, Purpose.REQUIRED))
+    around(edits, "pre_lowering", _before_lowering)
     around(edits, "compile_module", _compile)
     around(edits, "program_module", _load)
     around(edits, "cuda_graph_module", _cuda_graphs)

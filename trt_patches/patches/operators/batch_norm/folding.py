@@ -6,14 +6,13 @@ scale would shift a whole channel, and float32 arithmetic after the convolution 
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from trt_patches.fx.nodes import arguments, tensors_of, value_of
+from trt_patches.fx.nodes import arguments, constant_of, tensors_of, value_of
 from trt_patches.network import HALVES
 from trt_patches.patching import compilation
 from trt_patches.pipeline import Match, Purpose, Rule, calls_of
@@ -61,7 +60,7 @@ def _keeps_its_digits(norm: Node) -> bool:
 def _value(constant: Node) -> torch.Tensor:
     if constant.op != "get_attr":
         return _value(constant.all_input_nodes[0])
-    held: torch.Tensor = operator.attrgetter(str(constant.target))(constant.graph.owning_module)
+    held: torch.Tensor = constant_of(constant)
     return held.detach().float().cpu()
 
 

@@ -47,8 +47,8 @@ def install(edits: Edits) -> None:
         rewrite(edits, route.GUARD, group_width.RULE)
         rewrite(edits, route.GUARD, groups.RULE)
         rewrite(edits, route.GUARD, single_bias.RULE)
-    if upstream.is_rtx() and upstream.has("choose_cache"):
         around(edits, "convert_module", kernel_cache.convert)
+    if upstream.is_rtx() and upstream.has("choose_cache"):
         edits.intercept(upstream.hook("choose_cache"), kernel_cache.choose_cache)
 
 

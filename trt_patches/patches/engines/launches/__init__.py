@@ -26,12 +26,16 @@ from trt_patches.patching.case import Case, Compile, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import around, keep_in_pytorch, leave_to_pytorch
+from trt_patches.upstream.contexts import REFUSED_LAUNCH
+
+from . import marks
 
 PATCH = Patch(
     fault="When TensorRT refuses to launch an engine, as it does if an output is empty, the "
     "outputs are garbage and nothing is raised.",
-    fix="In the Python runtime, binds empty outputs and raises if the launch fails. For the C++ "
-    "runtime, leaves a result that can be empty to PyTorch.",
+    fix="Raises if the launch fails. With the C++ runtime, that is checked at the first call with "
+    "each set of sizes. Binds empty outputs in the Python runtime, and for the C++ runtime leaves "
+    "a result that can be empty to PyTorch.",
     last="2.14",
     reports=("https://github.com/pytorch/TensorRT/pull/4662",),
 )
@@ -87,13 +91,14 @@ def install(edits: Edits) -> None:
     def launch(context: Any, stream_handle: int) -> Any:
         launched = stock_launch(context, stream_handle)
         if not launched and package_of(sys._getframe(1)) == "torch_tensorrt":
-            raise RuntimeError("TensorRT could not launch the engine: its log says why")
+            raise RuntimeError(REFUSED_LAUNCH)
         return launched
 
     edits.set(trt.IExecutionContext, "set_tensor_address", bind)
     edits.set(trt.IExecutionContext, "execute_async_v3", launch)
     around(edits, "convert_module", _convert)
     around(edits, "compile_module", _compile)
+    around(edits, "call_engine", marks.call)
     keep_in_pytorch(edits)
 
 
