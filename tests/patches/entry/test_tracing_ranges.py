@@ -3,8 +3,10 @@
 import io
 import itertools
 import logging
+import math
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tensorrt as trt
 import torch
@@ -13,6 +15,7 @@ import transformers
 from support.harness import DEVICE, OPTIONS, TARGET, as_module, rand, torch_tensorrt
 from torch import nn
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import trt_patches
 from trt_patches import upstream
@@ -83,7 +86,7 @@ def test_pooling_leaves_one_module(pool):
 
 
 def test_an_operator_that_fixes_a_size_is_not_taken_for_a_choice_of_kernel(monkeypatch):
-    monkeypatch.setattr(f"{TRACING}.guards._max_pool1d", F.max_pool1d)
+    monkeypatch.setattr(f"{TRACING}.stand_ins._BY_NAME", {})
     compiled = over_lengths(lambda x: (y := F.max_pool1d(x, 2)) / y.shape[1], 5, 6, 7)
     assert len(parts_of(compiled)) == 3
 
@@ -495,3 +498,109 @@ def test_ranges_that_are_too_large_to_try_stay_in_one_engine(batch):
     assert isinstance(compiled, GraphModule)
     x = rand(1, 1, 80, 4000).to(DEVICE)
     torch.testing.assert_close(compiled(x), model(x))
+
+
+def test_an_attention_scale_that_is_computed_from_a_size_is_not_frozen():
+    def model(x):
+        y = x[:, None, :, None].expand(-1, -1, -1, 8)
+        return F.scaled_dot_product_attention(y, y, y, scale=1 / x.shape[1])
+
+    with pytest.warns(trt_patches.PatchWarning, match="too many paths"):
+        over_lengths(model, 2, 6, 12)
+
+
+def reads_a_half(x):
+    return x * int(x.shape[1] // 2)
+
+
+def test_a_computed_size_that_lowering_fixes_is_made_up_for():
+    with Edits() as edits:
+        decompose_first(edits, {torch.ops.aten.tan.default: reads_a_half})
+        compiled = torch_tensorrt.compile(
+            as_module(torch.tan), inputs=[ranged((2, 4), (2, 6), (2, 7))], **OPTIONS
+        )
+    for x in (rand(2, length).to(DEVICE) for length in range(4, 8)):
+        torch.testing.assert_close(compiled(x), reads_a_half(x))
+
+
+def test_a_users_own_export_refuses_sizes_that_lowering_has_ruled_out():
+    with Edits() as edits:
+        decompose_first(edits, {torch.ops.aten.tan.default: lambda x: reads_a_half(x.T).T})
+        compiled = exported_loosely(torch.tan, "plain")
+    torch.testing.assert_close(compiled(x := rand(11, 4).to(DEVICE)), x * 5)
+    with pytest.raises(ValueError, match="exported only for sizes where"):
+        compiled(rand(12, 4).to(DEVICE))
+
+
+@pytest.mark.parametrize(
+    ("padding", "is_whole"),
+    [
+        (lambda n: -n % 4, True),
+        (lambda n: (4 - n % 4) % 4, True),
+        (lambda n: (5 - n) % 4, False),
+        (lambda n: (8 - n % 8) % 4 + 1, False),
+        (lambda n: (4 - n % 3) % 4, False),
+    ],
+)
+def test_a_length_that_is_padded_to_a_multiple_is_known_to_be_one(padding, is_whole):
+    known = []
+
+    def model(x):
+        total = F.pad(x, (0, padding(x.shape[1]))).shape[1]
+        known.append(statically_known_true(total % 4 == 0))
+        return x + total
+
+    over_lengths(model, 5, 6, 13)
+    assert known[0] == is_whole
+
+
+def like(x):
+    return {"dtype": x.dtype, "device": x.device}
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x + torch.linspace(-1, 3, x.shape[1], **like(x)),
+        lambda x: x + torch.linspace(2, x.shape[1] + 1, steps=x.shape[1], **like(x)).long(),
+        lambda x: F.avg_pool1d(x, x.shape[1]) + F.max_pool2d(x[None], x.shape)[0],
+        lambda x: F.avg_pool2d(x[None], kernel_size=(1, x.shape[1])) * 2,
+        lambda x: x[:, :1] / x.new_tensor([x.shape[1], 3]),
+        lambda x: x[:, :1] * torch.as_tensor(x.shape, device=x.device),
+        lambda x: x / math.sqrt(x.shape[1]),
+    ],
+    ids=["linspace", "whole numbers", "pools", "one axis", "new_tensor", "as_tensor", "sqrt"],
+)
+@pytest.mark.sample(4)
+def test_functions_that_read_a_size_as_a_number_leave_one_module(model):
+    assert not parts_of(over_lengths(model, 1, 6, 12))
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda x: x / np.sqrt(x.shape[1]),
+        lambda x: F.avg_pool1d(x, x.shape[1], 1, 1),
+        lambda x: F.max_pool2d(x.expand(3, -1, -1).transpose(0, 1), (1, x.shape[1]), 2),
+    ],
+    ids=["numpy", "padding", "stride"],
+)
+def test_a_model_that_needs_plain_numbers_gets_an_engine_for_its_usual_size(model):
+    with pytest.warns(trt_patches.PatchWarning, match="fixes a size"):
+        compiled = over_lengths(model, 2, 6, 12)
+    assert [runs_in for _, runs_in in parts_of(compiled)] == ["engines", "PyTorch"]
+
+
+def test_a_usual_size_of_one_gets_the_engine_of_a_model_that_needs_plain_numbers():
+    with pytest.warns(trt_patches.PatchWarning, match="fixes a size"):
+        compiled = over_lengths(lambda x: x / np.sqrt(x.shape[1]), 1, 1, 4)
+    assert parts_of(compiled)[0][0].endswith("from 1 to 1")
+
+
+@pytest.mark.parametrize(("longest_whole", "count"), [(1, 0), (4, 2)])
+def test_attention_that_is_causal_from_some_length_on(longest_whole, count):
+    def model(x):
+        y = x[:, None, :, None].expand(-1, -1, -1, 8)
+        return F.scaled_dot_product_attention(y, y, y, is_causal=x.shape[1] > longest_whole)
+
+    assert len(parts_of(over_lengths(model, 1, 6, 8))) == count

@@ -27,7 +27,7 @@ from trt_patches.upstream.pytorch import (
     tree_unflatten,
 )
 
-from . import decisions
+from . import decisions, fixing, rounding, state
 from .dispatch import Parts, joined, written_buffers
 from .exporter import Exporter, explain
 from .guards import LAYING_OUT
@@ -40,10 +40,12 @@ PATCH = Patch(
     "that steers the model, and on ranges over which an operator would pick several kernels or "
     "layouts. It takes the same axis of all unnamed inputs for one size, and its result takes "
     "positional arguments in the order of `kwarg_inputs`. A program that was exported with "
-    "`Dim.AUTO` or `Dim.DYNAMIC` is silently wrong at sizes where its model takes another path.",
+    "`Dim.AUTO` or `Dim.DYNAMIC` is silently wrong at sizes where its model takes another path. "
+    "Export drops what `forward` assigns to a submodule's buffer, to `.data` or to an attribute.",
     fix="Matches ranges to tensors rather than names, compiles such a value as a constant, decides "
     "each guard over the range, keeps `len(x)` dynamic, requires two sizes to be equal only if the "
-    "model relates them, and keeps the order of `forward`. Such a program refuses those sizes.",
+    "model relates them, and keeps the order of `forward`. Such a program refuses those sizes. "
+    "Assignments to buffers and `.data` are kept, and other state that matters raises an error.",
     symptoms=(
         "Detected mismatch between the structure of `inputs` and `dynamic_shapes`",
         "Could not guard on data-dependent expression Eq(u0, 1)",
@@ -62,10 +64,14 @@ class _Job:
         self.inputs = inputs_of(call)  # before stock makes a tensor of each Python value
         self.has_values = any(map(_is_value, tree_leaves(self.inputs)))
         self.are_fixed = False
-        self.model: Any = None
+        self.assignments: Any = None
         self.plan: Plan | None = None
         self.number = 0  # of the part that is compiled next
         self.is_lowered = False  # of the part that is being compiled
+
+    @property
+    def model(self) -> Any:
+        return self.assignments.model
 
     @property
     def part(self) -> Part:
@@ -115,10 +121,12 @@ def _is_value(leaf: Any) -> bool:
 
 def _compile(proceed: Proceed, call: Arguments) -> Any:
     order = _in_forwards_order(call)
-    with compilation.holding(job := _Job(call)):
+    with compilation.holding(job := _Job(call)), rounding.to_multiples():
         compiled = proceed(call)
         if job.plan:
             modules = _with_other_parts(compiled, job, job.plan.parts, lambda: proceed(call))
+            if len(modules) > 1 or job.plan.has_rest:
+                state.check_parts(job.assignments)
             compiled = compiled if job.plan.is_whole else joined(job.plan, modules, job.model)
     if job.are_fixed:
         compiled.register_forward_pre_hook(_FixedValues(job), with_kwargs=True)
@@ -189,27 +197,27 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
     if job and job.plan:  # the parts are exported together, before a compile can offload weights
         return job.part.program
 
-    def planned(args: Any, kwargs: Any) -> Plan:
+    def planned(args: Any, kwargs: Any) -> tuple[Exporter, Plan]:
         exporter = Exporter(module, args, kwargs, options)
-        return plan(exporter, exporter.ranges(dynamic_shapes | compilation.held(_Positions)))
+        ranges = exporter.ranges(dynamic_shapes | compilation.held(_Positions))
+        return exporter, plan(exporter, ranges)
 
     try:
-        found = planned(args, kwargs)
+        exporter, found = planned(args, kwargs)
     except Exception as error:
         if job is None or not job.has_values:
             explain(error)
             raise
-        found = None
-    if job is None:
-        assert found is not None
-        if not found.is_whole:
-            raise ValueError(
-                "the model takes several paths over these ranges, so one program cannot have them "
-                "all: pass the module itself to torch_tensorrt.compile, or narrow the ranges"
-            )
-        return found.parts[0].program
-    job.plan, job.model = found or planned(*job.restored((args, kwargs))), module
-    return job.part.program
+        exporter, found = planned(*job.restored((args, kwargs)))
+    state.check(exporter, found)
+    if job:
+        job.plan, job.assignments = found, exporter.assignments
+    elif not found.is_whole:
+        raise ValueError(
+            "the model takes several paths over these ranges, so one program cannot have them "
+            "all: pass the module itself to torch_tensorrt.compile, or narrow the ranges"
+        )
+    return found.parts[0].program
 
 
 def _compile_part(proceed: Proceed, call: Arguments) -> Any:
@@ -226,16 +234,16 @@ def _compile_part(proceed: Proceed, call: Arguments) -> Any:
     }
     is_served = job.part.region.holds(usual)  # or else TensorRT may refuse the profile
     sizes = {axes[at]: size for at, size in usual.items() if is_served or size == 1}
-    with compilation.during(usual_sizes=sizes):
+    with compilation.during(usual_sizes=sizes), fixing.recorded():
         return proceed(call)
 
 
 def _partition(inner: Inner, gm: Any, specs: Any, *args: Any, **kwargs: Any) -> Any:
     """The graph is lowered by now. Stock holds the `Input` ranges against those of the program."""
-    job = compilation.held(_Job)
+    job, fixed = compilation.held(_Job), fixing.finish()
     if job and job.plan and not job.is_lowered:  # a partition may be split again later
         job.is_lowered = True
-        job.plan.heed_lowering(job.part)
+        job.plan.heed_lowering(job.part, fixed)
         if job.part.refuses_zero or not job.plan.is_whole:
             leaves, layout = tree_flatten(specs)
             specs = tree_unflatten(
@@ -256,7 +264,7 @@ def _narrowed(spec: Any, place: int, box: Box) -> Any:
 
 
 def install(edits: Edits) -> None:
-    for name in ("prove_guards", "fix_size", *LAYING_OUT):
+    for name in ("prove_guards", *fixing.HOOKS, *LAYING_OUT):
         upstream.hook(name)
     enter(edits, ["compile"], _compile)
     enter(edits, ["dynamo.compile"], _compile_part)

@@ -33,7 +33,7 @@ def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, in
         got = _effects(program, examples)
     except _REFUSALS:
         return False
-    return len(got) == len(want) and all(map(_is_close, got, want))
+    return len(got) == len(want) and all(map(is_close, got, want))
 
 
 def is_refused(exporter: Exporter, sizes: Mapping[Axis, int]) -> bool:
@@ -76,7 +76,7 @@ def _check_records(module: GraphModule, inputs: Sequence[Any]) -> None:
     module.recompile()
 
 
-def _is_close(got: Any, want: Any) -> bool:
+def is_close(got: Any, want: Any) -> bool:
     if not (isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)):
         return type(got) is type(want) and bool(got == want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import sympy
@@ -31,9 +31,10 @@ from trt_patches.upstream.pytorch import (
     user_inputs,
 )
 
+from . import fixing
 from .exporter import Axis
 from .guards import only_rules_out_one
-from .regions import Region
+from .regions import Box, Region
 
 _FARTHEST = 2**16  # the largest size at which a guard is tried, to see whether it can be false
 _REMEMBERED = 1024  # combinations of sizes
@@ -83,44 +84,53 @@ def _guards_of_its_operators(program: ExportedProgram, axes: Collection[Axis]) -
     return stored_guards(again, program)
 
 
-def _refusal(program: ExportedProgram) -> tuple[Region, str] | None:
-    """The sizes for which the program is right, and those in words."""
-    inputs = user_inputs(program)
+def _dynamic_axes(program: ExportedProgram) -> tuple[dict[Axis, Any], Box]:
     sizes = {
         (place, axis): size
-        for place, value in enumerate(value_of(inputs))
+        for place, value in enumerate(value_of(user_inputs(program)))
         for axis, size in enumerate(getattr(value, "shape", ()))
         if is_dynamic(size) and expression_of(size).is_Symbol
     }
-    if not sizes or DECIDED in program.graph_module.meta:
-        return None
-    axes = {at: expression_of(size) for at, size in sizes.items()}
     spans = {at: bounds(size) for at, size in sizes.items()}
     box = {at: (int(low), int(max(min(high, _FARTHEST), low))) for at, (low, high) in spans.items()}
-    if recorded := guards_of(next(iter(sizes.values()))):
+    return {at: expression_of(size) for at, size in sizes.items()}, box
+
+
+def _gaps(program: ExportedProgram, axes: Mapping[Axis, Any], box: Box) -> list[Any]:
+    """The guards that the program needs, and that are false somewhere in its ranges."""
+    if not axes or DECIDED in program.graph_module.meta:
+        return []
+    place, axis = next(iter(axes))
+    if recorded := guards_of(value_of(user_inputs(program)[place]).shape[axis]):
         guards = [guard for guard, is_own in recorded if is_own or _fixes_a_size(guard)]
-        gaps = Region(axes, guards).gaps(box)
-    else:  # it was loaded, and a file does not say where a guard comes from
-        guards = [g for g in stored_guards(program, program) if not only_rules_out_one(g)]
-        gaps = Region(axes, guards).gaps(box)
-        theirs = _guards_of_its_operators(program, axes) if gaps else []
-        gaps = [guard for guard in gaps if guard not in theirs]
-    if not gaps:
-        return None
-    used = set().union(*(guard.free_symbols for guard in gaps))
+        return Region(axes, guards).gaps(box)
+    # It was loaded, and a file does not say where a guard comes from.
+    guards = [g for g in stored_guards(program, program) if not only_rules_out_one(g)]
+    gaps = Region(axes, guards).gaps(box)
+    theirs = _guards_of_its_operators(program, axes) if gaps else []
+    return [guard for guard in gaps if guard not in theirs]
+
+
+def _described(
+    program: ExportedProgram, axes: Mapping[Axis, Any], gaps: list[Any]
+) -> tuple[Region, str]:
+    """The sizes for which the program is right, and those in words."""
+    inputs, used = user_inputs(program), set().union(*(guard.free_symbols for guard in gaps))
     firsts = {size: at for at, size in reversed([*axes.items()]) if size in used}
     names = {n: type(n)(f"{inputs[at[0]].name}.shape[{at[1]}]") for n, at in firsts.items()}
-    said = " and ".join(str(guard.xreplace(names)) for guard in gaps)
+    said = " and ".join(str(guard.xreplace(names)) for guard in dict.fromkeys(gaps))
     return Region({at: size for size, at in firsts.items()}, gaps), said
 
 
 def compile_program(proceed: Proceed, call: Arguments) -> Any:
     program = call["exported_program"]
-    refusal = _refusal(program)  # before lowering adds guards of its own
-    compiled = proceed(call)
-    if refusal and isinstance(compiled, GraphModule):
+    axes, box = _dynamic_axes(program)
+    gaps = _gaps(program, axes, box)  # before lowering adds guards of its own
+    with fixing.recorded() as fixed:
+        compiled = proceed(call)
+    if (gaps := gaps + Region(axes, fixed).gaps(box)) and isinstance(compiled, GraphModule):
         compilation.note(__name__)
-        region, said = refusal
+        region, said = _described(program, axes, gaps)
         compiled.meta[REGION] = region.served({}, region.guards, f"sizes where {said}")
         hook = _Refuser(compiled, program, region, said)
         compiled.register_forward_pre_hook(hook, with_kwargs=True)

@@ -90,8 +90,13 @@ class Parts(torch.nn.Module):
 
     def __init__(self, chooser: _Chooser, modules: Sequence[Any], model: Any) -> None:
         super().__init__()
-        self.parts, self._chooser = torch.nn.ModuleList(modules), chooser
         self._state = _shared_state(modules, model)
+        for name, tensor in self._state.items():  # under the model's names, as in one module
+            owner, (*path, leaf) = self, name.split(".")
+            for step in path:
+                owner = getattr(owner, step, None) or _added(owner, step)
+            owner.register_buffer(leaf, tensor, persistent=False)
+        self.parts, self._chooser = torch.nn.ModuleList(modules), chooser
         self.meta: dict[str, Any] = {}
         # It is no submodule: its weights are the caller's.
         vars(self)["_model"] = _with_state(model, self._state) if self._state else model
@@ -116,6 +121,11 @@ class Parts(torch.nn.Module):
                     "it runs in PyTorch at every size from now on"
                 )
         return result
+
+
+def _added(owner: torch.nn.Module, name: str) -> Any:
+    owner.add_module(name, child := torch.nn.Module())
+    return child
 
 
 def written_buffers(modules: Sequence[Any], model: Any) -> dict[str, torch.Tensor]:
@@ -161,8 +171,8 @@ def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
     if plan.has_rest:
         parts.append({"sizes": "all others", "runs_in": "PyTorch"})
         warn(
-            "the model takes too many paths over its ranges, so other sizes than these run in "
-            "PyTorch:" + "".join(f"\n  {sizes}" for sizes in chooser.descriptions)
+            "the model fixes a size or takes too many paths over its ranges, so other sizes than "
+            "these run in PyTorch:" + "".join(f"\n  {sizes}" for sizes in chooser.descriptions)
         )
     whole = Parts(chooser, modules, model)
     axes = plan.parts[0].region.axes

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 import os
@@ -17,6 +18,7 @@ from trt_patches.fx.marks import DECIDED
 from trt_patches.patching import compilation
 from trt_patches.upstream.pytorch import tree_flatten, tree_map, tree_map_only, tree_unflatten
 
+from .assignments import Assignments
 from .lengths import Lengths
 from .objects import Objects
 
@@ -33,6 +35,7 @@ class Exporter:
         self._module, self._options = _with_named_arguments(module, args, kwargs), options
         self.leaves, self._layout = tree_flatten(_distinct((args, kwargs)))
         self.objects = Objects()  # of the latest export
+        self.assignments = Assignments(module)
         self._lengths = Lengths()
 
     @property
@@ -70,7 +73,10 @@ class Exporter:
 
         def trace() -> ExportedProgram:
             self.objects = Objects()
-            with self.objects.taken_apart(None if self.is_strict else self._module):
+            with contextlib.ExitStack() as hooks:
+                if not self.is_strict:
+                    hooks.enter_context(self.objects.taken_apart(self._module))
+                    hooks.enter_context(self.assignments.watched(self._module))
                 program = torch.export.export(
                     self._module, *self.examples(sizes), dynamic_shapes=shapes, **self._options
                 )

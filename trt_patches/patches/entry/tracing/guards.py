@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import re
 import sys
 import threading
@@ -26,6 +27,7 @@ from trt_patches.upstream.pytorch import (
     user_inputs,
 )
 
+from . import fixing, stand_ins
 from .exporter import Axis, Exporter, Ranges
 from .objects import Objects
 from .questions import answering
@@ -53,10 +55,9 @@ class _AnyKernelAndLayout(TorchFunctionMode):
         if self._size is None:
             tensors = (t for t in tree_leaves((args, kwargs)) if isinstance(t, torch.Tensor))
             self._size = next((n for t in tensors for n in t.shape if is_dynamic(n)), None)
-        func = _max_pool1d if name == "max_pool1d" else func
         if _WHOLE.fullmatch(name) and not ("pool" in name and _has_ceil_mode(name, args, kwargs)):
-            return self.without_guards(func, *args, **kwargs)
-        return func(*args, **kwargs)
+            return self.without_guards(stand_ins.call, func, name, args, kwargs)
+        return stand_ins.call(func, name, args, kwargs)
 
     def without_guards(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._size is None or threading.get_ident() != self._thread or not self.suppresses:
@@ -73,22 +74,6 @@ class _AnyKernelAndLayout(TorchFunctionMode):
         is_hidden = self._depth and threading.get_ident() == self._thread
         self.has_fixed_a_size |= bool(is_hidden and node.expr.free_symbols)
         return inner(node, *args)
-
-
-def _max_pool1d(
-    input: torch.Tensor,
-    kernel_size: Any,
-    stride: Any = None,
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
-    return_indices: bool = False,
-) -> torch.Tensor:
-    """PyTorch's own fixes the length."""
-    options = (1, kernel_size), (1, stride or kernel_size), (0, padding), (1, dilation)
-    window = [tree_leaves(option) for option in options]
-    pooled: torch.Tensor = torch.ops.aten.max_pool2d(input.unsqueeze(-2), *window, ceil_mode)
-    return pooled.squeeze(-2)
 
 
 def _has_ceil_mode(name: str, args: Any, kwargs: Any) -> bool:
@@ -117,9 +102,15 @@ def traced(
         except Exception as error:  # PyTorch's solver can also crash as it looks for advice
             refusals.append(error)
 
-    with Edits() as edits, answering(reversed_) as answers:
-        edits.intercept(upstream.hook("prove_guards"), accept)
-        program = exporter.export(ranges, sizes)
+    for at_once in (False, True):
+        with Edits() as edits, answering(reversed_, at_once) as answers:
+            edits.intercept(upstream.hook("prove_guards"), accept)
+            try:
+                program = exporter.export(ranges, sizes)
+                break
+            except TypeError as error:  # as for `is_causal=length > 1`
+                if at_once or "SymBool" not in str(error):
+                    raise
     compilation.note(__name__, refusals)
     guards = _kept_axes(program) + _whole_slices(program) + answers.numbers
     doubts: list[Any] = []
@@ -134,14 +125,16 @@ def traced(
 def for_any_kernel(
     exporter: Exporter, ranges: Ranges, sizes: Mapping[Axis, int], reversed_: Collection[Any] = ()
 ) -> Trace:
-    """The same without the guards that only pick a kernel or a layout.
+    """The same without the guards that only pick a kernel or a layout, and with stand-ins.
 
     PyTorch also simplifies sizes by its guards, so this is the second choice.
     """
     with _AnyKernelAndLayout() as mode, Edits() as edits:
+        edits.set(math, "sqrt", functools.partial(stand_ins.sqrt, math.sqrt))
         for name in LAYING_OUT:
             edits.intercept(upstream.hook(name), mode.without_guards)
-        edits.intercept(upstream.hook("fix_size"), mode.fix_size)
+        for name in fixing.HOOKS:
+            edits.intercept(upstream.hook(name), mode.fix_size)
         trace = traced(exporter, ranges, sizes, reversed_)
         mode.suppresses = False
         trace = traced(exporter, ranges, sizes, reversed_) if mode.has_fixed_a_size else trace

@@ -36,7 +36,7 @@ class Objects(PreHook):
         )
 
     @contextlib.contextmanager
-    def taken_apart(self, model: torch.nn.Module | None) -> Iterator[None]:
+    def taken_apart(self, model: torch.nn.Module) -> Iterator[None]:
         def hook(module: Any, args: Any, output: Any) -> Any:
             if not any(map(_is_holder, tree_leaves(output))):
                 return None
@@ -44,11 +44,11 @@ class Objects(PreHook):
             self.untraced = _untraced(output)
             return plain
 
-        with model.register_forward_hook(hook) if model is not None else contextlib.nullcontext():
+        with model.register_forward_hook(hook):
             yield
 
 
-def _is_plain(leaf: Any) -> bool:
+def is_plain(leaf: Any) -> bool:
     is_special = callable(leaf) or isinstance(leaf, (*_TRACED, ModuleType))
     return hasattr(leaf, "__dict__") and not is_special
 
@@ -57,7 +57,7 @@ def _untraced(value: Any, outer: tuple[int, ...] = ()) -> Any:
     def described(leaf: Any) -> Any:
         if isinstance(leaf, _TRACED) or id(leaf) in outer:
             return None
-        if _is_plain(leaf):
+        if is_plain(leaf):
             return type(leaf), _untraced(vars(leaf), (*outer, id(leaf)))
         return repr(leaf)
 
@@ -66,12 +66,12 @@ def _untraced(value: Any, outer: tuple[int, ...] = ()) -> Any:
 
 
 def _is_holder(leaf: Any, outer: tuple[int, ...] = ()) -> bool:
-    if not _is_plain(leaf) or id(leaf) in outer:
+    if not is_plain(leaf) or id(leaf) in outer:
         return False
-    return any(_is_traced(value, (*outer, id(leaf))) for value in vars(leaf).values())
+    return any(is_traced(value, (*outer, id(leaf))) for value in vars(leaf).values())
 
 
-def _is_traced(value: Any, outer: tuple[int, ...] = ()) -> bool:
+def is_traced(value: Any, outer: tuple[int, ...] = ()) -> bool:
     return any(isinstance(x, _TRACED) or _is_holder(x, outer) for x in tree_leaves(value))
 
 
@@ -90,7 +90,7 @@ def _plain(value: Any) -> tuple[Any, Rebuild]:
 def _plain_leaf(leaf: Any) -> tuple[Any, Rebuild]:
     if not _is_holder(leaf):
         return leaf, lambda result: result
-    traced = {name: value for name, value in vars(leaf).items() if _is_traced(value)}
+    traced = {name: value for name, value in vars(leaf).items() if is_traced(value)}
     kind, fixed = type(leaf), {k: v for k, v in vars(leaf).items() if k not in traced}
     plain, attributes = _plain(traced)
 
@@ -104,4 +104,4 @@ def _plain_leaf(leaf: Any) -> tuple[Any, Rebuild]:
 
 def _own(leaf: Any) -> Any:
     """So that changing one result does not change the next."""
-    return copy.copy(leaf) if _is_plain(leaf) or isinstance(leaf, set) else leaf
+    return copy.copy(leaf) if is_plain(leaf) or isinstance(leaf, set) else leaf

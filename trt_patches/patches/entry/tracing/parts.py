@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 import sympy
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from trt_patches.errors import LOG, one_line
 from trt_patches.fx.nodes import bounds, is_dynamic, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
@@ -37,7 +39,7 @@ class Plan:
     is_whole: bool = True  # whether the first part has exactly the declared sizes
     has_rest: bool = False  # whether the model takes sizes that no part has
 
-    def heed_lowering(self, part: Part) -> None:
+    def heed_lowering(self, part: Part, fixed: list[Any]) -> None:
         """Decomposing a program can narrow its ranges, and other parts must then make up for it."""
         inputs, box = value_of(user_inputs(part.program)), dict(part.box)
         for (place, axis), (low, high) in part.box.items():
@@ -45,8 +47,12 @@ class Plan:
             least = 1 if least == 2 and is_dynamic(size) else least  # 2 stands for 1 as well
             if part.region.axes[place, axis].is_Symbol:
                 box[place, axis] = int(max(low, least)), int(min(high, most))
-        if box != part.box and self.planner:
-            part.box, part.region = box, part.region.within(box)
+        gaps = Region(part.region.axes, fixed).gaps(box)
+        if (gaps or box != part.box) and self.planner:
+            part.box = box
+            part.region = Region(part.region.axes, [*part.region.guards, *gaps]).within(box)
+            if gaps:
+                self.planner.shrink(part)
             self.planner.cover(self)
 
 
@@ -59,7 +65,16 @@ def plan(exporter: Exporter, declared: Ranges) -> Plan:
     if not ranges or exporter.is_strict:  # Dynamo has a proof of its own, and raises if it fails
         program = exporter.export(ranges, start)
         return Plan([Part(program, Region({}, ()), {}, exporter.objects)], {})
-    trace = guards.traced(exporter, ranges, start)
+    try:
+        trace = guards.traced(exporter, ranges, start)
+    except Exception as error:  # It may be only a dynamic size that the model cannot take.
+        usual = {at: exporter.leaves[at[0]].shape[at[1]] for at in ranges}
+        try:
+            trace = guards.traced(exporter, {}, usual)
+        except Exception:
+            raise error from error.__cause__
+        LOG.info("the model can be exported only with static sizes: %s", one_line(error))
+        return _Planner(exporter, ranges, start).alone(trace)
     if not trace.is_proven:
         before, ranges = ranges, ties.named(across=True)
         if any(ranges[at].__name__ != dim.__name__ for at, dim in before.items()):
@@ -82,9 +97,20 @@ class _Planner:
                 plan.is_whole, plan.has_rest = True, False
         return plan
 
+    def alone(self, trace: guards.Trace) -> Plan:
+        """Leaves all other sizes to PyTorch, since each further try could take as long to fail."""
+        part = self._bounded(self._part(trace))
+        return Plan([part], self._grid.box, is_whole=False, has_rest=True)
+
     def _has_everything(self, part: Part) -> bool:
         grid = self._grid
         return grid.is_inside(part.region) and all(end >= 3 for _, end in grid.box.values())
+
+    def shrink(self, part: Part) -> None:
+        """TensorRT would refuse a profile that ends at sizes for which the graph does not hold."""
+        if np.any(inside := part.region.holds(self._grid.sizes)):
+            part.box = self._grid.box_of(inside)
+            part.narrow()
 
     def cover(self, plan: Plan, merges: bool = False) -> None:
         """Adds parts for the sizes that none has. Parts that are compiled must not be merged."""
@@ -124,7 +150,12 @@ class _Planner:
             self._grid.is_complete and not lacks(trace, *trace.doubts, *trace.choices)
         ):
             return trace
-        other = guards.for_any_kernel(self._exporter, ranges, sizes)
+        try:
+            other = guards.for_any_kernel(self._exporter, ranges, sizes)
+        except GuardOnDataDependentSymNode:  # Lowering would fail much later, with no advice.
+            raise
+        except Exception:  # as where the model needs a plain number from a stand-in
+            return trace
         is_wider = other.is_proven or lacks(other) < lacks(trace) - 1e-12
         return other if is_wider else trace
 

@@ -29,8 +29,11 @@ class Answers:
 
 
 @contextlib.contextmanager
-def answering(reversed_: Collection[Any]) -> Iterator[Answers]:
-    """The model gets the opposite answer to the choices in `reversed_`."""
+def answering(reversed_: Collection[Any], at_once: bool) -> Iterator[Answers]:
+    """The model gets the opposite answer to the choices in `reversed_`.
+
+    With `at_once`, each of its comparisons gives a plain bool, as some operators demand.
+    """
     answers, thread = Answers(), threading.get_ident()
     settled: dict[int, Any] = {}  # by the identity of such an answer: itself, and its question
     stock_bool, stock_int = torch.SymBool.__bool__, torch.SymInt.__int__
@@ -49,10 +52,10 @@ def answering(reversed_: Collection[Any]) -> Iterator[Answers]:
                         result,
                         relation(expression_of(size), other, evaluate=False),
                     )
-            if isinstance(result, torch.SymBool) and reversed_ and is_the_model():
+            if isinstance(result, torch.SymBool) and (reversed_ or at_once) and is_the_model():
                 # In `n > 1 and flag`, a false answer is handed on, perhaps to an operator.
                 _, asked = settled.get(id(result), (result, expression_of(result)))
-                if asked in reversed_ or sympy.Not(asked) in reversed_:
+                if at_once or asked in reversed_ or sympy.Not(asked) in reversed_:
                     return choose(result, True)
             return result
 

@@ -1,0 +1,270 @@
+"""What `forward` assigns is kept, or does not matter, or is refused."""
+
+import copy
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from support.harness import DEVICE, OPTIONS, rand, torch_tensorrt
+from torch import nn
+
+import trt_patches
+
+LENGTHS = torch_tensorrt.Input(min_shape=(1, 4), opt_shape=(5, 4), max_shape=(9, 4))
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.last, self.count, self.history = step, None, 0, []
+        self.cache = SimpleNamespace(total=0.0)
+        self.weight = nn.Parameter(rand(4) * 3)
+        self.register_buffer("kept", rand(4))
+        self.register_buffer("other", rand(4))
+        self.register_buffer("table", torch.arange(6.0))
+        self.register_buffer("lazy", None)
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def model_of(step):
+    return nn.Sequential(Stateful(step)).to(DEVICE).eval()
+
+
+def assert_like_eager(model, call):
+    eager = copy.deepcopy(model)
+    with torch.no_grad():
+        for length in (5, 1, 9, 2, 9):
+            x = rand(length, 4).to(DEVICE)
+            torch.testing.assert_close(call(x), eager(x))
+
+
+def running_mean(self, x):
+    self.last = x.mean(0) if self.last is None else (self.last + x.mean(0)) / 2
+    return x + self.last
+
+
+def offset(self, x):
+    self.count += len(x)
+    return x + self.count
+
+
+def late(self, x):
+    self.count += 1
+    return x * (2 if self.count < 50 else 3)
+
+
+def every_tenth(self, x):
+    self.count += 1
+    return x * (2 if self.count % 10 else 3)
+
+
+def wider_type(self, x):
+    self.kept = self.kept.double() + x.sum(0)
+    return x + self.kept.float()
+
+
+def in_a_list(self, x):
+    self.history.append(x.sum(0))
+    return x + self.history[0]
+
+
+def in_an_object(self, x):
+    self.cache.total = self.cache.total + x.sum()
+    return x + self.cache.total
+
+
+def growing(self, x):
+    self.table = torch.cat([self.table, x[:, 0]])
+    return x + self.table.sum()
+
+
+def first_seen(self, x):
+    self.lazy = x.sum(0) if self.lazy is None else self.lazy
+    return x - self.lazy
+
+
+def across_paths(self, x):
+    if len(x) > 1:
+        self.last = x.sum(0)
+        return x * 2
+    return x * 3 if self.last is None else x + self.last
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (running_mean, "last"),
+        (offset, "count"),
+        (late, "count"),
+        (every_tenth, "count"),
+        (wider_type, "kept"),
+        (in_a_list, "history"),
+        (in_an_object, "cache.total"),
+        (growing, "table"),
+        (first_seen, "lazy"),
+        (across_paths, "last"),
+    ],
+)
+def test_state_that_export_drops_is_refused(step, name):
+    model, before = model_of(step), model_of(step)
+    before.load_state_dict(model.state_dict())
+    with pytest.raises(ValueError, match=rf"earlier calls \(self.0.{name}.*torch.compile"):
+        torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS)
+    assert_like_eager(before, model)
+
+
+def never_read(self, x):
+    self.last, self.count = x.softmax(1), self.count + 1
+    self.history.append(self.last)
+    return self.last * 2
+
+
+def cached(self, x):
+    if self.last is None:
+        self.last = self.weight.exp()
+    self.kept = self.kept.to(x.device)
+    return x * self.last + self.kept
+
+
+def cached_in_an_object(self, x):
+    if self.cache.total == 0:
+        self.cache.total, self.cache.table = 1, self.weight.exp()
+    return x * self.cache.table
+
+
+def same_in_two(self, x):
+    self.kept = self.other = self.kept + self.other + x.sum(0)
+    return x + self.kept
+
+
+def longer_table(self, x):
+    if len(x) > len(self.table):
+        self.table = torch.arange(len(x), dtype=x.dtype, device=x.device)
+    return x + self.table[: x.shape[0], None]
+
+
+def grown_and_cut(self, x):
+    self.table = torch.cat([self.table, x[0]])
+    self.table = self.table[-6:]
+    return x + self.table.sum()
+
+
+def swapped(self, x):
+    previous, self.kept = self.kept, self.table[:4]
+    self.table = torch.cat([previous[:2], x.sum(0)])
+    return previous, x + self.kept
+
+
+def through_data(self, x):
+    self.kept.data.add_(x.sum(0))
+    return x + self.kept
+
+
+def new_data(self, x):
+    earlier = self.kept[:2]
+    self.kept.data = self.kept + x.sum(0)
+    return x + self.kept + earlier.sum(), earlier
+
+
+def bounded_weight(self, x):
+    self.weight.data = self.weight.data.clamp(-1, 1) * 0.9
+    return x * self.weight
+
+
+def straight_through(self, x):
+    y = x * 4
+    y.data = y.round()
+    return y + 1
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        never_read,
+        cached,
+        cached_in_an_object,
+        same_in_two,
+        longer_table,
+        grown_and_cut,
+        swapped,
+        through_data,
+        new_data,
+        bounded_weight,
+        straight_through,
+    ],
+)
+def test_other_assignments_give_eagers_answers(step):
+    model = model_of(step)
+    before = copy.deepcopy(model)
+    assert_like_eager(before, torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS))
+
+
+def test_a_model_that_cannot_be_copied_is_compiled_with_a_warning():
+    model = model_of(never_read)
+    before = copy.deepcopy(model)
+    model.lock = threading.Lock()
+    with pytest.warns(trt_patches.PatchWarning, match="self.0.count.*lock"):
+        assert_like_eager(before, torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS))
+
+
+class WithState(nn.Module):
+    def __init__(self, returns):
+        super().__init__()
+        self.returns = returns
+
+    def forward(self, x, state):
+        state["total"] = state["total"] + x
+        x.data = x * 2
+        return state if self.returns else state["total"] * 2
+
+
+def test_an_assignment_to_an_argument_is_refused_unless_that_is_returned():
+    x, total = rand(2, 4).to(DEVICE)
+    inputs = [x.clone(), {"total": total.clone()}]
+    with pytest.raises(NotImplementedError, match="item 'total' of its argument 1"):
+        torch_tensorrt.compile(WithState(False), inputs=inputs, **OPTIONS)
+    compiled = torch_tensorrt.compile(WithState(True), inputs=inputs, **OPTIONS)
+    torch.testing.assert_close(compiled(y := x.clone(), {"total": total}), {"total": total + x})
+    torch.testing.assert_close(y, x * 2)
+
+
+def test_a_table_that_is_only_cast_stays_a_constant():
+    def step(self, x):
+        self.table = self.table.to(torch.float16)
+        return x * self.table[:4]
+
+    model = model_of(step)
+    compiled = torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS)
+    assert_like_eager(model, compiled)
+    assert "copy_" not in compiled.code
+
+
+def test_a_buffer_with_two_names_is_not_taken_for_one_state():
+    model = model_of(same_in_two)
+    model[0].other = model[0].kept
+    with pytest.raises(ValueError, match="earlier calls"):
+        torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS)
+
+
+def test_parts_have_their_state_under_the_models_names():
+    def step(self, x):
+        self.kept = self.kept + x.sum(0)
+        return x + self.kept if len(x) > 4 else x * self.kept
+
+    model = model_of(step)
+    compiled = torch_tensorrt.compile(copy.deepcopy(model), inputs=[LENGTHS], **OPTIONS)
+    assert len(compiled.parts) == 2
+    assert_like_eager(model, compiled)
+    compiled.get_buffer("0.kept").copy_(model[0].kept)
+    assert_like_eager(model, compiled)
+
+
+def test_a_parameter_that_several_parts_would_write_is_refused():
+    def step(self, x):
+        return bounded_weight(self, x) if len(x) > 4 else x + self.weight
+
+    with pytest.raises(ValueError, match=r"changes the parameter '0\.weight'"):
+        torch_tensorrt.compile(model_of(step), inputs=[LENGTHS], **OPTIONS)
