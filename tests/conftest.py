@@ -4,12 +4,16 @@ from collections import defaultdict
 
 import pytest
 import torch
-from support import harness
+from support import faster_export, harness
 from support.attention import as_on_a_gpu
 from support.hopper import as_on_hopper
 from support.sampling import SEED
 
 import trt_patches
+
+
+def pytest_configure():
+    faster_export.install()
 
 
 def pytest_addoption(parser):
