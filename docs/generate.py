@@ -1,9 +1,9 @@
 """Rewrites the generated tables in the docs.
 
-    python docs/generate.py [--operators FILE] [--zoo FILE]
+    python docs/generate.py [--operators FILE] [--zoo FILE] [--catalogues FILE]
 
-The files are from `tests/run.py operators --json` and `zoo --json`. A page that needs one of them
-stays as it is without it.
+Each file is from `tests/run.py --json` with that suite. A page that needs one of them stays as it
+is without it.
 """
 
 from __future__ import annotations
@@ -23,6 +23,12 @@ Row = tuple[str, ...]
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _DTYPES = ("float32", "float16", "bfloat16", "int64", "int32", "uint8", "bool")
 _MARKS = {"ok": "E", "fallback": "P", "wrong": "**wrong**", "error": "**error**"}
+_RESULTS = {
+    "ok": "one engine",
+    "fallback": "partly in PyTorch",
+    "split": "several parts of its ranges",
+    "unexportable": "unexportable by PyTorch",
+}
 
 
 def _table(head: Row, rows: Iterable[Row]) -> str:
@@ -83,7 +89,18 @@ def _architectures(zoo: Path) -> Iterator[Row]:
         yield (name.removeprefix("zoo_"), *cells)
 
 
-def pages(sweep: Path | None = None, zoo: Path | None = None) -> dict[Path, str]:
+def _catalogues(results: Path) -> Iterator[Row]:
+    names = defaultdict(list)
+    for entry, (verdict, _) in sorted(json.loads(results.read_text()).items()):
+        kind, name = entry.split()
+        names[_RESULTS.get(verdict, f"**{verdict}**"), kind].append(name)
+    for (result, kind), found in sorted(names.items()):
+        yield result, kind, str(len(found)), ", ".join(found)
+
+
+def pages(
+    sweep: Path | None = None, zoo: Path | None = None, catalogues: Path | None = None
+) -> dict[Path, str]:
     """What each page should hold."""
     tables = {
         "patches.md": [
@@ -95,8 +112,11 @@ def pages(sweep: Path | None = None, zoo: Path | None = None) -> dict[Path, str]
     if sweep:
         tables["operators.md"] = [_table(("operator", *_DTYPES, "in PyTorch"), _operators(sweep))]
     if zoo:
-        head = ("architecture", "engines", "in PyTorch")
+        head: Row = ("architecture", "engines", "in PyTorch")
         tables["architectures.md"] = [_table(head, _architectures(zoo))]
+    if catalogues:
+        head = ("result", "catalogue", "count", "entries")
+        tables["catalogues.md"] = [_table(head, _catalogues(catalogues))]
     texts = {}
     for name, parts in tables.items():
         path = Path(__file__).with_name(name)
@@ -107,8 +127,8 @@ def pages(sweep: Path | None = None, zoo: Path | None = None) -> dict[Path, str]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    for option in ("--operators", "--zoo"):
+    for option in ("--operators", "--zoo", "--catalogues"):
         parser.add_argument(option, type=Path, metavar="FILE")
     args = parser.parse_args()
-    for path, text in pages(args.operators, args.zoo).items():
+    for path, text in pages(args.operators, args.zoo, args.catalogues).items():
         path.write_text(text)
