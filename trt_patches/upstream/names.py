@@ -136,6 +136,7 @@ _PLACES = {
     "fix_size": "torch.fx.experimental.sym_node:SymNode.guard_int",
     "fix_float": "torch.fx.experimental.sym_node:SymNode.guard_float",
     "graph_call": "torch.fx.graph_module:_WrappedCall.__call__",
+    "export_program": "torch.export._trace:_export",
     "save_program": "torch.export:save",
     "load_program": "torch.export:load",
     "program_module": "torch.export.exported_program:ExportedProgram.module",
