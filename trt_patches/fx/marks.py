@@ -14,3 +14,4 @@ CONVERTIBLE = "trt_patches_convertible"  # a converter took the node when it was
 VIEW_IN_ATEN = "trt_patches_aten"  # the operator of a view that is spelt as in eager code
 REGION = "trt_patches_region"  # of a compiled module for a part of the ranges: its `Served`
 DECIDED = "trt_patches_decided"  # of a program that we exported, and whose guards we have tried
+LOSES_STATE = "trt_patches_loses_state"  # in a program's meta["custom"]: why it is not its model

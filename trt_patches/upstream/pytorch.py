@@ -172,6 +172,11 @@ def buffer_table(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
+def buffer_hooks() -> dict[int, Any]:
+    """Those that are called whenever any module's buffer is assigned."""
+    return torch.nn.modules.module._global_buffer_registration_hooks
+
+
 def result_hooks(module: torch.nn.Module) -> dict[int, Any]:
     return module._forward_hooks
 

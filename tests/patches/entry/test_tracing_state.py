@@ -1,9 +1,13 @@
 """What `forward` assigns is kept, or does not matter, or is refused."""
 
 import copy
+import io
+import sys
 import threading
+from collections import OrderedDict
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support.harness import DEVICE, OPTIONS, rand, torch_tensorrt
@@ -224,7 +228,7 @@ class WithState(nn.Module):
 def test_an_assignment_to_an_argument_is_refused_unless_that_is_returned():
     x, total = rand(2, 4).to(DEVICE)
     inputs = [x.clone(), {"total": total.clone()}]
-    with pytest.raises(NotImplementedError, match="item 'total' of its argument 1"):
+    with pytest.raises(ValueError, match="item 'total' of its argument 1"):
         torch_tensorrt.compile(WithState(False), inputs=inputs, **OPTIONS)
     compiled = torch_tensorrt.compile(WithState(True), inputs=inputs, **OPTIONS)
     torch.testing.assert_close(compiled(y := x.clone(), {"total": total}), {"total": total + x})
@@ -268,3 +272,191 @@ def test_a_parameter_that_several_parts_would_write_is_refused():
 
     with pytest.raises(ValueError, match=r"changes the parameter '0\.weight'"):
         torch_tensorrt.compile(model_of(step), inputs=[LENGTHS], **OPTIONS)
+
+
+class Tally:
+    __slots__ = ("count",)
+    calls = 0
+
+    def __init__(self):
+        self.count = 0
+
+    def __call__(self):
+        self.count += 1
+        return self.count
+
+
+TOTAL, FIRST, FEATURES = 0, None, {}
+
+
+def in_a_set(self, x):
+    self.seen.add(len(self.seen))
+    return x + len(self.seen)
+
+
+def in_an_array(self, x):
+    self.array[0] += 1
+    return x + float(self.array[0])
+
+
+def in_a_callable(self, x):
+    return x + self.tally()
+
+
+def in_an_ordered_dict(self, x):
+    self.recent[len(self.recent)] = 1
+    return x + len(self.recent)
+
+
+def in_an_iterator(self, x):
+    return x + next(self.steps)
+
+
+def in_the_mode(self, x):
+    self.training = not self.training
+    return x * 2 if self.training else x * 3
+
+
+def count_globally():
+    global TOTAL
+    TOTAL += 1
+    return TOTAL
+
+
+def in_a_global(self, x):
+    return x * (2 if count_globally() < 500 else 3)
+
+
+def first_in_a_global(self, x):
+    global FIRST
+    FIRST = x.sum(0) if FIRST is None else FIRST
+    return x - FIRST
+
+
+def in_a_class(self, x):
+    Tally.calls += 1
+    return x + Tally.calls
+
+
+def closure():
+    last = 0
+
+    @torch.no_grad()
+    def in_a_closure(self, x):
+        nonlocal last
+        last = last + x.sum(0)
+        return x + last
+
+    return in_a_closure
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [
+        (in_a_set, "self.0.seen"),
+        (in_an_array, "self.0.array"),
+        (in_a_callable, "self.0.tally.count"),
+        (in_an_ordered_dict, "self.0.recent"),
+        (in_an_iterator, "self.0.steps"),
+        (in_the_mode, "self.0.training"),
+        (in_a_global, "TOTAL"),
+        (first_in_a_global, "FIRST"),
+        (in_a_class, "Tally.calls"),
+        (closure(), "last"),
+    ],
+)
+def test_state_in_other_places_is_refused(step, name):
+    model = model_of(step)
+    vars(model[0]).update(seen=set(), array=np.zeros(2), tally=Tally(), recent=OrderedDict())
+    model[0].steps = iter(range(10**6))
+    before = TOTAL
+    with pytest.raises(ValueError, match=rf"earlier calls \(.*{name}"):
+        torch_tensorrt.compile(model, inputs=[rand(5, 4).to(DEVICE)], **OPTIONS)
+    assert FIRST is None
+    assert before + 1 >= TOTAL  # only the export has counted
+
+
+def test_a_hook_that_only_stores_results_leaves_none_behind(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "FEATURES", {"earlier": 1})
+    model = model_of(cached)
+    before = copy.deepcopy(model)
+    model[0].register_forward_hook(lambda module, args, output: FEATURES.update(last=output))
+    assert_like_eager(before, torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS))
+    assert FEATURES == {"earlier": 1}
+
+
+def exported(model, **options):
+    x = rand(5, 4).to(DEVICE)
+    length = {0: torch.export.Dim("length", min=1, max=9)}
+    return torch.export.export(model, (x,), dynamic_shapes=[length], **options)
+
+
+def accumulated(self, x):
+    self.kept = self.kept + x.sum(0)
+    return x + self.kept
+
+
+def in_place(self, x):
+    self.weight.detach().mul_(0.5)
+    self.count += 1
+    return x * self.weight + self.kept.add_(x.sum(0))
+
+
+@pytest.mark.parametrize(
+    ("step", "strict"),
+    [(accumulated, False), (new_data, False), (straight_through, False), (in_place, True)],
+)
+def test_the_users_own_export_keeps_assignments(step, strict):
+    model = model_of(step)
+    before = copy.deepcopy(model)
+    with torch.no_grad():
+        program = exported(model, strict=strict)
+    torch.testing.assert_close(model.state_dict(), before.state_dict())
+    assert_like_eager(before, torch_tensorrt.dynamo.compile(program, inputs=[LENGTHS], **OPTIONS))
+
+
+@pytest.mark.parametrize(
+    ("step", "strict"), [(running_mean, False), (running_mean, True), (accumulated, True)]
+)
+def test_the_users_own_export_succeeds_but_is_not_compiled_if_it_drops_state(step, strict):
+    program, file = exported(model_of(step), strict=strict), io.BytesIO()
+    torch.export.save(program, file)
+    for each in (program, program.run_decompositions(), torch.export.load(file)):
+        with pytest.raises(ValueError, match=r"earlier calls \(self.0.(last|kept)"):
+            torch_tensorrt.dynamo.compile(each, inputs=[LENGTHS], **OPTIONS)
+    with pytest.raises(ValueError, match="earlier calls"):
+        torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine(
+            program, inputs=[LENGTHS], **OPTIONS
+        )
+
+
+def test_a_strict_export_by_torch_tensorrt_is_refused_if_it_drops_state():
+    x = rand(5, 4).to(DEVICE)
+    with pytest.raises(ValueError, match="pass strict=False"):
+        torch_tensorrt.compile(model_of(accumulated), inputs=[x], strict=True, **OPTIONS)
+    with pytest.raises(ValueError, match="pass strict=False"):
+        torch_tensorrt.MutableTorchTensorRTModule(model_of(accumulated), **OPTIONS)(x)
+
+
+def written_for_long_inputs(self, x):
+    return x + (self.kept.add_(x.sum(0)) if len(x) > 4 else self.kept)
+
+
+@pytest.mark.parametrize("step", [accumulated, in_place, written_for_long_inputs])
+def test_a_layer_that_is_used_twice_has_one_state(step):
+    model = model_of(step)
+    model.append(model[0])
+    compiled = torch_tensorrt.compile(copy.deepcopy(model), inputs=[LENGTHS], **OPTIONS)
+    assert_like_eager(model, compiled)
+    compiled.get_buffer("0.kept").copy_(model[0].kept)
+    if step is not in_place:  # its weight has changed too
+        assert_like_eager(model, compiled)
+
+
+def test_a_failed_export_leaves_no_hook_on_buffers():
+    def step(self, x):
+        return x if x.sum() > 0 else -x
+
+    with pytest.raises(Exception, match="cannot export this model"):
+        torch_tensorrt.compile(model_of(step), inputs=[LENGTHS], **OPTIONS)
+    assert not torch.nn.modules.module._global_buffer_registration_hooks

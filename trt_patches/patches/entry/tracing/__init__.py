@@ -27,7 +27,7 @@ from trt_patches.upstream.pytorch import (
     tree_unflatten,
 )
 
-from . import decisions, fixing, rounding, state
+from . import decisions, fixing, own_exports, rounding, state
 from .dispatch import Parts, joined, written_buffers
 from .exporter import Exporter, explain
 from .guards import LAYING_OUT
@@ -220,7 +220,13 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
     return found.parts[0].program
 
 
+def _convert(proceed: Proceed, call: Arguments) -> Any:
+    own_exports.refuse_lost_state(call["exported_program"])
+    return proceed(call)
+
+
 def _compile_part(proceed: Proceed, call: Arguments) -> Any:
+    own_exports.refuse_lost_state(call["exported_program"])
     job = compilation.held(_Job)
     if job is None or job.plan is None or call["exported_program"] is not job.part.program:
         return decisions.compile_program(proceed, call)
@@ -268,6 +274,8 @@ def install(edits: Edits) -> None:
         upstream.hook(name)
     enter(edits, ["compile"], _compile)
     enter(edits, ["dynamo.compile"], _compile_part)
+    enter(edits, ["dynamo.convert", "dynamo.cross_compile"], _convert)
+    edits.intercept(upstream.hook("export_program"), own_exports.export)
     around(edits, "compile_module", _partition)
     edits.intercept(upstream.hook("tracer").trace, _trace)
     edits.intercept(upstream.hook("argument_dims"), _note_positions)

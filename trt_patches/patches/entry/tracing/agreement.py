@@ -11,12 +11,13 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
 
-from trt_patches.fx.nodes import is_dynamic, value_of
+from trt_patches.fx.aliases import written_bases
+from trt_patches.fx.nodes import constant_of, is_dynamic, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves
 
 from .exporter import Axis, Exporter
 
-_REFUSALS = RuntimeError, ValueError, AssertionError, IndexError  # of sizes that a model rejects
+REFUSALS = RuntimeError, ValueError, AssertionError, IndexError  # of sizes that a model rejects
 
 
 def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, int]) -> bool:
@@ -28,12 +29,12 @@ def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, in
     try:
         want = _effects(exporter.export({}, sizes), examples)
     except Exception as error:
-        return type(error) in _REFUSALS  # then no answer is the right one
+        return type(error) in REFUSALS  # then no answer is the right one
     try:
         got = _effects(program, examples)
-    except _REFUSALS:
+    except REFUSALS:
         return False
-    return len(got) == len(want) and all(map(is_close, got, want))
+    return are_close(got, want)
 
 
 def is_refused(exporter: Exporter, sizes: Mapping[Axis, int]) -> bool:
@@ -41,19 +42,26 @@ def is_refused(exporter: Exporter, sizes: Mapping[Axis, int]) -> bool:
     try:
         exporter.export({}, sizes)
     except Exception as error:
-        return type(error) in _REFUSALS
+        return type(error) in REFUSALS
     return False
 
 
 def _effects(program: ExportedProgram, examples: Any) -> list[Any]:
-    """The outputs of a call, and its inputs and buffers afterwards. It changes nothing real."""
-    module, (args, kwargs) = program.module(check_guards=False), copy.deepcopy(examples)
+    module = program.module(check_guards=False)
     _check_records(module, tree_leaves(examples))
-    buffers = {name: buffer.clone() for name, buffer in sorted(module.named_buffers())}
+    return effects(module, examples)
+
+
+def effects(module: GraphModule, examples: Any) -> list[Any]:
+    """The outputs of a call, and its inputs and state afterwards. It changes nothing real."""
+    args, kwargs = copy.deepcopy(examples)
+    written = {id(constant_of(n)) for n in written_bases(module).ever if n.op == "get_attr"}
+    weights = [(name, x) for name, x in module.named_parameters() if id(x) in written]
+    state = {name: x.detach().clone() for name, x in sorted([*module.named_buffers(), *weights])}
     gpus = {x.device for x in tree_leaves(examples) if isinstance(x, torch.Tensor) and x.is_cuda}
     with torch.no_grad(), torch.random.fork_rng(gpus):
-        outputs = torch.func.functional_call(module, buffers, tuple(args), kwargs)
-    return tree_leaves((outputs, args, kwargs, buffers))
+        outputs = torch.func.functional_call(module, state, tuple(args), kwargs)
+    return tree_leaves((outputs, args, kwargs, state))
 
 
 def _check_records(module: GraphModule, inputs: Sequence[Any]) -> None:
@@ -76,7 +84,11 @@ def _check_records(module: GraphModule, inputs: Sequence[Any]) -> None:
     module.recompile()
 
 
-def is_close(got: Any, want: Any) -> bool:
+def are_close(got: Sequence[Any], want: Sequence[Any]) -> bool:
+    return len(got) == len(want) and all(map(_is_close, got, want))
+
+
+def _is_close(got: Any, want: Any) -> bool:
     if not (isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor)):
         return type(got) is type(want) and bool(got == want)
     if (got.shape, got.dtype) != (want.shape, want.dtype):

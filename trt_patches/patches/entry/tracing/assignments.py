@@ -7,8 +7,8 @@ that keeps its shape is written in place, and all else is noted.
 from __future__ import annotations
 
 import contextlib
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -20,11 +20,11 @@ from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import pytorch
 
-from .objects import is_plain, is_traced
+from . import places
+from .objects import is_traced
+from .places import changed_keys, inside, items_of, joined, put_back
 
-_OF_ANY_MODULE = frozenset(vars(torch.nn.Module()))
 _CASTS = packets("to type_as _to_copy")
-_NUMBERS = bool, int, float, str
 
 
 class Assignments:
@@ -32,26 +32,28 @@ class Assignments:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.model = model
-        self.dropped: set[str] = set()  # attributes, and tensors that a copy cannot update
+        self.dropped: set[str] = set()  # variables and tensors that a copy cannot update
         self.written: set[str] = set()  # parameters and buffers that a call changes
-        stored: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
-        stored |= model.named_buffers(remove_duplicate=False)
+        self.outside: list[Any] = []  # the containers among those that all copies share
+        self.refusal: str | None = None  # an assignment that is lost, whatever the answers are
+        stored = {joined(name, key): x for name, t in _tables(model) for key, x in dict(t).items()}
         counts = Counter(map(id, stored.values()))
-        self.shared = {name for name, x in stored.items() if counts[id(x)] > 1}
+        self.shared = {name for name, x in stored.items() if x is not None and counts[id(x)] > 1}
 
     @contextlib.contextmanager
     def watched(self, root: torch.nn.Module) -> Iterator[None]:
         """Around the export of `root`, which is the model or calls its `forward`."""
         calls: list[_Call] = []
+        hooks = set(pytorch.buffer_hooks())
         with Edits() as edits:
 
             def start(module: Any, args: Any, kwargs: Any) -> None:
                 if not calls:
-                    calls.append(_Call(self, dict(enumerate(args)) | kwargs, edits))
+                    calls.append(_Call(self, self.model, dict(enumerate(args)) | kwargs, edits))
 
             def check(module: Any, args: Any, output: Any) -> None:
                 for call in calls:
-                    call.refuse_changed_arguments(output)
+                    call.note_changed_arguments(output)
 
             def finish(module: Any, args: Any, output: Any) -> Any:
                 return calls.pop().finish(output) if calls else None
@@ -63,17 +65,32 @@ class Assignments:
                 yield
             finally:
                 for call in calls:  # it has raised
-                    call.undo_attributes()
+                    call.note_variables(Assignments(self.model))
+                    for key in pytorch.buffer_hooks().keys() - hooks:  # PyTorch 2.11 leaves its own
+                        del pytorch.buffer_hooks()[key]
+
+    def observe(self, twin: torch.nn.Module, example: Any) -> None:
+        """Calls a copy of the model, since a strict export would trace the hooks of `watched`."""
+        args, kwargs = example
+        with Edits() as edits:
+            call = _Call(self, twin, dict(enumerate(args)) | kwargs, edits)
+            try:
+                call.note_changed_arguments(twin(*args, **kwargs))
+            finally:
+                call.note_variables(self)
+        assigned = {name for name, old, new in call.stored() if old is not new} - self.written
+        self.dropped |= {f"self.{name}" for name in assigned}
+        self.written |= assigned
 
 
 class _Call:
-    def __init__(self, found: Assignments, given: dict[Any, Any], edits: Edits) -> None:
-        self._found, modules = found, found.model.named_modules()
+    def __init__(self, found: Assignments, model: Any, given: dict[Any, Any], edits: Edits) -> None:
+        self._found = found
         self._inputs = [x for x in pytorch.tree_leaves(given) if isinstance(x, Tensor)]
-        self._arguments = [(name, each, _items(each)) for name, each in _inside(given.items())]
-        self._contents = [(name, each, _items(each)) for name, each in containers(found.model)]
-        tables = ((name, t) for name, module in modules for t in pytorch.tensor_tables(module))
-        self._tables = {id(table): (name, table, dict(table)) for name, table in tables}
+        self._arguments = _contents(inside(given.items()))
+        self._own = _contents(places.own_places(model))
+        self._shared = _contents(places.shared_places(model))
+        self._tables = {id(table): (name, table, dict(table)) for name, table in _tables(model)}
         stored = (x for *_, old in self._tables.values() for x in old.values() if x is not None)
         self._counts = {x: pytorch.write_count(x) for x in stored}
         self._old_data: dict[Tensor, Tensor] = {}
@@ -89,39 +106,41 @@ class _Call:
         else:
             inner(module, name, tensor, persistent)
 
-    def undo_attributes(self) -> list[str]:
-        """The names of those that have changed."""
-        names = []
-        for name, container, items in self._contents:
-            now = _items(container)
-            changed = [key for key in {**items, **now} if _differ(items.get(key), now.get(key))]
-            names += [_joined(name, key) for key in changed]
-            if is_traced([now.get(key) for key in changed]):  # which has no data
-                _put_back(container, items, changed)
-        return names
+    def note_variables(self, found: Assignments) -> None:
+        """Notes those that have changed, and takes back the traced tensors, which have no data."""
+        for contents in (self._own, self._shared):
+            for name, container, items in contents:
+                changed = changed_keys(items, now := items_of(container))
+                found.dropped.update(joined(name, key) for key in changed)
+                if changed and contents is self._shared:
+                    found.outside.append(container)
+                if is_traced([now.get(key) for key in changed]):
+                    put_back(container, items, changed)
 
-    def refuse_changed_arguments(self, output: Any) -> None:
-        returned = [each for _, each in _inside([("", output)])] + pytorch.tree_leaves(output)
+    def note_changed_arguments(self, output: Any) -> None:
+        returned = [each for _, each in inside([("", output)])] + pytorch.tree_leaves(output)
         known = set(map(id, returned))
         for name, container, items in self._arguments:
-            for key, x in _items(container).items():
-                if _differ(items.get(key), x) and known.isdisjoint((id(container), id(x))):
-                    raise NotImplementedError(
+            now = items_of(container)
+            for key in (key for key in changed_keys(items, now) if key in now):
+                if known.isdisjoint((id(container), id(now[key]))):
+                    self._found.refusal = (
                         f"forward assigns to item {key!r} of its argument {name}, which a compiled "
                         "module cannot do. Return it, or change a copy of that dict or list."
                     )
 
     def finish(self, output: Any) -> Any:
         found = self._found
-        found.dropped.update(self.undo_attributes())
+        self.note_variables(found)
         writes = [(self._old_data[x], x) for x in self._inputs if x in self._old_data]
         has_more = any(map(_carries_a_tensor, self._old_data))
         if has_more or any(old.dtype != new.dtype or not _fits(old, new) for old, new in writes):
-            raise NotImplementedError(
+            writes.clear()
+            found.refusal = (
                 "forward assigns to the .data of a tensor that has other state, or gives an input "
-                "another shape or type"
+                "another shape or type. Use a new tensor instead."
             )
-        for name, old, new in self._stored():
+        for name, old, new in self.stored():
             if old is not None and pytorch.write_count(old) != self._counts[old]:
                 found.written.add(name)
             old = self._old_data.get(old, old)
@@ -131,16 +150,16 @@ class _Call:
             if name not in found.shared and self._can_copy(old, new):
                 writes.append((old, new))
             else:
-                found.dropped.add(name)
+                found.dropped.add(f"self.{name}")
         compilation.note(__name__, writes or self._old_data)
         return _with_writes(output, writes) if writes else output
 
-    def _stored(self) -> Iterator[tuple[str, Any, Any]]:
+    def stored(self) -> Iterator[tuple[str, Any, Any]]:
         """Each parameter and buffer, before the call and after it."""
         for name, table, old in self._tables.values():
             keys = [*{**old, **table}]
-            yield from ((_joined(name, key), old.get(key), table.get(key)) for key in keys)
-            _put_back(table, old, keys)
+            yield from ((joined(name, key), old.get(key), table.get(key)) for key in keys)
+            put_back(table, old, keys)
 
     def _can_copy(self, old: Any, new: Any) -> bool:
         """A mere cast is left out, so that a table stays a constant of the engine."""
@@ -154,6 +173,16 @@ class _Call:
             node = node.all_input_nodes[0]
         holds_it = torch.promote_types(old.dtype, new.dtype) == old.dtype
         return holds_it and node is not pytorch.node_of(old)
+
+
+def _tables(model: torch.nn.Module) -> list[tuple[str, Any]]:
+    """A module that is used twice counts once, under its first name."""
+    modules = model.named_modules()
+    return [(name, table) for name, module in modules for table in pytorch.tensor_tables(module)]
+
+
+def _contents(found: places.Places) -> list[tuple[str, Any, dict[Any, Any]]]:
+    return [(name, container, items_of(container)) for name, container in found]
 
 
 def _fits(old: Any, new: Any) -> bool:
@@ -176,45 +205,3 @@ def _with_writes(output: Any, writes: list[tuple[Tensor, Tensor]]) -> Any:
     for old, new in [(old, new.clone()) for old, new in writes]:
         (old.detach() if old.requires_grad else old).copy_(new.detach())
     return output
-
-
-def containers(model: torch.nn.Module) -> Iterator[tuple[str, Any]]:
-    """The dicts and lists in which a model can keep something, with its modules' own dicts."""
-    return _inside((name, vars(module)) for name, module in model.named_modules())
-
-
-def _inside(values: Iterable[tuple[Any, Any]]) -> Iterator[tuple[str, Any]]:
-    seen: set[int] = set()
-    waiting = deque(values)
-    while waiting:
-        name, value = waiting.popleft()
-        value = vars(value) if is_plain(value) else value
-        if isinstance(value, (dict, list, tuple, deque)) and id(value) not in seen:
-            seen.add(id(value))
-            yield name, value
-            waiting.extend((f"{name}.{key}", item) for key, item in _items(value).items())
-
-
-def _items(container: Any) -> dict[Any, Any]:
-    if not isinstance(container, dict):
-        return dict(enumerate(container))
-    skipped = _OF_ANY_MODULE if "_modules" in container else ()
-    return {key: value for key, value in container.items() if key not in skipped}
-
-
-def _differ(old: Any, new: Any) -> bool:
-    return old is not new and not (type(old) is type(new) in _NUMBERS and old == new)
-
-
-def _put_back(container: Any, items: dict[Any, Any], keys: list[Any]) -> None:
-    if isinstance(container, dict):
-        container.update({key: items.get(key) for key in keys})
-        for key in {*keys} - {*items}:
-            del container[key]
-    elif keys:
-        container.clear()
-        container.extend(items.values())
-
-
-def _joined(owner: str, key: Any) -> str:
-    return f"{owner}.{key}".removeprefix(".")

@@ -32,6 +32,7 @@ from trt_patches.upstream.pytorch import (
 )
 
 from . import fixing
+from .copies import guards_of_copies
 from .exporter import Axis
 from .guards import only_rules_out_one
 from .regions import Box, Region
@@ -126,6 +127,9 @@ def compile_program(proceed: Proceed, call: Arguments) -> Any:
     program = call["exported_program"]
     axes, box = _dynamic_axes(program)
     gaps = _gaps(program, axes, box)  # before lowering adds guards of its own
+    if DECIDED not in program.graph_module.meta:
+        from_one = {at: (1 if low == 2 else low, high) for at, (low, high) in box.items()}
+        gaps += guards_of_copies(program, axes, from_one)
     with fixing.recorded() as fixed:
         compiled = proceed(call)
     if (gaps := gaps + Region(axes, fixed).gaps(box)) and isinstance(compiled, GraphModule):

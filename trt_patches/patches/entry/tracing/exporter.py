@@ -56,12 +56,7 @@ class Exporter:
         return found
 
     def examples(self, sizes: Mapping[Axis, int]) -> Any:
-        """The positional and keyword inputs, with their values repeated or cut to those sizes."""
-        leaves = list(self.leaves)
-        for (place, axis), size in sizes.items():
-            if (length := (x := leaves[place]).shape[axis]) != size:
-                leaves[place] = x.index_select(axis, torch.arange(size, device=x.device) % length)
-        return tree_unflatten(leaves, self._layout)
+        return resized(tree_unflatten(self.leaves, self._layout), sizes)
 
     def export(self, ranges: Ranges, sizes: Mapping[Axis, int]) -> ExportedProgram:
         dims = [
@@ -73,7 +68,7 @@ class Exporter:
 
         def trace() -> ExportedProgram:
             self.objects = Objects()
-            with contextlib.ExitStack() as hooks:
+            with compilation.holding(self.assignments), contextlib.ExitStack() as hooks:
                 if not self.is_strict:
                     hooks.enter_context(self.objects.taken_apart(self._module))
                     hooks.enter_context(self.assignments.watched(self._module))
@@ -84,6 +79,15 @@ class Exporter:
             return program
 
         return self._lengths.kept_in(trace) if ranges and not self.is_strict else trace()
+
+
+def resized(examples: Any, sizes: Mapping[Axis, int]) -> Any:
+    """The positional and keyword inputs, with their values repeated or cut to those sizes."""
+    leaves, layout = tree_flatten(examples)
+    for (place, axis), size in sizes.items():
+        if (length := (x := leaves[place]).shape[axis]) != size:
+            leaves[place] = x.index_select(axis, torch.arange(size, device=x.device) % length)
+    return tree_unflatten(leaves, layout)
 
 
 def _wide(dim: Any) -> Any:

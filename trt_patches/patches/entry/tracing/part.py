@@ -36,12 +36,16 @@ class Part:
 
     def keep_as_state(self, buffers: Collection[str]) -> bool:
         """A buffer that a program only reads would be frozen, so it now writes each to itself."""
-        graph, names = self.program.graph, self.program.graph_signature.inputs_to_buffers
-        inputs = graph.find_nodes(op="placeholder")
-        read = [node for node in inputs if node.users and names.get(node.name) in buffers]
+        program = self.program
+        graph, held = program.graph, program.state_dict | program.constants
+        state = {id(held[name]) for name in buffers}  # which it may read under another name
+        inputs = zip(
+            graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True
+        )
+        read = [node for node, spec in inputs if node.users and id(held.get(spec.target)) in state]
         with graph.inserting_before(graph.output_node()):
             for node in read:
                 write = graph.call_function(torch.ops.aten.copy_.default, (node, node))
                 write.meta["val"] = value_of(node)
-        self.program.graph_module.recompile()
+        program.graph_module.recompile()
         return bool(read)

@@ -19,6 +19,7 @@ from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs
 
 from . import guards
 from .agreement import agrees, is_refused
+from .copies import guards_of_copies
 from .exporter import Axis, Exporter, Ranges
 from .merging import merged
 from .part import Part
@@ -170,7 +171,8 @@ class _Planner:
     def _part(self, trace: guards.Trace) -> Part:
         axes = self._axes(trace)
         trace = trace._replace(guards=[*trace.guards, *self._deciding(trace, axes)])
-        region = Region(axes, [*trace.guards, *self._confirmed(trace, axes)])
+        copies = guards_of_copies(trace.program, axes, self._grid.box)
+        region = Region(axes, [*trace.guards, *copies, *self._confirmed(trace, axes)])
         own = region.holds(self._grid.sizes) & self._left
         examples = tree_leaves(trace.program.example_inputs)
         box = self._grid.box_of(own) if np.any(own) else {}
