@@ -2,6 +2,7 @@
 
 import copy
 import io
+import random
 import sys
 import threading
 from collections import OrderedDict
@@ -120,6 +121,10 @@ def test_state_that_export_drops_is_refused(step, name):
     assert_like_eager(before, model)
 
 
+def drawn_for_training(self, x):
+    return x if random.random() < 0.5 and self.training else x * 2
+
+
 def never_read(self, x):
     self.last, self.count = x.softmax(1), self.count + 1
     self.history.append(self.last)
@@ -187,6 +192,7 @@ def straight_through(self, x):
 @pytest.mark.parametrize(
     "step",
     [
+        drawn_for_training,
         never_read,
         cached,
         cached_in_an_object,
@@ -312,6 +318,18 @@ def in_an_iterator(self, x):
     return x + next(self.steps)
 
 
+def in_a_generator(self, x):
+    return x + self.noise.random()
+
+
+def in_pythons_generator(self, x):
+    return x + random.random()
+
+
+def in_numpys_generator(self, x):
+    return x + np.random.rand()
+
+
 def in_the_mode(self, x):
     self.training = not self.training
     return x * 2 if self.training else x * 3
@@ -338,6 +356,11 @@ def in_a_class(self, x):
     return x + Tally.calls
 
 
+def in_a_default(self, x, calls=[]):  # noqa: B006
+    calls.append(1)
+    return x + len(calls)
+
+
 def closure():
     last = 0
 
@@ -358,17 +381,21 @@ def closure():
         (in_a_callable, "self.0.tally.count"),
         (in_an_ordered_dict, "self.0.recent"),
         (in_an_iterator, "self.0.steps"),
+        (in_a_generator, "self.0.noise"),
+        (in_pythons_generator, "random"),
+        (in_numpys_generator, "random"),
         (in_the_mode, "self.0.training"),
         (in_a_global, "TOTAL"),
         (first_in_a_global, "FIRST"),
         (in_a_class, "Tally.calls"),
+        (in_a_default, "in_a_default"),
         (closure(), "last"),
     ],
 )
 def test_state_in_other_places_is_refused(step, name):
     model = model_of(step)
     vars(model[0]).update(seen=set(), array=np.zeros(2), tally=Tally(), recent=OrderedDict())
-    model[0].steps = iter(range(10**6))
+    vars(model[0]).update(steps=iter(range(10**6)), noise=np.random.default_rng(0))
     before = TOTAL
     with pytest.raises(ValueError, match=rf"earlier calls \(.*{name}"):
         torch_tensorrt.compile(model, inputs=[rand(5, 4).to(DEVICE)], **OPTIONS)

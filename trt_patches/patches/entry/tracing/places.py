@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import io
 import logging
+import pickle
+import random
 import re
 import sys
 from collections import deque
@@ -24,6 +26,7 @@ _OF_ANY_MODULE = frozenset(vars(torch.nn.Module())) - {"training"}
 _LIBRARIES = {"torch", "torch_tensorrt", "trt_patches", "numpy", "sympy", *sys.stdlib_module_names}
 _LARGEST_ARRAY = 2**26  # in bytes, since it is copied to be compared
 _COMPARED_BY_VALUE = bool, int, float, str, bytes, frozenset
+_STREAMS = Iterator, random.Random, np.random.Generator, np.random.RandomState
 _OPAQUE = *_COMPARED_BY_VALUE, type, ModuleType, torch.Tensor, logging.Logger
 
 
@@ -51,6 +54,20 @@ class _Variable:
             delattr(self.owner, self.key)
 
 
+class _Generators:
+    """Python's and NumPy's own sources of random numbers, whose draws export makes constants."""
+
+    @property
+    def state(self) -> bytes:
+        return pickle.dumps((random.getstate(), np.random.get_state()))
+
+    @state.setter
+    def state(self, state: bytes) -> None:
+        pythons, numpys = pickle.loads(state)
+        random.setstate(pythons)
+        np.random.set_state(numpys)
+
+
 Places = list[tuple[str, Any]]  # containers, each with its name
 
 
@@ -64,7 +81,7 @@ def items_of(container: Any) -> dict[Any, Any]:
         return {"": container.tobytes()}
     if isinstance(container, set):
         return {"": frozenset(container)}
-    if isinstance(container, Iterator):  # It does not show where it is, so it counts as changed.
+    if isinstance(container, _STREAMS):  # It does not show where it is, so it counts as changed.
         return {"": object()}
     return dict(enumerate(container))
 
@@ -78,7 +95,7 @@ def changed_keys(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
 
 def put_back(container: Any, items: dict[Any, Any], keys: list[Any]) -> None:
     """Gives the container those of the items, and takes away the keys that are not among them."""
-    if not keys or isinstance(container, Iterator):
+    if not keys or isinstance(container, _STREAMS):
         return
     if isinstance(container, (list, deque)):
         container.clear()
@@ -117,7 +134,7 @@ def shared_places(model: torch.nn.Module) -> Places:
         places = inside(code.new_variables(values), code.is_its_object)
         found += places
         values = _values(places)
-    return found
+    return found + [("random", _Variable(_Generators(), "state"))] * code.may_draw
 
 
 class _Code:
@@ -129,6 +146,10 @@ class _Code:
         self._names = {"forward", "__call__"}
         self._owners: set[Any] = set()  # the classes and Python modules in which those are sought
         self._seen: set[tuple[int, str]] = set()
+
+    @property
+    def may_draw(self) -> bool:
+        return not self._names.isdisjoint((*random.__all__, *np.random.__all__))
 
     def is_its_object(self, value: Any) -> bool:
         """A library's object, such as a queue, is left alone, since other threads use it too."""
@@ -146,6 +167,9 @@ class _Code:
                 self._names |= (used := _names(function.__code__))
                 found += [(name, function.__globals__, name) for name in used]
                 cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+                found += [
+                    (function.__name__, function, key) for key in ("__defaults__", "__dict__")
+                ]
                 found += [(name, cell, "cell_contents") for name, cell in cells]
         for owner in self._owners:
             table = vars(owner) if isinstance(owner, ModuleType) else owner
@@ -191,7 +215,7 @@ def inside(
         if isinstance(value, _OPAQUE) or id(value) in seen:
             continue
         seen[id(value)] = value
-        if _is_container(value) or (opens is _is_models_object and _is_iterator(value)):
+        if _is_container(value) or (opens is _is_models_object and _is_a_stream(value)):
             found.append((name, value))
             waiting.extend((joined(name, key), item) for key, item in items_of(value).items())
         if opens(value):
@@ -208,8 +232,8 @@ def _is_container(value: Any) -> bool:
     return isinstance(value, (dict, list, tuple, deque, set, _Variable))
 
 
-def _is_iterator(value: Any) -> bool:
-    return isinstance(value, Iterator) and not isinstance(value, io.IOBase)
+def _is_a_stream(value: Any) -> bool:
+    return isinstance(value, _STREAMS) and not isinstance(value, io.IOBase)
 
 
 def _package(module: Any) -> str:
