@@ -66,6 +66,40 @@ def is_changed(compiled):
     return "long_chains" in compiled.meta["trt_patches"]["changed_by"]
 
 
+def resized(function, **options):
+    return lambda x: function(function(x, (x.shape[-2] + 1, 5), **options), x.shape[-2:], **options)
+
+
+def beside_a_convolution(x):
+    return F.conv2d(repeated(lambda x: F.max_pool2d(-x, 2, 1), 2)(-x)[None], x[None, :, :1, :1])
+
+
+GATHERED = {
+    "unbatched": (repeated(lambda x: F.avg_pool2d(x, 3, 1, 1), 4), (2, 6, 6)),
+    "a divisor": (repeated(lambda x: F.avg_pool2d(x, 3, 1, 1, False, True, 8), 4), (1, 2, 6, 6)),
+    "adaptive": (repeated(resized(F.adaptive_avg_pool2d), 2), (1, 2, 6, 6)),
+    "resizing": (repeated(lambda x: F.interpolate(x, None, 1.1, "bicubic"), 3), (1, 1, 11, 11)),
+    "beside a convolution": (beside_a_convolution, (2, 6, 6)),
+}
+
+
+@pytest.mark.parametrize("kind", GATHERED)
+@pytest.mark.sample(2)
+@pytest.mark.usefixtures("_short_chains")
+def test_windows_that_are_gathered(kind):
+    model, shape = GATHERED[kind]
+    assert is_changed(check(model, [(rand(*shape),)], atol=1e-4))
+
+
+@pytest.mark.usefixtures("_short_chains")
+def test_windows_of_tensorrts_layers_stay_as_they_are():
+    def step(x):
+        x = F.interpolate(F.adaptive_avg_pool2d(x, 3), scale_factor=2.0, mode="bicubic")
+        return F.avg_pool2d(x, 3, 1, 1)
+
+    assert not is_changed(compile_model(repeated(step, 4), (rand(1, 2, 6, 6),)))
+
+
 def samples(*shape):
     return [(rand(batch, *shape),) for batch in (3, 1)]
 

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from trt_patches.conversion import windows
 from trt_patches.fx import families
 from trt_patches.fx.barriers import behind_a_scatter
 from trt_patches.fx.epilogues import is_a_linear_layer
@@ -38,7 +39,8 @@ from trt_patches.upstream.pytorch import tree_leaves
 
 PATCH = Patch(
     fault="The build never ends if each step of a long chain reads the one before in several "
-    "places, as do Sinkhorn's normalization, a stencil and a loop of `index_add`.",
+    "places, as do Sinkhorn's normalization, a stencil, a loop of `index_add`, and pooling or "
+    "resizing that TensorRT's own layers cannot do.",
     fix="Stores a result in memory every few steps.",
 )
 
@@ -52,9 +54,20 @@ _MOVES = families.PERMUTATIONS | families.SPLITS | families.GATHERS | families.J
 _MOVES |= families.MADE_OF_SLICES | _WRITES | packets("slice select unbind diagonal")
 _SAME_INDEX = families.WHOLE_VIEWS - _MOVES | {torch.ops.prims.broadcast_in_dim}
 _MAX_POOLS = packets("max_pool2d max_pool3d")
+_POOLS = _MAX_POOLS | packets("avg_pool2d avg_pool3d")
+_ADAPTIVE_POOLS = packets(
+    "_adaptive_avg_pool2d _adaptive_avg_pool3d adaptive_max_pool2d adaptive_max_pool3d"
+)
+_TAPS = {  # of the input, that one element of the result blends
+    **dict.fromkeys(packets("upsample_nearest1d upsample_nearest2d upsample_nearest3d"), 1),
+    aten.upsample_linear1d: 2,
+    aten.upsample_bilinear2d: 4,
+    aten.upsample_trilinear3d: 8,
+    aten.upsample_bicubic2d: 16,
+}
 _REDUCTIONS = families.SUMS | families.NORMS | packets("argmax argmin")
 # Their converters read an operand twice, as a maximum does to look for a NaN.
-_READ_TWICE = families.NORMS | _MAX_POOLS
+_READ_TWICE = families.NORMS | _MAX_POOLS | packets("adaptive_max_pool2d adaptive_max_pool3d")
 _READ_TWICE |= packets("amax amin max min argmax argmin var std glu linalg_cross scatter_add")
 
 
@@ -77,6 +90,31 @@ def _reduced_sizes(node: Node) -> list[int]:
     return [shape[axes]] if isinstance(axes, int) else [shape[a] for a in axes or range(len(shape))]
 
 
+def _is_gathered(node: Node, has_convolutions: bool) -> bool:
+    """Whether it pools or resizes by gathers, and not by TensorRT's layer, which ends a kernel."""
+    if (packet := packet_of(node)) in _TAPS:
+        return "scale_factors" in arguments(node) and not windows.suits_the_resize_layer(node)
+    if packet in _ADAPTIVE_POOLS:
+        return packet in _READ_TWICE or not windows.divides_evenly(node)
+    if packet not in _POOLS:
+        return False
+    given = arguments(node)
+    is_dilated = set(tree_leaves(given.get("dilation", 1))) != {1}
+    is_special = is_dilated or given["ceil_mode"] or given.get("divisor_override")
+    if is_special or (packet in _MAX_POOLS and not has_convolutions):
+        return True
+    return not windows.suits_the_pooling_layer(int(packet.__name__[-2]), node)
+
+
+def _window(node: Node) -> list[int]:
+    """The number of elements that a pooling reduces along each axis."""
+    rank, given = int(packet_of(node).__name__[-2]), value_of(arguments(node))
+    if "kernel_size" in given:
+        return (tree_leaves(given["kernel_size"]) * rank)[:rank]
+    pairs = zip(given["self"].shape[-rank:], given["output_size"], strict=True)
+    return [(size + count - 1) // count + 1 for size, count in pairs]
+
+
 def _reads(node: Node, has_convolutions: bool) -> int | None:
     """At how many new indices it reads an operand, or None if TensorRT does not fuse it."""
     packet = packet_of(node)
@@ -87,9 +125,10 @@ def _reads(node: Node, has_convolutions: bool) -> int | None:
     if packet in _MOVES:
         return times
     is_product = packet in families.MATRIX_PRODUCTS
-    if packet in _MAX_POOLS and not has_convolutions:  # it is then a reduction for each axis
-        rank = int(packet.__name__[-2])
-        sizes = (tree_leaves(value_of(arguments(node)["kernel_size"])) * rank)[:rank]
+    if _is_gathered(node, has_convolutions):
+        if packet in _TAPS:
+            return _TAPS[packet]
+        sizes = _window(node)
     elif packet in _REDUCTIONS or (is_product and not is_a_linear_layer(node)):
         sizes = [math.prod(_reduced_sizes(node))]
     else:

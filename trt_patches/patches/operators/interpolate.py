@@ -16,6 +16,7 @@ from torch.fx import Node
 
 from trt_patches.conversion.limits import largest_size
 from trt_patches.conversion.register import Call, register
+from trt_patches.conversion.windows import suits_the_resize_layer
 from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
 from trt_patches.network import Size, Tensor, constant, iota, lowest, maximum, scalar, take, where
@@ -23,7 +24,6 @@ from trt_patches.patching.case import Case, batch_and_length, grids
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import decompose_first
-from trt_patches.upstream.pytorch import expression_of
 
 PATCH = Patch(
     fault="Resizing to a dynamic size crashes, and a scale factor that gives a fractional size "
@@ -175,24 +175,6 @@ def _cannot_antialias(node: Node, settings: Any) -> str | None:
     return None if is_fixed and max(x.shape[2:]) <= _LONGEST else "its images are dynamic or huge"
 
 
-def _is_a_difference(size: Any) -> bool:
-    """As `n - n // 2` is. TensorRT finds that it could be negative, and refuses to scale it."""
-    terms = expression_of(size).as_coefficients_dict() if is_dynamic(size) else {}
-    return any(factor < 0 and term.free_symbols for term, factor in terms.items())
-
-
-def _suits_the_layer(node: Node) -> bool:
-    x, size, *_, factors = value_of(node.args)
-    if x is None or not factors:
-        return x is None or not is_dynamic(size)
-    if not all(isinstance(factor, (int, float)) for factor in factors):
-        return False
-    if any(map(_is_a_difference, x.shape[2:])):
-        return False
-    pairs = zip(x.shape[2:], factors, strict=True)
-    return all(float(f if is_dynamic(n) else int(n) * f).is_integer() for n, f in pairs)
-
-
 def _declines(node: Node, settings: Any) -> str | None:
     x, *_, factors = value_of(node.args)
     if not x.is_floating_point():
@@ -221,7 +203,11 @@ def install(edits: Edits) -> None:
     }.items():
         for op in overloads(names):
             register(
-                edits, op, functools.partial(resize, sample), _declines, stock=_suits_the_layer
+                edits,
+                op,
+                functools.partial(resize, sample),
+                _declines,
+                stock=suits_the_resize_layer,
             )
 
 

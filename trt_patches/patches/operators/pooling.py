@@ -16,6 +16,7 @@ from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.reducing import keeping_nans
 from trt_patches.conversion.register import Call, register
+from trt_patches.conversion.windows import divides_evenly, suits_the_pooling_layer
 from trt_patches.fx.families import CONVOLUTIONS, overloads
 from trt_patches.fx.nodes import (
     arguments,
@@ -49,7 +50,6 @@ PATCH = Patch(
 
 Ints = int | Sequence[int]
 _NANS_PUT_BACK = "trt_patches_nans"  # in a node's meta
-_LONGEST = 256  # a window of 2048 crashes TensorRT-RTX's kernel
 
 
 @dataclass(frozen=True)
@@ -156,22 +156,6 @@ def _reads_only_values(node: Node) -> bool:
     return all(user.args[1:] == (0,) for user in node.users)
 
 
-def _are_short(*lengths: Any) -> bool:
-    known = (n for n in tree_leaves(lengths) if isinstance(n, int))
-    return not upstream.is_rtx() or all(n <= _LONGEST for n in known)
-
-
-def _suits_the_layer(rank: int, node: Node) -> bool:
-    """The upstream validators go on to look at the other options."""
-    x, given = value_of(node.args[0]), arguments(node)
-    if x is None:
-        return True
-    options = (given[name] for name in ("kernel_size", "stride", "padding"))
-    spelt_out = all(isinstance(o, int) or len(o) in (0, rank) for o in options)
-    is_batch = x.dim() == rank + 2 and not is_dynamic(x.shape[1])
-    return is_batch and spelt_out and _are_short(given["kernel_size"], given["stride"])
-
-
 def _may_lose_nans(node: Node) -> bool:
     """The pooling layer drops NaN, so it gets only integers and nodes whose NaN we restore."""
     return _NANS_PUT_BACK in node.meta or not any(
@@ -188,7 +172,7 @@ def _check(node: Node) -> Match | None:
     x, kernel, stride, padding, dilation, ceil_mode = arguments(node).values()
     rank = 2 if packet_of(node) is torch.ops.aten.max_pool2d else 3
     is_plain = set(tree_leaves(dilation)) == {1} and len(node.all_input_nodes) == 1
-    if not (is_plain and makes_floats(x) and _suits_the_layer(rank, node)):
+    if not (is_plain and makes_floats(x) and suits_the_pooling_layer(rank, node)):
         return None
     node.meta[_NANS_PUT_BACK] = True
     is_rectified = x.target is torch.ops.aten.relu.default
@@ -210,7 +194,7 @@ RULE = Rule(_max_pools_beside_convolutions, _check, _with_nans, Purpose.GUARD)
 
 
 def _max_suits_the_layer(rank: int, node: Node) -> bool:
-    return _suits_the_layer(rank, node) and _may_lose_nans(node)
+    return suits_the_pooling_layer(rank, node) and _may_lose_nans(node)
 
 
 def _without_idle_rounding(
@@ -230,18 +214,6 @@ def _without_idle_rounding(
     if any((x.shape[axis] + 2 * pad - kernel) % step for axis, kernel, step, pad in options):
         return NotImplemented
     return op(x, kernel_size, stride, padding, False, *rest)
-
-
-def _divides_evenly(node: Node) -> bool:
-    x, counts = value_of(node.args)
-    if x is None:
-        return True
-    sizes = x.shape[-len(counts) :]
-    static = x.dim() == len(counts) + 2 and not is_dynamic([*x.shape[1:], *counts])
-    return static and all(
-        size % count == 0 and _are_short(int(size // count))
-        for size, count in zip(sizes, counts, strict=True)
-    )
 
 
 def _declines(rank: int, node: Node, settings: Any) -> str | None:
@@ -273,12 +245,12 @@ def install(edits: Edits) -> None:
         largest, mean, adaptive, adaptive_max = overloads(
             f"max_pool{rank}d avg_pool{rank}d _adaptive_avg_pool{rank}d adaptive_max_pool{rank}d"
         )
-        suits = functools.partial(_suits_the_layer, rank)
+        suits = functools.partial(suits_the_pooling_layer, rank)
         declines = functools.partial(_declines, rank)
         as_is = functools.partial(_max_suits_the_layer, rank)
         register(edits, largest, functools.partial(max_pool, rank), declines, stock=as_is)
         register(edits, mean, functools.partial(avg_pool, rank), declines, stock=suits)
-        register(edits, adaptive, adaptive_avg_pool, declines, stock=_divides_evenly)
+        register(edits, adaptive, adaptive_avg_pool, declines, stock=divides_evenly)
         register(
             edits,
             adaptive_max,
