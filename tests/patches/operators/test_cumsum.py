@@ -29,7 +29,7 @@ def test_promotion_and_accumulation(dtype):
 
 
 def test_int8():
-    held = upstream.tensorrt_at_least("1.6")
+    held = upstream.does("int8 as plain integers")
     where = {"ours": "cumsum"} if held else {"pytorch": ["cumsum"]}
     check(lambda x: x.cumsum(0), [(rand(40, dtype=torch.int8),)], **where)
 
