@@ -104,3 +104,10 @@ def test_ordinary_numbers_and_epsilons_stay_in_half():
 
     compiled = check(model, [(torch.rand(4, 2).half(),)], [{0: loose(2, 20)}])
     assert "float_arithmetic" not in compiled.meta["trt_patches"]["changed_by"]
+
+
+def test_scalars_on_the_cpu_are_not_rounded_to_half():
+    def model(x):
+        return x / torch.tensor(1e5), x * torch.tensor(1e-8), x / torch.tensor(65536)
+
+    check(model, [(torch.linspace(2e4, 3e4, 8).half(),)])

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import torch.nn.functional as F
 from support.harness import check, dim, rand
 
 MODELS = {
@@ -53,3 +54,10 @@ def test_a_size_as_an_operand():
 def test_booleans_that_broadcast():
     sample = rand(3, 1, dtype=torch.bool), rand(5, dtype=torch.bool)
     check(lambda a, b: (a & b, a | b, a ^ b), [sample])
+
+
+def test_padding_with_a_large_number():
+    def model(x):
+        return F.pad(x + 1, (1, 0), value=2**31 - 1), F.pad(x > 1, (1, 0), value=True)
+
+    check(model, [(torch.arange(4, dtype=torch.int32),)], pytorch=["constant_pad_nd"])

@@ -25,6 +25,7 @@ from trt_patches.fx.nodes import (
     makes_floats,
     packet_of,
     ranges_of,
+    tensors_of,
     value_of,
 )
 from trt_patches.network import Dim, Tensor, where
@@ -36,8 +37,9 @@ from trt_patches.upstream.pytorch import expression_of
 PATCH = Patch(
     fault="`softplus` ignores its threshold and overflows, `trunc` and `atan2` turn an infinity "
     "into NaN, and `remainder`, `fmod` and rounded divisions in fp16 round the quotient first. "
-    "`log1p` and `expm1` lose small values. In fp16 arithmetic, a number or a size beyond the "
-    "range of fp16 becomes an infinity or zero, so that `x / 65535` is 0.",
+    "`log1p` and `expm1` lose small values. In fp16 arithmetic, a number, a size or a scalar on "
+    "the CPU that is beyond the range of fp16 becomes an infinity or zero, so that `x / 65535` is "
+    "0.",
     fix="Uses formulas that hold for all values, in float32.",
 )
 
@@ -182,15 +184,29 @@ def _division_is_beyond_stock(node: Node) -> bool:
     return makes_floats(node) if rounds else _has_a_number_beyond_half(node)
 
 
+def _is_a_number(node: Node, place: int) -> bool:
+    """Whether PyTorch reads that operand in float32, as it can a scalar tensor on the CPU.
+
+    CUDA's kernels do so for all but a dividend, and the CPU's for a divisor or a second factor.
+    A scalar on the GPU is rounded to the type of the result.
+    """
+    operand, result = value_of((node.args[place], node))
+    if not isinstance(operand, torch.Tensor):
+        return True
+    if operand.dim() or operand.device.type != "cpu" or operand.dtype == result.dtype:
+        return False
+    if result.device.type == "cpu":
+        return place == 1 and packet_of(node) not in _SUMS
+    return place == 1 or packet_of(node) is not torch.ops.aten.div
+
+
 def _with_a_wide_number(
     function: Callable[..., Tensor], call: Call, a: Operand, b: Operand, alpha: Operand = 1
 ) -> Tensor:
     """A float that is computed from sizes arrives as a tensor, and must not be rounded either."""
     first, second = (
-        _wide(call, x)[0]
-        if isinstance(recorded, torch.Tensor)
-        else as_tensor(call.net, x, torch.float32)
-        for x, recorded in zip((a, b), value_of(call.node.args), strict=False)
+        as_tensor(call.net, x, torch.float32) if _is_a_number(call.node, n) else _wide(call, x)[0]
+        for n, x in enumerate((a, b))
     )
     if not (isinstance(alpha, int) and alpha == 1):
         second = second * as_tensor(call.net, alpha, torch.float32)
@@ -224,6 +240,8 @@ def _has_a_number_beyond_half(node: Node) -> bool:
     """A tiny term, such as an epsilon, does not count: rounding it costs one last digit at most."""
     if getattr(value_of(node), "dtype", None) != torch.float16:
         return False
+    if any(_is_a_number(node, n) and tensors_of(node.args[n]) for n in (0, 1)):
+        return True  # a tensor can hold any value
     a, b, alpha = map(_magnitudes, value_of((*node.args, node.kwargs.get("alpha", 1)))[:3])
     least = alpha[0] if packet_of(node) in _SUMS else min(a[0], b[0])
     return least < _HALF.smallest_normal or max(a[1], b[1], alpha[1], b[1] * alpha[1]) > _HALF.max

@@ -14,20 +14,23 @@ from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import tensors_of, value_of
+from trt_patches.fx.nodes import arguments, tensors_of, value_of
 from trt_patches.network import MAX_RANK, Dim, Tensor, accumulator, constant, full, take, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="`remainder`, `fmod`, `pow` and divisions of integers pass through float32 or overflow, "
-    "and `floor`, `isinf`, arithmetic on booleans and a number beyond int32 fail the build.",
-    fix="Uses exact integer arithmetic in PyTorch's types.",
+    "and `floor`, `isinf`, arithmetic on booleans and a number beyond int32 fail the build. "
+    "Padding integers with a large number rounds it, so that the greatest int32 becomes the least.",
+    fix="Uses exact integer arithmetic in PyTorch's types. Such a padding runs in PyTorch.",
     reports=("https://github.com/pytorch/TensorRT/issues/3230",),
 )
 
 Operand = Tensor | float | Dim
+_WIDE = torch.int32, torch.int64
 
 
 def _fmod(a: Tensor, b: Tensor) -> Tensor:
@@ -194,7 +197,16 @@ def _no_room_for_bits(node: Node, settings: Any) -> str | None:
     return None if fits else "an axis for the bits would make it too large"
 
 
+def _pads_inexactly(node: Node, settings: Any) -> str | None:
+    if node.target is not torch.ops.aten.constant_pad_nd.default:
+        return None
+    value, is_wide = arguments(node)["value"], any(x.dtype in _WIDE for x in tensors_of(node))
+    is_large = is_wide and isinstance(value, (int, float)) and abs(value) > 2**24
+    return "its padding would be rounded to float32, or cut to int32" if is_large else None
+
+
 def install(edits: Edits) -> None:
+    keep_in_pytorch(edits, _pads_inexactly)
     for names, function in _FUNCTIONS.items():
         for op in overloads(names):
             converter = functools.partial(_promoted, function)

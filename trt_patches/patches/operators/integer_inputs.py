@@ -22,9 +22,12 @@ from trt_patches.upstream.registry import converts_by_stock
 
 PATCH = Patch(
     fault="`sin`, `sqrt`, `sigmoid` and similar operators fail the build for integers and "
-    "booleans.",
-    fix="Casts such operands to the result's type first.",
-    symptoms=("input has type Int64 but must have type Float, Half, BFloat16",),
+    "booleans. So does arithmetic on floats with an integer beyond int32, as in `x / 2**32`.",
+    fix="Casts such operands to floats first.",
+    symptoms=(
+        "input has type Int64 but must have type Float, Half, BFloat16",
+        "value cannot be converted to type int32 without overflow",
+    ),
 )
 
 _NOT_PROMOTING = packets("where masked_fill clone")
@@ -57,7 +60,25 @@ def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
     return convert(args)
 
 
+def _is_beyond_int32(operand: Any) -> bool:
+    return isinstance(operand, int) and not -(2**31) <= operand < 2**31
+
+
+def _has_a_long_number(node: Node) -> bool:
+    """Whether it computes in floats with an integer that upstream would first make an int32."""
+    if not any(map(_is_beyond_int32, node.args)):
+        return False
+    has_floats = any(x.is_floating_point() for x in tensors_of((node, node.args)))
+    return has_floats and (_promotes(node) or packet_of(node) is torch.ops.aten.full)
+
+
+def _with_floats(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    compilation.note(__name__)
+    return convert([float(x) if _is_beyond_int32(x) else x for x in args])
+
+
 def install(edits: Edits) -> None:
+    adapt(edits, _has_a_long_number, _with_floats)
     adapt(edits, _promotes, _adapt)
 
 
