@@ -1,0 +1,21 @@
+"""The calls in Dynamo's graphs that give no result, and what autocast acts on."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .pytorch import OpOverload
+
+ASSERT: Any = torch._assert
+ASSERT_LATER: Any = torch._assert_async
+SET_GRAD_MODE: Any = torch._C._set_grad_enabled
+
+
+def follows_autocast(op: Any) -> bool:
+    """Whether autocast may change it. A composite operator calls others, which it may change."""
+    keys = "AutocastCUDA", "AutocastCPU", "CompositeImplicitAutograd"
+    if not isinstance(op, OpOverload) or op.is_view or not torch._C._dispatch_has_kernel(op.name()):
+        return False
+    return any(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
