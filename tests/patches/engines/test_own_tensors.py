@@ -1,0 +1,34 @@
+import pytest
+import torch
+from support import saving
+from support.harness import DEVICE, OPTIONS, as_module, compile_model, rand, torch_tensorrt
+from torch import nn
+
+
+class Constants(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(rand(4))
+
+    def forward(self, x):
+        return x.sin(), torch.zeros_like(x), self.weight.clone(), (self.weight * 2)[: len(x)]
+
+
+@pytest.mark.parametrize("frontend", ["dynamo", "torch.compile", "loaded"])
+def test_a_write_to_a_result_does_not_reach_the_next_call(frontend):
+    model, x = as_module(Constants()), rand(3).to(DEVICE)
+    compiled = compile_model(model, (x,), frontend=frontend.replace("loaded", "dynamo"))
+    compiled = saving.reloaded(compiled) if frontend == "loaded" else compiled
+    for _ in range(3):
+        torch.testing.assert_close(results := compiled(x), model(x))
+        for result in results:
+            result.add_(1)
+
+
+def test_a_part_in_pytorch_keeps_the_weights_that_were_compiled():
+    model, x = as_module(nn.Sequential(nn.Tanh(), nn.Linear(4, 4))), rand(2, 4).to(DEVICE)
+    options = OPTIONS | {"torch_executed_ops": {torch.ops.aten.linear.default}}
+    options["torch_executed_ops"] |= {torch.ops.aten.addmm.default}
+    compiled, want = torch_tensorrt.compile(model, inputs=[x], **options), model(x)
+    model.load_state_dict({name: weight + 1 for name, weight in model.state_dict().items()})
+    torch.testing.assert_close(compiled(x), want)
