@@ -12,7 +12,8 @@ ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
     "threads weight_memory compile_record torchscript options tracing input_checks "
-    "attention_mask float32_sums size_ranges write_back self_check safety_net saving",
+    "returned_views own_tensors attention_mask float32_sums size_ranges write_back self_check "
+    "safety_net saving outer_autocast",
 )
 
 # Read the program as it was exported.
@@ -24,7 +25,8 @@ DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attentio
 # Read the graph as it was traced, before casts stand between its nodes.
 NORMALIZE = Stage(
     "post_lowering",
-    "alias fixed_sizes static_sizes attention_heads as_strided many_writes grouped_attention",
+    "outer_autocast alias fixed_sizes static_sizes attention_heads as_strided many_writes "
+    "grouped_attention",
 )
 # Choose the types. A written value is cast back to the type of its tensor here.
 PRECISION = Stage("post_lowering", "mixed_precision")
@@ -55,7 +57,7 @@ PLACE = Stage("converter_lookup")
 # the record.
 ASSEMBLE = Stage(
     "compile_module convert_module size_range",
-    "cuda_graphs compile_record tracing input_checks empty_inputs write_back devices "
+    "cuda_graphs compile_record tracing input_checks empty_inputs own_tensors write_back devices "
     "attention_bias partition_edges self_check launches safety_net convolution profiles",
 )
 # Define and build one network.
@@ -71,4 +73,4 @@ RUN = Stage(
     "call_engine run_engine cuda_graph_module", "threads cuda_graphs write_back devices launches"
 )
 # Make a module of a program that was loaded, and give it what the compiled module had.
-LOAD = Stage("program_module", "cuda_graphs input_checks write_back saving")
+LOAD = Stage("program_module", "cuda_graphs input_checks write_back outer_autocast saving")
