@@ -1,3 +1,6 @@
+import copy
+import dataclasses
+
 import pytest
 import torch
 from support.harness import (
@@ -55,6 +58,7 @@ def step():
         ),
         ({"key": inputs()["key"].to("cpu" if GPU else "meta")}, "'key' is on (cpu|meta)"),
         (inputs(scales=12), "'extra_scale'.*to 10"),
+        ({"extra": inputs()["extra"] | {"shift": 1}}, r"'extra' has the keys \['scale', 'shift'\]"),
         (inputs(scales=5), r"of the form 2\*"),
     ],
 )
@@ -67,9 +71,23 @@ def test_bad_input_is_named_and_changes_nothing(step, change, said):
     assert step(**inputs(3, 6)) == 3 * 8 + 6
 
 
-def test_an_input_that_is_not_read_may_be_anything(step):
-    step.cache.zero_()
-    assert step(**inputs(1) | {"unused": torch.ones(9, 9)}) == 8 + 4
+def test_what_steered_the_trace_must_not_change():
+    def model(parts, like, factor, mask):
+        return sum(parts) * like.shape[0] * factor * (1 if mask is None else mask)
+
+    x = torch.ones(3, device=DEVICE)
+    compiled = compile_model(model, ([x, x], x, 2, None))
+    assert compiled([x, x], x, 2, None).tolist() == [12] * 3
+    assert compiled((x, x), x, 2, None).tolist() == [12] * 3
+    for said, given in {
+        "a length of 3. It was compiled for 2": ([x, x, x], x, 2, None),
+        "axis 0 must be 3": ([x, x], x[:2], 2, None),
+        "is None": ([x, x], None, 2, None),
+        "compiled as 2, but is 3": ([x, x], x, 3, None),
+        "compiled as None, but is tensor": ([x, x], x, 2, x),
+    }.items():
+        with pytest.raises(ValueError, match=said):
+            compiled(*given)
 
 
 def test_a_size_with_no_bound_ends_where_its_profile_does():
@@ -85,3 +103,17 @@ def test_the_top_level_entry_point():
     compiled = torch_tensorrt.compile(as_module(nn.Linear(4, 4)), inputs=[spec], **OPTIONS)
     with pytest.raises(ValueError, match=r"'input'.*from 1 to 8"):
         compiled(torch.ones(9, 4, device=DEVICE))
+
+
+@dataclasses.dataclass
+class Answer:
+    value: torch.Tensor
+
+
+def test_a_copy_of_a_copy_checks_its_inputs_and_returns_objects():
+    x = torch.ones(3, device=DEVICE)
+    model = as_module(lambda x: Answer(x.neg()))
+    compiled = copy.deepcopy(copy.deepcopy(torch_tensorrt.compile(model, inputs=[x], **OPTIONS)))
+    assert torch.equal(compiled(x).value, -x)
+    with pytest.raises(ValueError, match="axis 0 must be 3"):
+        compiled(x[:2])

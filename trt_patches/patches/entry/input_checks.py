@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import sympy
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument
 from torch.fx import GraphModule
 
-from trt_patches.fx.marks import LOADED, SPANS
+from trt_patches.fx.marks import DECIDED, LOADED, SPANS
 from trt_patches.fx.nodes import expression_bounds, is_dynamic
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
@@ -24,23 +26,25 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.reference.sizes import spans_of
 from trt_patches.upstream.calls import has_several_profiles
+from trt_patches.upstream.copying import after_each_copy, hook_copier
 from trt_patches.upstream.pytorch import (
     argument_layouts,
     expression_of,
     is_being_traced,
-    leaves_of_call,
     value_range,
 )
 
 PATCH = Patch(
     fault="A size outside its range, or a wrong type or device, gets an error about some inner "
-    "engine, perhaps after a cache has been written, or just garbage.",
-    fix="Checks each call first, and names the input and its range.",
+    "engine, perhaps after a cache has been written, or just garbage. Further items in a list "
+    "or a dict are ignored, as is another value for an argument that was exported as a constant.",
+    fix="Checks each call first, and names the input and its range. A deep copy does so too.",
     symptoms=("Dtype mismatch for input", "does not satisfy any optimization profiles"),
 )
 
 Inner = Callable[..., Any]
 Spans = dict[Any, tuple[float, float]]  # by symbol
+_ABSENT = object()  # stands for what was not passed, or cannot be taken apart
 _REMEMBERED = 1024  # combinations of shapes that were found good
 
 
@@ -56,6 +60,12 @@ class _Expected:
     device: str
 
 
+@dataclass(frozen=True)
+class _Constant:
+    name: str
+    value: Any
+
+
 class _InputCheck(PreHook):
     """A forward pre-hook. `expected` has an entry for each leaf of the inputs, or None."""
 
@@ -64,19 +74,36 @@ class _InputCheck(PreHook):
     ) -> None:
         self._names, self._layouts = names, layouts
         self._expected, self._spans = expected, spans
+        self._constants = [(n, e) for n, e in enumerate(expected) if isinstance(e, _Constant)]
         self._check = functools.lru_cache(_REMEMBERED)(self._check_anew)
 
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
-        if not (is_being_traced() or torch.jit.is_tracing()):  # type: ignore[attr-defined]
-            self._check(
-                *[
-                    (t.shape, t.dtype, t.device) if isinstance(t, torch.Tensor) else None
-                    for t in leaves_of_call(self._layouts, self._names, args, kwargs)
-                ]
-            )
+        if is_being_traced() or torch.jit.is_tracing():  # type: ignore[attr-defined]
+            return
+        values = [*args, *[kwargs.get(name, _ABSENT) for name in self._names[len(args) :]]]
+        leaves: list[Any] = []
+        for name, layout, value in zip(self._names, self._layouts, values, strict=False):
+            leaves += [value] if layout.is_leaf() else _leaves(name, layout, value)
+        for place, constant in self._constants:
+            if not _is_same(leaf := leaves[place], constant.value):
+                raise ValueError(
+                    f"input {constant.name!r} was compiled as {constant.value!r}, but is {leaf!r}"
+                )
+        self._check(
+            *[
+                (t.shape, t.dtype, t.device) if isinstance(t, torch.Tensor) else t is None
+                for t in leaves
+            ]
+        )
 
     def _check_anew(self, *given: Any) -> None:
-        pairs = [(e, g) for e, g in zip(self._expected, given, strict=True) if e and g]
+        """For what is no tensor, `given` says whether it is None."""
+        pairs = [
+            (e, g) for e, g in zip(self._expected, given, strict=True) if isinstance(e, _Expected)
+        ]
+        for expected in (e for e, g in pairs if g is True):
+            raise self._error(expected, "is None")
+        pairs = [(e, g) for e, g in pairs if g]
         known: dict[Any, tuple[int, str]] = {}  # by symbol: its value, and where that was seen
         for expected, (shape, dtype, device) in pairs:
             self._check_kind(expected, shape, dtype, device)
@@ -125,19 +152,69 @@ class _InputCheck(PreHook):
         )
 
 
-def _expectations(program: ExportedProgram) -> list[_Expected | None]:
-    """An input that the model never reads may be anything."""
+class _Inheritance(PreHook):
+    """Gives a deep copy the hooks of all patches, such as the one that makes objects of outputs."""
+
+    def __init__(self, module: GraphModule) -> None:
+        self._give = hook_copier(module, lambda hook: isinstance(hook, PreHook))
+
+    def __call__(self, copied: GraphModule) -> None:
+        self._give(copied)
+
+    def __deepcopy__(self, memo: Any) -> _Inheritance:
+        return self
+
+
+def _leaves(name: str, layout: Any, value: Any) -> list[Any]:
+    """A compiled module picks what its example had, and would not notice any further items."""
+    if layout.is_leaf():
+        return [value]
+    with contextlib.suppress(ValueError):
+        return list(layout.flatten_up_to(value))
+    if not isinstance(value, (list, tuple, Mapping)):
+        return [_ABSENT] * layout.num_leaves
+    children, has_keys = layout.children(), layout.type is dict and isinstance(value, Mapping)
+    if len(value) != len(children) or (has_keys and set(value) != set(layout.context)):
+        given, compiled = (list(value), layout.context) if has_keys else (len(value), len(children))
+        raise ValueError(
+            f"input {name!r} has {'the keys' if has_keys else 'a length of'} {given}. It was "
+            f"compiled for {compiled}"
+        )
+    if isinstance(value, Mapping) and not has_keys:
+        return [_ABSENT] * layout.num_leaves
+    items = [value[key] for key in layout.context] if has_keys else value
+    return [
+        x for child, item in zip(children, items, strict=True) for x in _leaves(name, child, item)
+    ]
+
+
+def _is_same(given: Any, constant: Any) -> bool:
+    if isinstance(given, torch.Tensor) and (constant is None or given.numel() != 1):
+        return False
+    return given is _ABSENT or bool(given == constant or (given != given and constant != constant))
+
+
+def _expectations(program: ExportedProgram) -> list[_Expected | _Constant | None]:
+    """An input that no node reads counts too: its shape or type may have steered the trace."""
     nodes = program.graph.find_nodes(op="placeholder")
-    found: list[_Expected | None] = []
+    found: list[_Expected | _Constant | None] = []
     for node, spec in zip(nodes, program.graph_signature.input_specs, strict=True):
         if spec.kind.name == "USER_INPUT":
             value = node.meta.get("val")
-            if not (isinstance(value, torch.Tensor) and node.users):
-                found.append(None)
+            if not isinstance(value, torch.Tensor):
+                found.append(_constant(program, node.name, spec.arg))
                 continue
             shape = tuple(expression_of(n) if is_dynamic(n) else int(n) for n in value.shape)
             found.append(_Expected(node.name, shape, value.dtype, value.device.type))
     return found
+
+
+def _constant(program: ExportedProgram, name: str, argument: Any) -> _Constant | None:
+    """A loaded program checks its own constants, and `tracing` the numbers that it has fixed."""
+    if not isinstance(argument, ConstantArgument) or hasattr(program, LOADED):
+        return None
+    is_checked = DECIDED in program.graph_module.meta and isinstance(argument.value, (int, float))
+    return None if is_checked else _Constant(name, argument.value)
 
 
 def _spans(program: ExportedProgram, profiles: Spans) -> Spans:
@@ -172,6 +249,7 @@ def _check_inputs(module: Any, program: ExportedProgram, profiles: Spans) -> Non
         spans = module.meta[SPANS] = _spans(program, profiles)
         check = _InputCheck(names, layouts, _expectations(program), spans)
         module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
+        after_each_copy(module, _Inheritance(module))
 
 
 def _note_profile(inner: Inner, size: Any, *args: Any, **kwargs: Any) -> Any:
