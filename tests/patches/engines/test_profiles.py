@@ -28,6 +28,16 @@ def test_torch_compile_widens_a_few_times():
     assert len(seen.settings) == 3
 
 
+def test_an_int_argument_under_torch_compile_may_fall_below_one():
+    compiled = compile_model(
+        lambda x, n: x * abs(n) + n, (), frontend="torch.compile", dynamic=True
+    )
+    x = torch.arange(3, device=DEVICE)
+    for n in (5, 0, 7, -3, -9, 2):
+        assert torch.equal(compiled(x, n), x * abs(n) + n)
+    assert len(seen.settings) <= 3
+
+
 def test_an_example_above_the_guessed_ceiling():
     check(lambda x: x * 2, [(rand(n),) for n in (70_000, 3)], [{0: torch.export.Dim.DYNAMIC}])
 

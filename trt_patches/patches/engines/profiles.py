@@ -40,7 +40,7 @@ from trt_patches.upstream.pytorch import (
 PATCH = Patch(
     fault="The optimization profile of an intermediate engine is too narrow or negative when its "
     "sizes are derived from the model's input sizes. Under torch.compile, a size beyond an "
-    "implicit limit of 4096 crashes.",
+    "implicit limit of 4096 crashes, as does an int argument that falls below 1.",
     fix="Derives each profile from the ranges of the model's inputs. Beyond the limit, "
     "torch.compile recompiles with a limit four times as high. Where several sizes have no bound, "
     "their limits grow from the sizes seen, as far as the largest tensor stays under 2²⁷ elements.",
@@ -75,7 +75,7 @@ def _ceilings(gm: GraphModule) -> _Ceilings:
     sizes = symbolic_sizes(value_of(list(gm.graph.find_nodes(op="placeholder"))))
     seen = {s: example_of(size, s) for size in sizes for s in expression_of(size).free_symbols}
     ends = {symbol: expression_bounds(symbol, ranges_of(sizes[0]))[1] for symbol in seen}
-    free = {symbol: size for symbol, size in seen.items() if ends[symbol] == math.inf}
+    free = {symbol: abs(n) or 1 for symbol, n in seen.items() if ends[symbol] == math.inf}
     if len(free) < 2:
         return _Ceilings()
     counts = (tensor.numel() for tensor in tensors_of(list(gm.graph.nodes)))
@@ -105,6 +105,9 @@ def _range(inner: Callable[..., Any], size: Any, user_symbol_bounds: Any = None)
             guard_at_most(size, most)
     least = least if expression.is_Symbol else _start(size, least, user_symbol_bounds or {})
     span = {"min": min(least, example), "opt": example, "max": max(most, example)}
+    lows = (expression_bounds(symbol, ranges_of(size))[0] for symbol in spans)
+    if in_dynamo_backend() and -math.inf in lows:  # a Python int may be anything
+        guard_at_most(-size, -span["min"])
     if declared := compilation.current().usual_sizes:
         usual = {symbol: declared.get(symbol) or example_of(size, symbol) for symbol in spans}
         span["opt"] = min(max(int(expression.xreplace(usual)), span["min"]), span["max"])
@@ -143,6 +146,8 @@ def _is_stocks(span: Any, inner: Callable[..., Any], size: Any, given: Any) -> b
 def _span(size: Any, symbol: Any, given: Mapping[Any, Any]) -> tuple[int, int, bool]:
     """An input's least and greatest size, and whether the latter is a guess."""
     low, high = expression_bounds(symbol, ranges_of(size))
+    if low == -math.inf and in_dynamo_backend() and (seen := example_of(size, symbol)) < 1:
+        low = seen and -_ceiling(_FIRST_CEILING, -seen)
     low = 1 if low == 2 or low == -math.inf else low  # export takes 2 for the least of any size
     if symbol in given:
         low, high = max(low, given[symbol][0]), min(high, given[symbol][1])
@@ -161,8 +166,9 @@ def _ceiling(first: int, example: int) -> int:
 
 
 def _extremes(expression: Any, spans: Mapping[Any, tuple[int, int]]) -> tuple[int, int]:
-    if any(type(part).__name__.endswith("Mod") for part in expression.atoms(sympy.Function)):
-        # A remainder has its extremes between the ends.
+    functions = expression.atoms(sympy.Function)
+    if any(type(part).__name__.endswith(("Mod", "Abs")) for part in functions):
+        # A remainder and a magnitude have their extremes between the ends.
         low, high = expression_bounds(
             expression, {s: value_range(*span) for s, span in spans.items()}
         )
