@@ -18,16 +18,24 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 
 PATCH = Patch(
-    fault="The cache key ignores which converters built the engine, and through 2.14 the "
-    "arguments of nodes.",
-    fix="Adds this library's version, the active patches and the arguments to the key.",
+    fault="The cache key ignores which converters built the engine, options such as "
+    "`use_fp32_acc`, and through 2.14 the arguments of nodes.",
+    fix="Adds those to the key, with this library's version and the active patches.",
+)
+
+# They change an engine but not its graph. Some releases lack some of them.
+_OPTIONS = (
+    "use_fp32_acc truncate_double enable_cross_compile_for_windows target_compute_capabilities"
 )
 
 
-def _key(inner: Callable[..., str], gm: GraphModule, *args: Any, **kwargs: Any) -> str:
+def _key(
+    inner: Callable[..., str], gm: GraphModule, input_specs: Any, settings: Any, **kwargs: Any
+) -> str:
     compilation.note(__name__)
     numbers = {node: f"%{number}" for number, node in enumerate(gm.graph.nodes)}
-    parts: list[Any] = [inner(gm, *args, **kwargs), version.__version__, installed.active()]
+    parts: list[Any] = [inner(gm, input_specs, settings, **kwargs), version.__version__]
+    parts += [installed.active(), *(getattr(settings, name, None) for name in _OPTIONS.split())]
     for node in gm.graph.nodes:
         wiring = map_arg((node.args, node.kwargs), numbers.__getitem__)
         # The names of symbols differ between traces; the upstream key has their ranges.
