@@ -34,6 +34,8 @@ _PLACES = {
     "mutable_module": (
         "dynamo.runtime._MutableTorchTensorRTModule:MutableTorchTensorRTModule.__init__"
     ),
+    "input_specs": "dynamo.utils:prepare_inputs",
+    "keyword_dims": "dynamo._tracer:get_dynamic_shapes_kwargs",
     "example_inputs": "dynamo.utils:get_torch_inputs",
     "tracer": "dynamo._tracer:",
     "argument_dims": "dynamo._tracer:get_dynamic_shapes_args",

@@ -1,5 +1,6 @@
 """Each row of the table on each entry point, as far as the settings that lowering gets."""
 
+import collections
 import copy
 import logging
 import warnings
@@ -312,3 +313,17 @@ def test_an_example_may_be_a_strided_view():
     x = rand(4, 8).to(DEVICE)[:, ::2]
     compiled = torch_tensorrt.compile(torch.nn.Tanh(), inputs=[x], **OPTIONS)
     torch.testing.assert_close(compiled(x), x.tanh())
+
+
+def test_examples_with_none_a_string_and_a_named_tuple():
+    class Model(torch.nn.Module):
+        def forward(self, pair, mask, mode="sum", bias=1):
+            assert (mask, mode, bias) == (None, "product", None)
+            return pair.left * pair.right
+
+    pair = collections.namedtuple("Pair", "left right")(*rand(2, 3).to(DEVICE))
+    named = {"mode": "product", "bias": None}
+    compiled = torch_tensorrt.compile(
+        Model(), arg_inputs=[pair, None], kwarg_inputs=named, **OPTIONS
+    )
+    assert torch.equal(compiled(pair, None, **named), pair.left * pair.right)

@@ -102,9 +102,9 @@ def _with_numbers(inner: Callable[..., Any], module: GraphModule, *args: Any, **
 
 
 def _with_truths(inner: Callable[..., Any], value: Any) -> Any:
-    """Upstream lists the types of a graph's inputs and outputs, but knows none for `size > 1`."""
+    """Upstream lists the types of a graph's inputs and outputs, not of `size > 1` or a str."""
     compilation.note(__name__, is_truth := isinstance(value, torch.SymBool))
-    return torch.bool if is_truth else inner(value)
+    return torch.bool if is_truth else inner(None if isinstance(value, str) else value)
 
 
 def _sizes_as_numbers(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -28,13 +28,15 @@ from .values import check_values
 
 PATCH = Patch(
     fault="Old options crash or are silently ignored, as are misspelt ones. A value of the wrong "
-    "type fails in the middle of a build, and through 2.14 so does an example that is a view.",
+    "type fails in the middle of a build, and through 2.14 so does an example that is a view. "
+    "None, a string and a named tuple are refused as examples.",
     fix="Translates them, with a warning that gives the modern spelling. Refuses a bad "
     "value at once, by its name, and takes any example.",
     symptoms=("Use flag `immutable_weights` only",),
 )
 
 Inner = Callable[..., Any]
+_CONSTANTS = type(None), str
 _BACKEND = "backend_options"
 
 
@@ -120,18 +122,31 @@ def _debug_logging() -> Iterator[None]:
 
 
 def _nested_examples(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-    """The stock tracer takes only flat arguments, but `input_signature` is there to nest them."""
-    if isinstance(inputs, Mapping):
-        return inner(inputs, *args, **kwargs)
+    """The stock tracer takes only tensors, and nests no positional arguments."""
     examples: list[Any] = []
 
     def example(spec: Any) -> Any:
+        if isinstance(spec, _CONSTANTS):
+            return spec
         [value] = inner([spec], *args, **kwargs)
         repeated = isinstance(value, Tensor) and any(value is other for other in examples)
         examples.append(value.clone() if repeated else value)  # export would merge the two inputs
         return examples[-1]
 
-    return [tree_map(example, item) for item in inputs]
+    return tree_map(example, dict(inputs) if isinstance(inputs, Mapping) else list(inputs))
+
+
+def _nested_specs(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    """The stock code makes plain tuples of named ones, and knows no other class and no string."""
+
+    def spec(leaf: Any) -> Any:
+        return leaf if isinstance(leaf, _CONSTANTS) else inner(leaf, *args, **kwargs)
+
+    return tree_map(spec, inputs)
+
+
+def _keyword_dims(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    return upstream.hook("input_dims")(inputs, *args, **kwargs)
 
 
 def _nested_dims(inner: Inner, item: Any, *args: Any, **kwargs: Any) -> Any:
@@ -151,5 +166,7 @@ def install(edits: Edits) -> None:
     edits.intercept(upstream.hook("example_inputs"), _nested_examples)
     edits.intercept(upstream.hook("input").from_tensor.__func__, _any_strides)
     edits.intercept(upstream.hook("input_dims"), _nested_dims)
+    edits.intercept(upstream.hook("keyword_dims"), _keyword_dims)
+    edits.intercept(upstream.hook("input_specs"), _nested_specs)
     for point in (*entries.FUNCTIONS, _BACKEND):
         enter(edits, [point], functools.partial(_translated, point))
