@@ -407,3 +407,11 @@ def test_a_users_own_export_still_refuses_its_other_path():
     torch.testing.assert_close(loaded(x[:6]), x[:6] * 2)
     with pytest.raises((ValueError, RuntimeError), match="sizes where"):
         loaded(x[:7])
+
+
+def test_a_shape_and_uniform_noise_among_the_results():
+    [x] = on_device([rand(64)])
+    compiled = compile_model(lambda x: (x.shape, torch.zeros_like(x).uniform_()), (x,))
+    shape, noise = reloaded(compiled)(x)
+    assert shape == (64,)
+    assert 0 <= noise.min() < noise.max() < 1

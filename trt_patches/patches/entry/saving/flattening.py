@@ -21,7 +21,7 @@ from trt_patches.fx.emit import emit, recording, spell_views_in_aten
 from trt_patches.fx.marks import VIEW_IN_ATEN
 from trt_patches.fx.nodes import tensors_of, value_of
 from trt_patches.upstream import compiled as stock
-from trt_patches.upstream.pytorch import codegen_of, is_fake, tree_leaves
+from trt_patches.upstream.pytorch import codegen_of, is_fake, schema_of, tree_leaves
 
 aten = torch.ops.aten
 _KEPT = "val", "stack_trace", "unbacked_bindings", VIEW_IN_ATEN
@@ -94,6 +94,12 @@ class Flattened:
             return args[0][args[1]]  # one result of a part that was inlined
         if "val" not in old.meta:
             return emit(self._like, old.target, *args, **kwargs)
+        if schema := schema_of(old.target):  # PyTorch loads a default for no argument named `from`
+            left_out = schema.arguments[len(args) :]
+            if any(entry.name == "from" for entry in left_out):
+                named = dict(kwargs)
+                rest = [named.pop(e.name, e.default_value) for e in left_out if not e.kwarg_only]
+                args, kwargs = (*args, *rest), named
         node = self.graph.create_node(old.op, old.target, args, kwargs, old.name)
         node.meta = {key: old.meta[key] for key in _KEPT if key in old.meta}
         return node

@@ -102,8 +102,8 @@ def _in_plain_containers(layout: Any) -> Any:
     if layout.is_leaf():
         return 0
     children = [_in_plain_containers(child) for child in layout.children()]
-    if layout.type in (list, tuple):
-        return layout.type(children)
+    if layout.type in (list, tuple, torch.Size):
+        return children if layout.type is list else tuple(children)
     kind = layout.context if layout.type is namedtuple else layout.type
     context = list(kind.__match_args__) if issubclass(kind, tuple) else layout.context
     # The context of a mapping is its keys, and that of a dataclass begins with its fields.
