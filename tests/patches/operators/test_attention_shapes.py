@@ -104,3 +104,14 @@ def test_attention_within_windows(mask):
 
     samples = [(rand(batch, 3, 2, 8, 16).half(),) for batch in (4, 2)]
     check(model, samples, [{0: dim("batch", 2, 6)}])
+
+
+@pytest.mark.usefixtures("gpu_attention")
+def test_constant_keys_and_values():
+    [memory] = on_device([rand(1, 2, 6, 8)])
+
+    def model(x):
+        fixed = memory.to(x.dtype)
+        return torch.ops.aten.scaled_dot_product_attention(x * 2, fixed, fixed.flip(2))
+
+    check(model, [(rand(1, 2, 5, 8),)], pytorch=None, atol=1e-5)

@@ -23,10 +23,11 @@ from trt_patches.upstream.pytorch import tree_leaves
 PATCH = Patch(
     fault="Attention fails the build unless it has four axes, a static width, and values as "
     "wide as its keys. Two attentions that share a query can crash the builder, and through 2.14 a "
-    "constant key in half precision gives wrong values. Its dropout is ignored.",
+    "constant key in half precision gives wrong values. Constant values crash the converter. Its "
+    "dropout is ignored.",
     fix="Gives it four axes of which the heads are static, pads narrow values, and pads heads in "
-    "half precision to a multiple of 8. A shared query or a constant key gets matrix products in "
-    "place of the attention layer, and the rest runs in PyTorch.",
+    "half precision to a multiple of 8. A shared query, a constant key or constant values get "
+    "matrix products in place of the attention layer, and the rest runs in PyTorch.",
     symptoms=("Query tensor must be 4D",),
 )
 
@@ -140,7 +141,8 @@ def _beyond_the_layer(node: Node, settings: Any) -> str | None:
 
 
 def _trips_the_layer(node: Node) -> bool:
-    return can_be_spelled_out(node) and (_shares_its_query(node) or _has_a_fixed_key(node))
+    faults = _shares_its_query, _has_a_fixed_key, _has_fixed_values
+    return can_be_spelled_out(node) and any(has(node) for has in faults)
 
 
 def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
@@ -154,6 +156,12 @@ def _has_a_fixed_key(node: Node) -> bool:
         source = source.args[0]
     is_half = tensors_of(node.args[1])[0].dtype in HALVES
     return is_half and source.op == "get_attr" and upstream.does("folding of constant keys")
+
+
+def _has_fixed_values(node: Node) -> bool:
+    """The upstream converter passes them to the layer without adding them to the network."""
+    values: Any = node.args[2]
+    return bool(values.op == "get_attr")
 
 
 def _shares_its_query(node: Node) -> bool:
