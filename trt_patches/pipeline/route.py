@@ -12,8 +12,8 @@ ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
     "threads weight_memory compile_record torchscript options tracing input_checks "
-    "returned_views own_tensors attention_mask float32_sums size_ranges write_back self_check "
-    "safety_net saving outer_autocast",
+    "input_gradients returned_views own_tensors attention_mask float32_sums size_ranges "
+    "write_back self_check safety_net saving outer_autocast",
 )
 
 # Read the program as it was exported.
