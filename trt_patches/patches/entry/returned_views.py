@@ -21,7 +21,7 @@ from trt_patches.patching.case import Case, Compile, rows
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, enter
-from trt_patches.upstream.pytorch import hint_of, share_storage
+from trt_patches.upstream.pytorch import expression_of, hint_of, share_storage
 from trt_patches.upstream.side_effects import ASSERT, ASSERT_LATER, SET_GRAD_MODE
 
 PATCH = Patch(
@@ -106,6 +106,8 @@ class _Ending:
         self.graph, self.kept, self._old = Graph(), list[Node](), graph
         inputs = graph.find_nodes(op="placeholder")
         self._made = {node: self.graph.placeholder(f"x{n}") for n, node in enumerate(inputs)}
+        sizes = (node for node in inputs if isinstance(_value(node), torch.SymInt))
+        self._sizes = {node: expression_of(_value(node)) for node in sizes}
         self._results = self.graph.placeholder("results")
         self._shared = shared  # the tensors whose views are taken here
 
@@ -123,6 +125,22 @@ class _Ending:
             else:
                 self._made[node] = self._laid_out(node)
         return self._made[node]
+
+    def follow_inputs(self) -> None:
+        """Dynamo passes no size whose input the backend has erased, as it does in 2.11."""
+        left = self._old.find_nodes(op="placeholder")
+        axes = {
+            expression_of(size): (self._made[node], axis)
+            for node in left
+            for axis, size in enumerate(getattr(_value(node), "shape", ()))
+            if isinstance(size, torch.SymInt)
+        }
+        for node in self._sizes.keys() - left:
+            if self._made[node].users:
+                with self.graph.inserting_after(self._results):
+                    size = self.graph.call_method("size", axes[self._sizes[node]])
+                self._made[node].replace_all_uses_with(size)
+            self.graph.erase_node(self._made[node])
 
     def _laid_out(self, node: Node) -> Node:
         order = _memory_order(_value(node))
@@ -166,7 +184,9 @@ def _backend(proceed: Proceed, call: Arguments) -> Any:
             ending.graph.call_function(SET_GRAD_MODE, mode)
     output.args = (tuple(ending.kept),)
     gm.recompile()
-    finish, compiled = GraphModule({}, ending.graph).forward, proceed(call)
+    compiled = proceed(call)
+    ending.follow_inputs()
+    finish = GraphModule({}, ending.graph).forward
     return lambda *inputs: finish(*inputs, compiled(*inputs))
 
 
