@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from trt_patches import upstream
+from trt_patches.errors import warn
 from trt_patches.fx.marks import MOVES_A_RESULT, STATE
 from trt_patches.fx.nodes import constant_of, value_of
 from trt_patches.patching import compilation
@@ -84,7 +86,11 @@ def _own_weights(proceed: Proceed, call: Arguments) -> Any:
 
 def _copy(weight: Tensor) -> Tensor:
     with torch.inference_mode(False):
-        copy = weight.detach().clone()
+        try:
+            copy = weight.detach().clone()
+        except torch.OutOfMemoryError:
+            warn("there is no room to copy a weight, so the compiled module shares the model's")
+            return weight
         is_parameter = isinstance(weight, torch.nn.Parameter)
         return torch.nn.Parameter(copy, weight.requires_grad) if is_parameter else copy
 
@@ -100,8 +106,21 @@ def _starts_anew(case: Case, compile: Compile) -> str | None:
     return "a write to one result changes the next" if compiled(x)[1].any() else None
 
 
+def _keeps_its_weights(case: Case, compile: Compile) -> str | None:
+    [x] = case.samples[0]
+    model = torch.nn.Linear(4, 4, device=x.device).requires_grad_(False)
+    program, want = torch.export.export(model, (x,)), model(x)
+    compiled = upstream.hook("dynamo.compile")(program, inputs=[x], **case.options)
+    model.bias.add_(1)
+    return None if torch.allclose(compiled(x), want) else "it follows a change to the model"
+
+
 def cases() -> list[Case]:
     def with_a_total(x: Tensor) -> tuple[Tensor, Tensor]:
         return x.sin(), x.new_zeros(4)
 
-    return [Case("a result that is constant", with_a_total, rows()[:1], inspect=_starts_anew)]
+    samples, in_pytorch = rows()[:1], {"min_block_size": 9}
+    return [
+        Case("a result that is constant", with_a_total, samples, inspect=_starts_anew),
+        Case("a changed model", torch.neg, samples, None, in_pytorch, inspect=_keeps_its_weights),
+    ]
