@@ -487,3 +487,17 @@ def test_a_failed_export_leaves_no_hook_on_buffers():
     with pytest.raises(Exception, match="cannot export this model"):
         torch_tensorrt.compile(model_of(step), inputs=[LENGTHS], **OPTIONS)
     assert not torch.nn.modules.module._global_buffer_registration_hooks
+
+
+def test_a_model_that_sets_itself_up_compiles_after_one_call():
+    def step(self, x):
+        if not self.count:
+            self.count = 1
+            self.weight.detach().div_(2)
+        return x * self.weight
+
+    model = model_of(step)
+    with pytest.raises(ValueError, match="call it once"):
+        torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS)
+    model(rand(2, 4).to(DEVICE))
+    assert_like_eager(model, torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS))

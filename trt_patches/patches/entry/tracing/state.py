@@ -26,6 +26,7 @@ from .places import changed_keys, items_of, own_places, put_back
 
 _CALLS = 32  # with the examples, after one with other data for each
 _CALLS_SKIPPED = 1001
+_SET_UP = "If the model only sets itself up in its first call, call it once beforehand."
 
 
 def check(exporter: Exporter, plan: Plan) -> None:
@@ -60,7 +61,7 @@ def why_it_is_wrong(
     return (
         f"its answers depend on what forward has assigned in earlier calls ({_names(found)}). Keep "
         f"such state in registered buffers of a fixed shape{' and pass strict=False' * is_strict}, "
-        'or use torch.compile(model, backend="torch_tensorrt").'
+        'or use torch.compile(model, backend="torch_tensorrt"). ' + _SET_UP
     )
 
 
@@ -70,7 +71,7 @@ def check_parts(found: Assignments) -> None:
     if names := sorted(name for name in written if f"self.{name}" not in found.dropped):
         raise ValueError(
             f"forward changes the parameter {names[0]!r}, and takes several paths over these "
-            "ranges. Register it as a buffer, or narrow the ranges."
+            "ranges. Register it as a buffer, or narrow the ranges. " + _SET_UP
         )
 
 
