@@ -12,7 +12,7 @@ ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
     "threads weight_memory compile_record torchscript options tracing input_checks "
-    "input_gradients returned_views own_tensors attention_mask float32_sums size_ranges "
+    "input_gradients returned_views attention_mask float32_sums size_ranges "
     "write_back self_check safety_net saving outer_autocast",
 )
 
@@ -25,8 +25,8 @@ DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attentio
 # Read the graph as it was traced, before casts stand between its nodes.
 NORMALIZE = Stage(
     "post_lowering",
-    "outer_autocast alias fixed_sizes static_sizes attention_heads as_strided many_writes "
-    "grouped_attention",
+    "linalg_checks outer_autocast alias fixed_sizes static_sizes attention_heads as_strided "
+    "many_writes grouped_attention",
 )
 # Choose the types. A written value is cast back to the type of its tensor here.
 PRECISION = Stage("post_lowering", "mixed_precision")
