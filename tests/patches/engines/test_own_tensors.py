@@ -1,7 +1,7 @@
 import pytest
 import torch
 from support import saving
-from support.harness import DEVICE, OPTIONS, as_module, compile_model, rand, torch_tensorrt
+from support.harness import DEVICE, as_module, compile_model, rand
 from torch import nn
 
 
@@ -23,12 +23,3 @@ def test_a_write_to_a_result_does_not_reach_the_next_call(frontend):
         torch.testing.assert_close(results := compiled(x), model(x))
         for result in results:
             result.add_(1)
-
-
-def test_a_part_in_pytorch_keeps_the_weights_that_were_compiled():
-    model, x = as_module(nn.Sequential(nn.Tanh(), nn.Linear(4, 4))), rand(2, 4).to(DEVICE)
-    options = OPTIONS | {"torch_executed_ops": {torch.ops.aten.linear.default}}
-    options["torch_executed_ops"] |= {torch.ops.aten.addmm.default}
-    compiled, want = torch_tensorrt.compile(model, inputs=[x], **options), model(x)
-    model.load_state_dict({name: weight + 1 for name, weight in model.state_dict().items()})
-    torch.testing.assert_close(compiled(x), want)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 import torch
 import transformers
@@ -138,3 +140,28 @@ def test_index_add_ties_its_source_to_its_target(usual):
     compiled = agrees(model, specs, *([(batch, 4), (batch, 2)] for batch in (1, 2, 5)))
     with pytest.raises((ValueError, RuntimeError), match=r"axis 0 must be 4|must match self"):
         compiled(rand(4, 4).to(DEVICE), rand(5, 2).to(DEVICE))
+
+
+@dataclasses.dataclass
+class Pair:
+    first: torch.Tensor
+    second: torch.Tensor
+
+
+torch.export.register_dataclass(Pair)
+
+
+def test_a_registered_dataclass_as_an_input():
+    model = as_module(lambda pair: pair.first * 2 + pair.second)
+    spec = torch_tensorrt.Input(min_shape=(1,), opt_shape=(3,), max_shape=(8,))
+    compiled = torch_tensorrt.compile(model, inputs=[Pair(spec, spec)], **OPTIONS)
+    pair = Pair(*rand(2, 5).to(DEVICE))
+    torch.testing.assert_close(compiled(pair), model(pair))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_one_example_for_two_inputs_of_the_users_own_export(strict):
+    model, (x, y) = as_module(lambda a, b: a * 2 - b), rand(2, 4).to(DEVICE)
+    program = torch.export.export(model, (x, x), strict=strict)
+    compiled = torch_tensorrt.dynamo.compile(program, inputs=[x, y], **OPTIONS)
+    torch.testing.assert_close(compiled(x, y), x * 2 - y)

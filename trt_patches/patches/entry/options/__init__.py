@@ -133,7 +133,7 @@ def _nested_examples(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> An
         examples.append(value.clone() if repeated else value)  # export would merge the two inputs
         return examples[-1]
 
-    return tree_map(example, dict(inputs) if isinstance(inputs, Mapping) else list(inputs))
+    return tree_map(example, dict(inputs) if isinstance(inputs, Mapping) else [*(inputs or ())])
 
 
 def _nested_specs(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:

@@ -44,6 +44,8 @@ def as_program(
     if REGION in compiled.meta:
         assert_sizes(flat.graph, flat.inputs, compiled.meta[REGION])
     results: Any = flat.graph.output_node().args[0]
+    for text in (y for y in results if isinstance(y, str)):
+        raise ValueError(f"PyTorch cannot load a program that returns a string, such as {text!r}")
     inputs = [
         *(_held_spec(node, *held) for node, held in flat.held.items()),
         *(specs.InputSpec(specs.InputKind.USER_INPUT, _argument(x), None) for x in flat.inputs),

@@ -187,6 +187,7 @@ def _trace(inner: Inner, *args: Any, **kwargs: Any) -> Any:
 
 
 def _note_positions(inner: Inner, module: Any, inputs: Any, *args: Any) -> Any:
+    inputs = inputs or ()  # 2.11 makes None of an empty list
     if (positions := compilation.held(_Positions)) is not None:
         positions.update(enumerate(upstream.hook("input_dims")(spec, *args) for spec in inputs))
     return inner(module, inputs, *args)

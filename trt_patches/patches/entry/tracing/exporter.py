@@ -16,7 +16,13 @@ from torch.export import Dim, ExportedProgram
 from trt_patches.errors import package_of
 from trt_patches.fx.marks import DECIDED
 from trt_patches.patching import compilation
-from trt_patches.upstream.pytorch import tree_flatten, tree_map, tree_map_only, tree_unflatten
+from trt_patches.upstream.pytorch import (
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_map_only,
+    tree_unflatten,
+)
 
 from .assignments import Assignments
 from .lengths import Lengths
@@ -33,7 +39,7 @@ class Exporter:
         takes_any = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters)
         compilation.note(__name__, takes_any)
         self._module, self._options = _with_named_arguments(module, args, kwargs), options
-        self.leaves, self._layout = tree_flatten(_distinct((args, kwargs)))
+        self.leaves, self._layout = tree_flatten(distinct((args, kwargs)))
         self.objects = Objects()  # of the latest export
         self.assignments = Assignments(module)
         self._lengths = Lengths()
@@ -59,12 +65,10 @@ class Exporter:
         return resized(tree_unflatten(self.leaves, self._layout), sizes)
 
     def export(self, ranges: Ranges, sizes: Mapping[Axis, int]) -> ExportedProgram:
-        dims = [
-            {axis: _wide(dim) for (at, axis), dim in ranges.items() if at == place} or None
-            for place in range(len(self.leaves))
-        ]
-        by_place, by_name = tree_unflatten(dims, self._layout)
-        shapes = dict(inspect.signature(self._module.forward).bind(*by_place, **by_name).arguments)
+        examples, shapes = self.examples(sizes), torch.export.ShapesCollection()
+        for place, x in enumerate(tree_leaves(examples)):
+            if dims := {axis: _wide(dim) for (at, axis), dim in ranges.items() if at == place}:
+                shapes[x] = dims
 
         def trace() -> ExportedProgram:
             self.objects = Objects()
@@ -73,7 +77,7 @@ class Exporter:
                     hooks.enter_context(self.objects.taken_apart(self._module))
                     hooks.enter_context(self.assignments.watched(self._module))
                 program = torch.export.export(
-                    self._module, *self.examples(sizes), dynamic_shapes=shapes, **self._options
+                    self._module, *examples, dynamic_shapes=shapes, **self._options
                 )
             program.graph_module.meta[DECIDED] = True
             return program
@@ -128,7 +132,7 @@ def _with_named_arguments(module: Any, args: Any, kwargs: Any) -> Any:
     return named
 
 
-def _distinct(examples: Any) -> Any:
+def distinct(examples: Any) -> Any:
     """Export would take one tensor in two places for one input."""
     seen: set[int] = set()
 

@@ -18,18 +18,28 @@ from trt_patches.upstream.pytorch import is_fake, is_intercepted, tree_leaves
 
 from . import state
 from .assignments import Assignments
+from .exporter import distinct
 
 
 def export(
-    inner: Callable[..., Any], mod: Any, args: Any, kwargs: Any = None, *more: Any, **options: Any
+    inner: Callable[..., Any],
+    mod: Any,
+    args: Any,
+    kwargs: Any = None,
+    dynamic_shapes: Any = None,
+    **options: Any,
 ) -> Any:
     if compilation.held(Assignments) or isinstance(mod, torch.fx.GraphModule) or is_intercepted():
-        return inner(mod, args, kwargs, *more, **options)
+        return inner(mod, args, kwargs, dynamic_shapes, **options)
+    given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+    if len({*map(id, given)}) < len(given):
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):  # it goes by identity
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(mod, args, kwargs)
+        args, kwargs = distinct((args, kwargs))
     found, is_strict = Assignments(mod), options.get("strict", True)
     with compilation.holding(found), contextlib.nullcontext() if is_strict else found.watched(mod):
-        program = inner(mod, args, kwargs, *more, **options)
-    tensors = (*tree_leaves((args, kwargs)), *mod.parameters())
-    if any(isinstance(x, torch.Tensor) and (x.is_meta or is_fake(x)) for x in tensors):
+        program = inner(mod, args, kwargs, dynamic_shapes, **options)
+    if any(x.is_meta or is_fake(x) for x in (*given, *mod.parameters())):
         return program
     if reason := state.why_it_is_wrong(found, program, [(args, kwargs or {})], is_strict):
         meta = program.graph_module.meta  # of which only "custom" is saved
