@@ -420,5 +420,5 @@ def test_a_shape_and_uniform_noise_among_the_results():
 def test_a_file_that_could_not_be_loaded_is_not_written(tmp_path):
     compiled = compile_model(lambda x: (x.sin(), "label"), (rand(3),))
     with pytest.raises(ValueError, match="returns a string, such as 'label'"):
-        saving.save(compiled, tmp_path / "model.pt2")
+        save(compiled, tmp_path / "model.pt2")
     assert not [*tmp_path.iterdir()]
