@@ -143,9 +143,11 @@ class Evaluator(torch.nn.Module):
                 assert all(low <= n <= high for low, n, high in ends), f"{sizes} is outside {spec}"
             values[raw.name] = checked(raw, value.contiguous())  # as the runtimes do
         names = [self.net.get_output(i).name for i in range(self.net.num_outputs)]
-        while names and names[-1] in self.aliased_io:
-            self.walker.compute(names.pop(), values)
-        return [self.walker.compute(name, values).clone() for name in names]
+        with torch.autocast("cpu", enabled=False):  # an engine knows no autocast and no strides
+            while names and names[-1] in self.aliased_io:
+                self.walker.compute(names.pop(), values)
+            results = [self.walker.compute(name, values).detach() for name in names]
+        return [x.clone(memory_format=torch.contiguous_format) for x in results]
 
     def forward(self, *inputs):
         outputs = self.tensors_for(inputs)

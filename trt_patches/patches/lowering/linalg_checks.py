@@ -12,6 +12,7 @@ from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Pass, Purpose, rewrite, route
+from trt_patches.upstream.side_effects import has_a_token
 
 PATCH = Patch(
     fault="Under torch.compile, `linalg.inv`, `solve` and `cholesky` crash.",
@@ -40,7 +41,7 @@ def _drop_checks(gm: GraphModule) -> bool:
 
 
 def not_needed() -> str | None:
-    return "PyTorch 2.11 traces the checks without a token" if torch.__version__ < "2.12" else None
+    return None if has_a_token(_CHECK) else "this PyTorch traces the checks without a token"
 
 
 def install(edits: Edits) -> None:
