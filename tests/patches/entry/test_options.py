@@ -327,3 +327,14 @@ def test_examples_with_none_a_string_and_a_named_tuple():
         Model(), arg_inputs=[pair, None], kwarg_inputs=named, **OPTIONS
     )
     assert torch.equal(compiled(pair, None, **named), pair.left * pair.right)
+
+
+def test_an_ordered_dict_as_the_example_for_a_plain_one():
+    class Model(torch.nn.Module):
+        def forward(self, batch):
+            return batch["x"] * 2
+
+    x = rand(3).to(DEVICE)
+    compiled = torch_tensorrt.compile(Model(), inputs=[collections.OrderedDict(x=x)], **OPTIONS)
+    for kind in (dict, collections.OrderedDict):
+        assert torch.equal(compiled(kind(x=x)), x * 2)

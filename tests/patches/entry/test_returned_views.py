@@ -2,16 +2,8 @@
 
 import pytest
 import torch
-from support.harness import DEVICE, compile_model, evaluator, rand, seen
+from support.harness import DEVICE, check, compile_model, rand, seen
 from torch._dynamo import graph_break
-
-
-@pytest.fixture(autouse=True)
-def _contiguous_as_in_an_engine(monkeypatch):
-    inner = evaluator.Evaluator.tensors_for
-    monkeypatch.setattr(
-        evaluator.Evaluator, "tensors_for", lambda *args: [x.contiguous() for x in inner(*args)]
-    )
 
 
 def compiled(function, dynamic=False):
@@ -96,3 +88,18 @@ def test_a_change_of_the_grad_mode():
         with torch.enable_grad():
             model(rand(2).to(DEVICE))
             assert not torch.is_grad_enabled()
+
+
+def test_two_results_of_one_operator_stay_in_the_engine():
+    check(lambda x: tuple(x.softmax(-1).topk(2)), [(rand(3, 5),)], frontend="torch.compile")
+
+
+def test_a_view_keeps_the_data_that_an_assignment_replaces():
+    def function(state, x):
+        last = state[-1]
+        state.data = state + x
+        return last, x.sin()
+
+    state, x = rand(2, 3, 4).to(DEVICE)
+    want = state[-1].clone()
+    assert torch.equal(compiled(function)(state.clone(), x)[0], want)

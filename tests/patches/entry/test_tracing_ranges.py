@@ -63,7 +63,7 @@ def test_guards_that_hold_everywhere_leave_one_module(model):
 
 def test_the_length_of_a_tensor_stays_dynamic():
     def model(x):
-        scaled = torch.cond(x.sum() > 0, lambda y: y * len(y.T), torch.sin, (x / len(x.T),))
+        scaled = torch.cond(x.sum() > 0, lambda y: y * len(y.t()), torch.sin, (x / len(x.T),))
         return scaled + torch.arange(len(x.T), device=x.device) * len([x, x])
 
     assert not parts_of(over_lengths(model, 2, 4, 9))

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 import random
 import sys
 import threading
@@ -501,3 +502,54 @@ def test_a_model_that_sets_itself_up_compiles_after_one_call():
         torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS)
     model(rand(2, 4).to(DEVICE))
     assert_like_eager(model, torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS))
+
+
+class Features(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.features = nn.Linear(4, 4), []
+        self.layer.register_forward_hook(lambda module, args, y: self.features.append(y))
+
+    def forward(self, x):
+        self.layer(x)
+        features, self.features = self.features, []
+        return torch.cat(features, 1)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_leaves_nothing_in_a_model_that_its_hooks_write_to(strict):
+    exported(model := Features().to(DEVICE), strict=strict)
+    assert model(rand(2, 4).to(DEVICE)).shape == (2, 4)
+
+
+def test_a_model_whose_state_settles_is_called_only_a_few_times():
+    def count(module, args):
+        next(counter)
+
+    model, counter = model_of(cached), itertools.count()
+    model.register_forward_pre_hook(count)
+    exported(model)
+    assert next(counter) <= 7
+
+
+def test_the_outermost_module_may_assign_a_wider_type():
+    def step(self, x):
+        self.steps = self.steps + (x > 0).sum()
+        return x + self.steps
+
+    model = Stateful(step)
+    model.register_buffer("steps", torch.zeros((), dtype=torch.int32))
+    before = copy.deepcopy(model.to(DEVICE))
+    assert_like_eager(before, exported(model).module())
+
+
+class Settings(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_export_takes_what_cannot_be_copied_or_is_scripted(strict):
+    model = model_of(lambda self, x: x * self.weight)
+    model[0].settings, model[0].spare = Settings(), torch.jit.script(nn.Linear(4, 4))
+    x = rand(2, 4).to(DEVICE)
+    torch.testing.assert_close(exported(model, strict=strict).module()(x), model(x))

@@ -45,11 +45,14 @@ def _overloads(node: Node) -> list[Any]:
 
 
 def _changes_a_shape(node: Node) -> bool:
-    return any(torch.Tag.inplace_view in op.tags for op in _overloads(node))
+    assigns_data = "shallow_copy_data_" in str(node.target)  # as Dynamo records `x.data = y`
+    return assigns_data or any(torch.Tag.inplace_view in op.tags for op in _overloads(node))
 
 
 def _is_view(node: Node) -> bool:
     if not node.args or not isinstance(source := node.args[0], Node):
+        return False
+    if not (isinstance(_value(source), Tensor) or _is_view(source)):  # one of several new results
         return False
     own, given = tensors_of(_value(node))[:1], tensors_of(_value(source))
     if not any(share_storage(a, b) for a in own for b in given):

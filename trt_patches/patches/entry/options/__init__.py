@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import functools
 import logging
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -37,6 +38,7 @@ PATCH = Patch(
 
 Inner = Callable[..., Any]
 _CONSTANTS = type(None), str
+_DICTS = OrderedDict, defaultdict
 _BACKEND = "backend_options"
 
 
@@ -140,9 +142,11 @@ def _nested_specs(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:
     """The stock code makes plain tuples of named ones, and knows no other class and no string."""
 
     def spec(leaf: Any) -> Any:
+        if type(leaf) in _DICTS:  # so that a call may pass any kind of dict
+            return _nested_specs(inner, dict(leaf), *args, **kwargs)
         return leaf if isinstance(leaf, _CONSTANTS) else inner(leaf, *args, **kwargs)
 
-    return tree_map(spec, inputs)
+    return tree_map(spec, inputs, is_leaf=lambda x: type(x) in _DICTS)
 
 
 def _keyword_dims(inner: Inner, inputs: Any, *args: Any, **kwargs: Any) -> Any:

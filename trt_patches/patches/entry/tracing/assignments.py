@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit import ScriptModule
 
 from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import known_equal, packet_of
@@ -22,7 +23,7 @@ from trt_patches.upstream import pytorch
 
 from . import places
 from .objects import is_traced
-from .places import changed_keys, inside, items_of, joined, put_back
+from .places import changed_keys, contents, inside, items_of, joined, put_back
 
 _CASTS = packets("to type_as _to_copy")
 
@@ -87,9 +88,9 @@ class _Call:
     def __init__(self, found: Assignments, model: Any, given: dict[Any, Any], edits: Edits) -> None:
         self._found = found
         self._inputs = [x for x in pytorch.tree_leaves(given) if isinstance(x, Tensor)]
-        self._arguments = _contents(inside(given.items()))
-        self._own = _contents(places.own_places(model))
-        self._shared = _contents(places.shared_places(model))
+        self._arguments = contents(inside(given.items()))
+        self._own = contents(places.own_places(model))
+        self._shared = contents(places.shared_places(model))
         self._tables = {id(table): (name, table, dict(table)) for name, table in _tables(model)}
         stored = (x for *_, old in self._tables.values() for x in old.values() if x is not None)
         self._counts = {x: pytorch.write_count(x) for x in stored}
@@ -108,11 +109,11 @@ class _Call:
 
     def note_variables(self, found: Assignments) -> None:
         """Notes those that have changed, and takes back the traced tensors, which have no data."""
-        for contents in (self._own, self._shared):
-            for name, container, items in contents:
+        for before in (self._own, self._shared):
+            for name, container, items in before:
                 changed = changed_keys(items, now := items_of(container))
                 found.dropped.update(joined(name, key) for key in changed)
-                if changed and contents is self._shared:
+                if changed and before is self._shared:
                     found.outside.append(container)
                 if is_traced([now.get(key) for key in changed]):
                     put_back(container, items, changed)
@@ -147,7 +148,7 @@ class _Call:
             if old is new or (_fits(old, new) and pytorch.is_same_view(old, new)):
                 continue
             found.written.add(name)
-            if name not in found.shared and self._can_copy(old, new):
+            if name not in found.shared and self._can_copy(name, old, new):
                 writes.append((old, new))
             else:
                 found.dropped.add(f"self.{name}")
@@ -161,7 +162,7 @@ class _Call:
             yield from ((joined(name, key), old.get(key), table.get(key)) for key in keys)
             put_back(table, old, keys)
 
-    def _can_copy(self, old: Any, new: Any) -> bool:
+    def _can_copy(self, name: str, old: Any, new: Any) -> bool:
         """A mere cast is left out, so that a table stays a constant of the engine."""
         if not _fits(old, new) or any(known_equal(step, 0) for step in old.stride()):
             return False
@@ -172,17 +173,15 @@ class _Call:
         while packet_of(node) in _CASTS:
             node = node.all_input_nodes[0]
         holds_it = torch.promote_types(old.dtype, new.dtype) == old.dtype
+        if "." not in name:  # PyTorch itself narrows what the outermost module assigns
+            holds_it = torch.can_cast(new.dtype, old.dtype)
         return holds_it and node is not pytorch.node_of(old)
 
 
 def _tables(model: torch.nn.Module) -> list[tuple[str, Any]]:
     """A module that is used twice counts once, under its first name."""
-    modules = model.named_modules()
+    modules = (each for each in model.named_modules() if not isinstance(each[1], ScriptModule))
     return [(name, table) for name, module in modules for table in pytorch.tensor_tables(module)]
-
-
-def _contents(found: places.Places) -> list[tuple[str, Any, dict[Any, Any]]]:
-    return [(name, container, items_of(container)) for name, container in found]
 
 
 def _fits(old: Any, new: Any) -> bool:

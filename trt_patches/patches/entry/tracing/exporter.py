@@ -139,6 +139,6 @@ def distinct(examples: Any) -> Any:
     def fresh(tensor: torch.Tensor) -> torch.Tensor:
         repeated = id(tensor) in seen
         seen.add(id(tensor))
-        return tensor.clone() if repeated else tensor
+        return tensor.detach().clone().requires_grad_(tensor.requires_grad) if repeated else tensor
 
     return tree_map_only(torch.Tensor, fresh, examples)

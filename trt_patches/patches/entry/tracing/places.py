@@ -86,6 +86,11 @@ def items_of(container: Any) -> dict[Any, Any]:
     return dict(enumerate(container))
 
 
+def contents(places: Places) -> list[tuple[str, Any, dict[Any, Any]]]:
+    """Each with what it holds now."""
+    return [(name, container, items_of(container)) for name, container in places]
+
+
 def changed_keys(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
     def differ(a: Any, b: Any) -> bool:
         return a is not b and not (type(a) is type(b) in _COMPARED_BY_VALUE and a == b)

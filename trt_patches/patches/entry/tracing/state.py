@@ -6,15 +6,16 @@ and without them as its program would be.
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
 
-from trt_patches.errors import one_line, warn
+from trt_patches.errors import LOG, one_line, warn
 from trt_patches.fx.aliases import written_bases
 from trt_patches.upstream.pytorch import tree_leaves, tree_map_only
 
@@ -22,9 +23,9 @@ from .agreement import are_close
 from .assignments import Assignments
 from .exporter import Exporter
 from .parts import Plan
-from .places import changed_keys, items_of, own_places, put_back
+from .places import changed_keys, contents, items_of, own_places, put_back
 
-_CALLS = 32  # with the examples, after one with other data for each
+_CALLS = 32  # with the examples, unless the state stops changing
 _CALLS_SKIPPED = 1001
 _SET_UP = "If the model only sets itself up in its first call, call it once beforehand."
 
@@ -50,12 +51,12 @@ def why_it_is_wrong(
         if is_strict:
             _observe(found, program, examples[0])
         has_state = found.dropped and not found.refusal and _has_state(found, examples)
-    except (TypeError, RuntimeError) as error:
-        warn(
+    except Exception as error:
+        (warn if found.dropped else LOG.info)(
             f"a compiled module does not keep what forward assigns to {_names(found)}. To see "
             f"whether that matters, the model would have to be copied: {one_line(error)}"
         )
-        return None
+        return found.refusal
     if not has_state:
         return found.refusal
     return (
@@ -87,14 +88,24 @@ def _observe(found: Assignments, program: ExportedProgram, example: Any) -> None
     }
     found.written |= {*signature.buffers_to_mutate.values()}
     twin = _copy(found.model, found)
-    _effects(lambda *args, **kwargs: found.observe(twin, (args, kwargs)), example)
+    with _left_as_it_is(found.model):
+        _effects(lambda *args, **kwargs: found.observe(twin, (args, kwargs)), example)
 
 
 def _has_state(found: Assignments, examples: list[Any]) -> bool:
     """A model whose answers differ without any state gives no evidence."""
-    others = tree_map_only(Tensor, _other, examples)
-    calls = [*others, *examples * (_CALLS // len(examples)), examples[-1]]
-    return not _agree(found, calls, True) and _agree(found, calls, False)
+    return not _agree(found, examples, True) and _agree(found, examples, False)
+
+
+@contextlib.contextmanager
+def _left_as_it_is(model: Any) -> Iterator[None]:
+    """A copy's hooks may be closures that write to the original."""
+    before = contents(own_places(model))
+    try:
+        yield
+    finally:
+        for _, container, items in before:
+            put_back(container, items, changed_keys(items, items_of(container)))
 
 
 def _other(x: Tensor) -> Tensor:
@@ -106,13 +117,14 @@ class _Twin:
 
     def __init__(self, found: Assignments, last: _Twin | None = None) -> None:
         self.model: Any = _copy(found.model, found, last and last.model)
-        self._outside = found.outside
+        self._original, self._outside = found.model, found.outside
         self._values = [items_of(container) for container in self._outside]
 
     def effects(self, call: Any) -> list[Any]:
         self._swap()
         try:
-            return _effects(self.model, call)
+            with _left_as_it_is(self._original):
+                return _effects(self.model, call)
         finally:
             self._swap()
 
@@ -122,34 +134,54 @@ class _Twin:
             put_back(container, new, changed_keys(old, new))
         self._values = now
 
-    def numbers(self) -> list[tuple[str, dict[Any, Any], Any, Any]]:
-        """Each with its name, its dict and its key."""
+    def state(self) -> dict[Any, tuple[Any, Any]]:
+        """Each value and its container, by the container's name and the value's key."""
         places = [*own_places(self.model), *enumerate(self._values)]
-        tables = ((name, table) for name, table in places if isinstance(table, dict))
-        items = ((f"{name}.{key}", t, key, x) for name, t in tables for key, x in t.items())
-        return [item for item in items if type(item[-1]) in (int, float)]
+        return {
+            (name, key): (x, each) for name, each in places for key, x in items_of(each).items()
+        }
 
 
-def _agree(found: Assignments, calls: Sequence[Any], one_forgets: bool) -> bool:
+def _agree(found: Assignments, examples: list[Any], one_forgets: bool) -> bool:
     first, second = _Twin(found), _Twin(found)
-    before: dict[str, Any] = {}
-    for place, call in enumerate([*calls, calls[-1]]):
-        if one_forgets and place == len(calls) - 1:
-            before = {name: number for name, _, _, number in first.numbers()}
-        elif one_forgets and place == len(calls):
-            _count_on(first, before)
+
+    def agree_on(call: Any) -> bool:
+        nonlocal second
         want, got = first.effects(call), second.effects(call)
-        if want and not are_close(got, want):
+        second = _Twin(found, second) if one_forgets else second
+        return not want or are_close(got, want)
+
+    if not all(map(agree_on, [*tree_map_only(Tensor, _other, examples), *examples])):
+        return False
+    for _ in range(_CALLS // len(examples)):
+        before = first.state()
+        if not all(map(agree_on, examples)):
             return False
-        if one_forgets:
-            second = _Twin(found, second)
-    return True
+        if _is_settled(before, first.state()):
+            return True
+    if one_forgets:
+        _count_on(first, before)
+    return agree_on(examples[-1])
 
 
-def _count_on(twin: _Twin, before: dict[str, Any]) -> None:
-    """A number that even a repeated call has changed is a counter, which may matter only later."""
-    for name, table, key, number in twin.numbers():
-        table[key] = number + (number - before.get(name, number)) * _CALLS_SKIPPED
+def _is_settled(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+    """Then the same calls would only give the same answers again. Containers have own entries."""
+
+    def is_same(old: Any, new: Any) -> bool:
+        if isinstance(old, Tensor) and isinstance(new, Tensor):
+            return old is new or torch.equal(old, new)
+        is_a_container = type(old) is type(new) in (dict, list, tuple)
+        return is_a_container or not changed_keys({0: old}, {0: new})
+
+    return before.keys() == now.keys() and all(is_same(before[at][0], now[at][0]) for at in now)
+
+
+def _count_on(twin: _Twin, before: dict[Any, Any]) -> None:
+    """A number that even repeated calls have changed is a counter, which may matter only later."""
+    for (name, key), (number, table) in twin.state().items():
+        old = before.get((name, key), [None])[0]
+        if isinstance(table, dict) and type(old) is type(number) in (int, float):
+            table[key] = number + (number - old) * _CALLS_SKIPPED
 
 
 def _copy(model: Any, found: Assignments, last: Any = None) -> Any:
