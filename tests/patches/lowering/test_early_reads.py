@@ -6,6 +6,7 @@ from support.harness import GPU, as_module, check, compile_model, is_applied, lo
 from torch import nn
 
 import trt_patches
+from trt_patches import upstream
 from trt_patches.upstream.pytorch import keep_busy
 
 pytestmark = pytest.mark.skipif(not is_applied("early_reads"), reason="not needed here")
@@ -83,7 +84,10 @@ def test_the_selection_leaves_no_nan_in_the_padding_of_an_odd_width():
     model = Block(lambda m, x, y: F.elu(y) * m.also_wide(x), nn.Linear, 16, 7).bfloat16()
     samples = [(rand(1, length, 16).bfloat16(),) for length in (12, 7)]
     compiled = check(model, samples, [{1: loose()}])
-    assert "early_reads" in compiled.meta["trt_patches"]["changed_by"]
+    # Before 1.6, the slice that drops a spare row already keeps the join out of both products.
+    guard = "early_reads" if upstream.does("kernels for one row kept apart") else "single_rows"
+    assert guard in compiled.meta["trt_patches"]["changed_by"]
+    assert not any("Mul" in name for name in plans.epilogues(compiled))
     assert not plans.names_a_nan(compiled)
 
 

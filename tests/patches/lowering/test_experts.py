@@ -1,7 +1,7 @@
 import pytest
 import torch
 import transformers
-from support.harness import DEVICE, TARGET, check, dim, rand, torch_tensorrt
+from support.harness import DEVICE, TARGET, check, dim, rand, torch_tensorrt, upstream
 
 EXPERTS = "trt_patches.patches.lowering.experts"
 
@@ -76,4 +76,5 @@ def test_ids_that_a_cast_has_wrapped_are_sorted_as_they_are():
     def model(scores):
         return scores.topk(2).indices.flatten().to(torch.int8).sort().values
 
-    check(model, [(rand(20, 200),)])
+    left = [] if upstream.does("int8 as plain integers") else ["_to_copy", "sort"]
+    check(model, [(rand(20, 200),)], pytorch=left)
