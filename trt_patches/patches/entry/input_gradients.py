@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from trt_patches.errors import warn
+from trt_patches.fx.aliases import example_of
 from trt_patches.fx.nodes import tensors_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, rows
@@ -43,7 +44,7 @@ def _lead_to_an_input(tensors: Iterable[torch.Tensor]) -> bool:
 
 def _backend(proceed: Proceed, call: Arguments) -> Any:
     results = call["gm"].graph.output_node().all_input_nodes
-    examples = tensors_of([node.meta.get("example_value") for node in results])
+    examples = tensors_of([example_of(node) for node in results])
     if any(x.requires_grad for x in examples) and _lead_to_an_input(
         tensors_of(call["sample_inputs"])
     ):

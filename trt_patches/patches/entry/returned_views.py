@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
+from trt_patches.fx.aliases import example_of
 from trt_patches.fx.nodes import source_of, tensors_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, rows
@@ -33,10 +34,6 @@ PATCH = Patch(
 )
 
 
-def _value(node: Node) -> Any:
-    return node.meta.get("example_value")
-
-
 def _overloads(node: Node) -> list[Any]:
     """Of the ATen operator that has the name of this method or function."""
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
@@ -52,20 +49,24 @@ def _changes_a_shape(node: Node) -> bool:
 def _is_view(node: Node) -> bool:
     if not node.args or not isinstance(source := node.args[0], Node):
         return False
-    if not (isinstance(_value(source), Tensor) or _is_view(source)):  # one of several new results
+    if not (
+        isinstance(example_of(source), Tensor) or _is_view(source)
+    ):  # one of several new results
         return False
-    own, given = tensors_of(_value(node))[:1], tensors_of(_value(source))
+    own, given = tensors_of(example_of(node))[:1], tensors_of(example_of(source))
     if not any(share_storage(a, b) for a in own for b in given):
         return False
     if node.target is operator.getitem:  # an index that is a tensor may be written later
-        return not any(tensors_of(_value(index)) for index in node.all_input_nodes[1:])
+        return not any(tensors_of(example_of(index)) for index in node.all_input_nodes[1:])
     return node.target is getattr or any(op.is_view for op in _overloads(node))
 
 
 def _origin(node: Node) -> Node:
     """Looks through the writes and casts that return their operand itself."""
-    while isinstance(_value(node), Tensor) and (
-        same := [source for source in node.all_input_nodes if _value(source) is _value(node)]
+    while isinstance(example_of(node), Tensor) and (
+        same := [
+            source for source in node.all_input_nodes if example_of(source) is example_of(node)
+        ]
     ):
         node = same[0]
     return node
@@ -96,7 +97,7 @@ def _memory_order(x: Any) -> list[int] | None:
 def _is_size(node: Node) -> bool:
     """Whether it follows from the sizes of the inputs alone."""
     reads_a_shape = node.target in ("size", "numel", getattr, torch.ops.aten.sym_size.int)
-    return not tensors_of(_value(node)) and all(
+    return not tensors_of(example_of(node)) and all(
         _is_size(source) or (reads_a_shape and _origin(source).op == "placeholder")
         for source in node.all_input_nodes
     )
@@ -109,8 +110,8 @@ class _Ending:
         self.graph, self.kept, self._old = Graph(), list[Node](), graph
         inputs = graph.find_nodes(op="placeholder")
         self._made = {node: self.graph.placeholder(f"x{n}") for n, node in enumerate(inputs)}
-        sizes = (node for node in inputs if isinstance(_value(node), torch.SymInt))
-        self._sizes = {node: expression_of(_value(node)) for node in sizes}
+        sizes = (node for node in inputs if isinstance(example_of(node), torch.SymInt))
+        self._sizes = {node: expression_of(example_of(node)) for node in sizes}
         self._results = self.graph.placeholder("results")
         self._shared = shared  # the tensors whose views are taken here
 
@@ -123,7 +124,7 @@ class _Ending:
     def value(self, node: Node) -> Node:
         if (node := _origin(node)) not in self._made:
             is_repeated = _is_view(node) and _base(node) in self._shared
-            if is_repeated or _is_size(node) or isinstance(_value(node), torch.Size):
+            if is_repeated or _is_size(node) or isinstance(example_of(node), torch.Size):
                 self._made[node] = self.graph.node_copy(node, self.value)
             else:
                 self._made[node] = self._laid_out(node)
@@ -135,7 +136,7 @@ class _Ending:
         axes = {
             expression_of(size): (self._made[node], axis)
             for node in left
-            for axis, size in enumerate(getattr(_value(node), "shape", ()))
+            for axis, size in enumerate(getattr(example_of(node), "shape", ()))
             if isinstance(size, torch.SymInt)
         }
         for node in self._sizes.keys() - left:
@@ -146,12 +147,12 @@ class _Ending:
             self.graph.erase_node(self._made[node])
 
     def _laid_out(self, node: Node) -> Node:
-        order = _memory_order(_value(node))
+        order = _memory_order(example_of(node))
         if order:
             with self._old.inserting_before(self._old.output_node()):
                 node = self._old.call_method("permute", (node, order))
         made = self.result(node)
-        if order or (node in self._shared and isinstance(_value(node), Tensor)):
+        if order or (node in self._shared and isinstance(example_of(node), Tensor)):
             made = self.graph.call_method("contiguous", (made,))  # a part in PyTorch may not be
         if order:
             made = self.graph.call_method("permute", (made, [*map(order.index, sorted(order))]))
@@ -171,7 +172,7 @@ def _backend(proceed: Proceed, call: Arguments) -> Any:
     modes = [node.args for node in graph.nodes if node.target is SET_GRAD_MODE][-1:]
     modes = [mode for mode in modes if mode != (torch.is_grad_enabled(),)]
     computed = (node for node in results if node.op != "placeholder")
-    if not (shared or checks or modes or any(_memory_order(_value(node)) for node in computed)):
+    if not (shared or checks or modes or any(_memory_order(example_of(node)) for node in computed)):
         return proceed(call)
 
     compilation.note(__name__)

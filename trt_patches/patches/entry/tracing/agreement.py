@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -58,10 +59,17 @@ def effects(module: GraphModule, examples: Any) -> list[Any]:
     written = {id(constant_of(n)) for n in written_bases(module).ever if n.op == "get_attr"}
     weights = [(name, x) for name, x in module.named_parameters() if id(x) in written]
     state = {name: x.detach().clone() for name, x in sorted([*module.named_buffers(), *weights])}
-    gpus = {x.device for x in tree_leaves(examples) if isinstance(x, torch.Tensor) and x.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(gpus):
+    with trial_call(examples):
         outputs = torch.func.functional_call(module, state, tuple(args), kwargs)
     return tree_leaves((outputs, args, kwargs, state))
+
+
+@contextlib.contextmanager
+def trial_call(examples: Any) -> Iterator[None]:
+    """It records no gradients, and each such call draws the same random numbers."""
+    gpus = {x.device for x in tree_leaves(examples) if isinstance(x, torch.Tensor) and x.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus):
+        yield
 
 
 def _check_records(module: GraphModule, inputs: Sequence[Any]) -> None:

@@ -32,8 +32,10 @@ _SCALES = 1, 16, -16  # of the examples, since a write such as `relu_` changes o
 
 
 def guards_of_copies(program: ExportedProgram, axes: Mapping[Axis, Any], box: Box) -> list[Any]:
+    if not (axes and program.example_inputs):
+        return []
     graphs = [gm for gm in program.graph_module.modules() if isinstance(gm, GraphModule)]
-    if not program.example_inputs or not any(written_bases(gm).after_a_reshape for gm in graphs):
+    if not any(written_bases(gm).after_a_reshape for gm in graphs):
         return []
     inputs = tree_leaves(program.example_inputs)
     free = {at: size for at, size in axes.items() if size.is_Symbol}

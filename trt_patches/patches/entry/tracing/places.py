@@ -91,10 +91,11 @@ def contents(places: Places) -> list[tuple[str, Any, dict[Any, Any]]]:
     return [(name, container, items_of(container)) for name, container in places]
 
 
-def changed_keys(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
-    def differ(a: Any, b: Any) -> bool:
-        return a is not b and not (type(a) is type(b) in _COMPARED_BY_VALUE and a == b)
+def differ(old: Any, new: Any) -> bool:
+    return old is not new and not (type(old) is type(new) in _COMPARED_BY_VALUE and old == new)
 
+
+def changed_keys(old: dict[Any, Any], new: dict[Any, Any]) -> list[Any]:
     return [key for key in {**old, **new} if differ(old.get(key), new.get(key))]
 
 

@@ -19,11 +19,11 @@ from trt_patches.errors import LOG, one_line, warn
 from trt_patches.fx.aliases import written_bases
 from trt_patches.upstream.pytorch import tree_leaves, tree_map_only
 
-from .agreement import are_close
+from .agreement import are_close, trial_call
 from .assignments import Assignments
 from .exporter import Exporter
 from .parts import Plan
-from .places import changed_keys, contents, items_of, own_places, put_back
+from .places import changed_keys, contents, differ, items_of, own_places, put_back
 
 _CALLS = 32  # with the examples, unless the state stops changing
 _CALLS_SKIPPED = 1001
@@ -171,7 +171,7 @@ def _is_settled(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
         if isinstance(old, Tensor) and isinstance(new, Tensor):
             return old is new or torch.equal(old, new)
         is_a_container = type(old) is type(new) in (dict, list, tuple)
-        return is_a_container or not changed_keys({0: old}, {0: new})
+        return is_a_container or not differ(old, new)
 
     return before.keys() == now.keys() and all(is_same(before[at][0], now[at][0]) for at in now)
 
@@ -202,8 +202,7 @@ def _copy(model: Any, found: Assignments, last: Any = None) -> Any:
 def _effects(model: Any, call: Any) -> list[Any]:
     """The tensors of a call's outputs and inputs, or nothing if the model refuses it."""
     args, kwargs = tree_map_only(Tensor, lambda x: x.detach().clone(), call)
-    gpus = {x.device for x in tree_leaves(call) if isinstance(x, Tensor) and x.is_cuda}
-    with torch.no_grad(), torch.random.fork_rng(gpus):
+    with trial_call(call):
         try:
             leaves = tree_leaves((model(*args, **kwargs), args, kwargs))
         except Exception:
