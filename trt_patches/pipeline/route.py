@@ -13,14 +13,16 @@ ENTRY = Stage(
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
     "threads weight_memory compile_record torchscript options tracing input_checks "
     "input_gradients returned_views attention_mask float32_sums size_ranges "
-    "write_back self_check safety_net saving outer_autocast",
+    "recurrences write_back self_check safety_net saving outer_autocast",
 )
 
 # Read the program as it was exported.
-PREPARE = Stage("pre_lowering", "unused_results write_back mixed_precision")
+PREPARE = Stage("pre_lowering", "unused_results recurrences write_back mixed_precision")
 
-# Decompose operators. Only these patches change the same operator, which is attention.
-DECOMPOSE = Stage("decompositions", "attention_shapes hidden_rows whole_attention")
+# Decompose operators. Only these patches change the same operators: attention, and the LSTM.
+DECOMPOSE = Stage(
+    "decompositions", "attention_shapes hidden_rows whole_attention recurrences decompositions"
+)
 
 # Read the graph as it was traced, before casts stand between its nodes.
 NORMALIZE = Stage(

@@ -99,9 +99,34 @@ def across_paths(self, x):
     return x * 3 if self.last is None else x + self.last
 
 
+def scaled_by_the_first_data(self, x):
+    if not self.count:
+        self.count = 1
+        self.weight.div_(x.std())
+    return x * self.weight
+
+
+def scaled_now_and_then(self, x):
+    if self.count % 100 == 0:
+        self.weight.div_(2)
+    self.count += 1
+    return x * self.weight
+
+
+def scaled_after_the_first_answer(self, x):
+    y = x * self.weight
+    if not self.count:
+        self.count = 1
+        self.weight.div_(2)
+    return y
+
+
 @pytest.mark.parametrize(
     ("step", "name"),
     [
+        (scaled_by_the_first_data, "count"),
+        (scaled_now_and_then, "count"),
+        (scaled_after_the_first_answer, "count"),
         (running_mean, "last"),
         (offset, "count"),
         (late, "count"),
@@ -211,6 +236,27 @@ def test_other_assignments_give_eagers_answers(step):
     model = model_of(step)
     before = copy.deepcopy(model)
     assert_like_eager(before, torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS))
+
+
+def scaled_once(self, x):
+    if not self.count:
+        self.count = 1
+        self.weight.div_(2)
+    return x * self.weight
+
+
+def scaled_once_with_two_paths(self, x):
+    return scaled_once(self, x) + (1 if len(x) > 4 else 2)
+
+
+@pytest.mark.parametrize("step", [scaled_once, scaled_once_with_two_paths])
+def test_a_model_that_prepares_its_weights_in_its_first_call(step):
+    model = model_of(step)
+    weight = model[0].weight.clone()
+    compiled = torch_tensorrt.compile(model, inputs=[LENGTHS], **OPTIONS)
+    assert_like_eager(model, compiled)
+    assert model[0].count == 0
+    assert torch.equal(model[0].weight, weight)
 
 
 def test_a_model_that_cannot_be_copied_is_compiled_with_a_warning():

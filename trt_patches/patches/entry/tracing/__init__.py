@@ -198,18 +198,24 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
     if job and job.plan:  # the parts are exported together, before a compile can offload weights
         return job.part.program
 
-    def planned(args: Any, kwargs: Any) -> tuple[Exporter, Plan]:
+    def planned(module: Any) -> tuple[Exporter, Plan]:
         exporter = Exporter(module, args, kwargs, options)
         ranges = exporter.ranges(dynamic_shapes | compilation.held(_Positions))
         return exporter, plan(exporter, ranges)
 
     try:
-        exporter, found = planned(args, kwargs)
+        exporter, found = planned(module)
     except Exception as error:
         if job is None or not job.has_values:
             explain(error)
             raise
-        exporter, found = planned(*job.restored((args, kwargs)))
+        args, kwargs = job.restored((args, kwargs))
+        exporter, found = planned(module)
+    if (ready := state.after_setting_up(exporter, found)) is not None:
+        again = planned(ready)
+        if not again[0].assignments.written:  # or else the calls have advanced real state
+            compilation.note(__name__)
+            exporter, found = again
     state.check(exporter, found)
     if job:
         job.plan, job.assignments = found, exporter.assignments

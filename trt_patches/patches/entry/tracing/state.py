@@ -31,12 +31,42 @@ _SET_UP = "If the model only sets itself up in its first call, call it once befo
 
 
 def check(exporter: Exporter, plan: Plan) -> None:
-    # What one path assigns, another may read.
+    program, examples = plan.parts[0].program, _examples(exporter, plan)
+    refuse(why_it_is_wrong(exporter.assignments, program, examples, exporter.is_strict))
+
+
+def _examples(exporter: Exporter, plan: Plan) -> list[Any]:
+    """What one path assigns, another may read."""
     examples = [part.program.example_inputs for part in plan.parts]
     if plan.box and exporter.assignments.dropped:
         examples.append(exporter.examples({at: low for at, (low, _) in plan.box.items()}))
-    program = plan.parts[0].program
-    refuse(why_it_is_wrong(exporter.assignments, program, examples, exporter.is_strict))
+    return examples
+
+
+def after_setting_up(exporter: Exporter, plan: Plan) -> torch.nn.Module | None:
+    """A copy of a model that prepares its weights in its first call, after that call.
+
+    Its program would prepare them in every call. Neither the data of the first call nor being the
+    first may change an answer.
+    """
+    found = exporter.assignments
+    if not (found.dropped and found.written) or found.outside or found.refusal:
+        return None
+    examples = _examples(exporter, plan)
+    usual, other = examples[0], tree_map_only(Tensor, _other, examples[-1])
+    try:
+        first, second = _Twin(found), _Twin(found)
+    except Exception:  # `check` warns of a model that cannot be copied
+        return None
+    want, prepared = first.effects(usual), first.written(found)
+    later, before = first.effects(other), first.state()
+    if not (want and later and are_close(first.written(found), prepared)):
+        return None
+    first.effects(other)
+    if not _is_settled(before, first.state()):  # A counter may prepare them again later.
+        return None
+    agree = are_close(second.effects(other), later) and are_close(second.effects(usual), want)
+    return first.model if agree else None
 
 
 def refuse(reason: str | None) -> None:
@@ -127,6 +157,10 @@ class _Twin:
                 return _effects(self.model, call)
         finally:
             self._swap()
+
+    def written(self, found: Assignments) -> list[Tensor]:
+        stored = *self.model.named_parameters(), *self.model.named_buffers()
+        return [x.detach().clone() for name, x in stored if name in found.written]
 
     def _swap(self) -> None:
         now = [items_of(container) for container in self._outside]
