@@ -25,6 +25,17 @@ def test_a_nan_stays(dtype):
     check(model, [(values[:, None], values)], ours="maximum clamp amax sign")
 
 
+@pytest.mark.parametrize("p", [0, 1, 2, 3, math.inf])
+def test_distances_to_vectors_with_a_nan(p):
+    def model(x):
+        return torch.cdist(x * 2, x, p), F.pdist(x * 2, p)
+
+    x = rand(4, 3)
+    x[0], x[1, 1] = math.nan, math.nan
+    left = ["_cdist_forward", "_pdist_forward"] if p in (0, math.inf) else []
+    check(model, [(x,)], frontend="top", pytorch=left, atol=1e-5)
+
+
 @pytest.mark.parametrize(
     "activation", [torch.nn.ReLU6(), torch.nn.Hardswish(), torch.nn.Hardsigmoid()], ids=str
 )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
@@ -13,20 +14,23 @@ from trt_patches.conversion.operands import as_tensor
 from trt_patches.conversion.reducing import axes_of, dropped, keeping_nans
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.epilogues import follows_a_convolution
-from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import arguments, makes_floats
+from trt_patches.fx.families import overloads, packets
+from trt_patches.fx.nodes import arguments, makes_floats, packet_of
 from trt_patches.network import Dim, Tensor, where
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import keep_in_pytorch
 
 PATCH = Patch(
     fault="`maximum`, `minimum`, `clamp`, `hardsigmoid`, `amax` and `amin` turn a NaN into a "
-    "number, which hides it, and `sign` does the opposite.",
-    fix="Returns NaN wherever PyTorch does.",
+    "number, which hides it, and `sign` does the opposite. `cdist` and `pdist` with `p=0` or "
+    "`p=inf` give other distances than PyTorch to a vector with a NaN.",
+    fix="Returns NaN wherever PyTorch does, and runs those distances in PyTorch.",
 )
 
 Bound = Tensor | float | Dim | None
+_DISTANCES = packets("_cdist_forward _pdist_forward")
 
 
 def _picked(
@@ -81,7 +85,14 @@ def _is_in_an_epilogue(node: Node) -> bool:
     return has_fixed_bounds and follows_a_convolution(node)
 
 
+def _has_own_rule_for_nans(node: Node, settings: Any) -> str | None:
+    """Whether such a distance skips a NaN depends on the operator, the norm and the device."""
+    is_so = packet_of(node) in _DISTANCES and arguments(node)["p"] in (0, math.inf)
+    return "TensorRT treats a NaN differently in this norm" if is_so else None
+
+
 def install(edits: Edits) -> None:
+    keep_in_pytorch(edits, _has_own_rule_for_nans)
     converters: dict[str, Callable[..., Tensor]] = {
         "maximum": functools.partial(_picked, Tensor.at_least),
         "minimum": functools.partial(_picked, Tensor.at_most),
