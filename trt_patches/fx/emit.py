@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 
 from trt_patches.upstream.pytorch import enable_python_dispatcher
 
-from .marks import VIEW_IN_ATEN
+from .marks import CHECKS, VIEW_IN_ATEN
 from .nodes import tensors_of, value_of
 
 
@@ -43,6 +43,16 @@ def emit(like: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
 def cast(x: Node, dtype: torch.dtype) -> Node:
     is_so = value_of(x).dtype == dtype
     return x if is_so else emit(x, torch.ops.aten._to_copy.default, x, dtype=dtype)
+
+
+def keep_check(node: Node, on_the_host: bool = False) -> None:
+    """Marks a check, and for one on the host also its steps since its tensors were moved there."""
+    node.meta[CHECKS] = True
+    if on_the_host and not (
+        node.target is torch.ops.aten._to_copy.default and "device" in node.kwargs
+    ):
+        for source in filter(tensors_of, node.all_input_nodes):
+            keep_check(source, on_the_host)
 
 
 def spell_views_in_aten(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """Keys in the `meta` of a node or a module that one part of this library sets and another reads."""
 
 REPLAYS_A_WRITE = "trt_patches_write"  # the node repeats a write of the model after the engines
+CHECKS = "trt_patches_check"  # the node is part of a check that is to run after the engines
 MOVES_A_RESULT = "trt_patches_move"  # the node takes an engine's result back to the CPU
 DECLINED = "trt_patches_declined"  # why the node runs in PyTorch
 RECORD = "trt_patches"  # of a compiled module: what the patches did, in plain values

@@ -37,6 +37,17 @@ class Function(nn.Module):
         return self.function(*inputs)
 
 
+def refuses_zeros(case: Case, compile: Compile) -> str | None:
+    """For a model that checks its inputs."""
+    compiled, sample = compile(case), case.samples[0]
+    compiled(*sample)
+    try:
+        compiled(*map(torch.zeros_like, sample))
+    except RuntimeError:
+        return None
+    return "nothing was raised"
+
+
 def rows() -> list[tuple[Tensor]]:
     """Sample matrices of several lengths, for use with `length()`."""
     return [(torch.randn(n, 4),) for n in (6, 3, 40)]

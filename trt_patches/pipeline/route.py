@@ -13,11 +13,11 @@ ENTRY = Stage(
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
     "threads weight_memory compile_record torchscript options tracing input_checks "
     "input_gradients returned_views attention_mask float32_sums size_ranges "
-    "recurrences write_back self_check safety_net saving outer_autocast",
+    "recurrences linalg_checks write_back self_check safety_net saving outer_autocast",
 )
 
 # Read the program as it was exported.
-PREPARE = Stage("pre_lowering", "unused_results recurrences write_back mixed_precision")
+PREPARE = Stage("pre_lowering", "unused_results assertions recurrences write_back mixed_precision")
 
 # Decompose operators. Only these patches change the same operators: attention, and the LSTM.
 DECOMPOSE = Stage(
@@ -27,12 +27,12 @@ DECOMPOSE = Stage(
 # Read the graph as it was traced, before casts stand between its nodes.
 NORMALIZE = Stage(
     "post_lowering",
-    "linalg_checks outer_autocast alias fixed_sizes static_sizes attention_heads as_strided "
-    "many_writes grouped_attention",
+    "linalg_checks assertions covariance outer_autocast alias fixed_sizes static_sizes "
+    "attention_heads as_strided many_writes grouped_attention",
 )
 # Choose the types. A written value is cast back to the type of its tensor here.
 PRECISION = Stage("post_lowering", "mixed_precision")
-# From here on the graph is pure.
+# From here on the graph is pure: it neither writes nor checks.
 TAKE_WRITES_OUT = Stage("post_lowering", "write_back")
 # From here on it holds only types that an engine can compute with.
 REPRESENT = Stage("post_lowering", "complex_pairs uint8")

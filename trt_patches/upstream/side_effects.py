@@ -2,21 +2,32 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._higher_order_ops.effects import _get_effect
+from torch.fx.node import _side_effectful_functions
 
 from .pytorch import OpOverload
 
 ASSERT: Any = torch._assert
 ASSERT_LATER: Any = torch._assert_async
+CHECK: Any = torch._check
 SET_GRAD_MODE: Any = torch._C._set_grad_enabled
 
 
-def has_a_token(op: OpOverload) -> bool:
-    """Whether tracing keeps its calls in order by passing a token from one to the next."""
-    return _get_effect(op) is not None
+def keeping_calls(op: OpOverload) -> Callable[[Any, Any], Any]:
+    """A step around an entry point, inside which no call of the operator counts as dead code."""
+
+    def step(proceed: Any, call: Any) -> Any:
+        added = {op} - _side_effectful_functions
+        _side_effectful_functions.update(added)
+        try:
+            return proceed(call)
+        finally:
+            _side_effectful_functions.difference_update(added)
+
+    return step
 
 
 def follows_autocast(op: Any) -> bool:

@@ -25,7 +25,7 @@ from trt_patches.upstream.contexts import takes_other_contexts
 from trt_patches.upstream.pytorch import OpOverload, hint_of, schema_of, tree_leaves
 
 _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
-_WAITING = packets("item _local_scalar_dense equal is_nonzero histc")
+_WAITING = packets("item _local_scalar_dense equal is_nonzero histc _linalg_check_errors")
 
 
 def obstacle(module: GraphModule, is_asked_for: bool) -> str | None:

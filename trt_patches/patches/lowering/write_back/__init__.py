@@ -13,7 +13,7 @@ from torch.fx import GraphModule
 from trt_patches import upstream
 from trt_patches.errors import PatchError, warn
 from trt_patches.fx.emit import spell_views_in_aten
-from trt_patches.fx.marks import LOADED, STATE, WRITES
+from trt_patches.fx.marks import CHECKS, LOADED, STATE, WRITES
 from trt_patches.patching import compilation
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -53,9 +53,9 @@ def _take_writes_out(gm: GraphModule) -> bool:
     copies = written_tensors(gm)
     if _is_bare_engine():
         _refuse_lost(copies)
-    elif copies:
+    elif copies or (not lowering.is_branch and any(CHECKS in n.meta for n in gm.graph.nodes)):
         lowering.notes[_MUTATIONS] = Mutations(gm, copies)
-    return bool(copies)
+    return bool(copies) or _MUTATIONS in lowering.notes
 
 
 def _settle(gm: GraphModule) -> bool:
@@ -161,7 +161,7 @@ def _compile_program(proceed: Proceed, call: Arguments) -> Any:
 
 def _load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     module = inner(*args, **kwargs)
-    if LOADED in module.meta and WRITES in module.meta:
+    if LOADED in module.meta and (module.meta.get(WRITES) or module.meta.get(STATE)):
         names = [node.name for node in module.graph.find_nodes(op="placeholder")]
         own = module.meta[STATE]
         written = [*module.meta[WRITES], *range(len(names), len(names) + len(own))]

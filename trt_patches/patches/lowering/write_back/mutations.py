@@ -1,7 +1,8 @@
 """Takes the writes out of a graph before it is lowered, and adds them back after the engines.
 
 In between, the graph is pure: written buffers are inputs, and whatever the writes need is an
-output. No upstream pass can then drop a write, freeze a buffer or move a read past a write.
+output. No upstream pass can then drop a write, freeze a buffer or move a read past a write. The
+checks that other patches have marked go the same way, and run before the writes.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.graph import CodeGen
 from torch.fx.node import map_arg
 
-from trt_patches.fx.marks import REPLAYS_A_WRITE, STATE, WRITES
+from trt_patches.fx.marks import CHECKS, REPLAYS_A_WRITE, STATE, WRITES
 from trt_patches.fx.nodes import value_of
 from trt_patches.upstream import aliasing
 from trt_patches.upstream.pytorch import codegen_of, real_tensors, schema_of
@@ -65,6 +66,13 @@ class Mutations:
         needed: dict[Node, Node] = {}
         fetch = functools.partial(self._fetch, tensors, set(targets), needed)
 
+        checks = [node for node in gm.graph.nodes if CHECKS in node.meta]
+        for node in checks:
+            tensors[node] = self._graph.node_copy(node, fetch)
+        for node in reversed(checks):
+            if not node.users:
+                gm.graph.erase_node(node)
+
         returned = {}
         for target, copy in targets.items():
             final: Any = copy.args[1]
@@ -100,6 +108,8 @@ class Mutations:
         kept: dict[Node, Node] = {}
         results: Any = output.args[0]
         for stand_in, node in zip(self._results, results, strict=True):
+            if node.target is aten.clone.default and all(CHECKS in u.meta for u in stand_in.users):
+                node = node.args[0] if node.args[0].op == "get_attr" else node  # as 2.15 returns it
             if node.op == "get_attr":
                 with real_tensors():  # torch.compile lowers under a fake mode
                     self._constants[stand_in] = operator.attrgetter(node.target)(gm).detach()
@@ -111,6 +121,22 @@ class Mutations:
                 kept[stand_in] = node
         self._results = list(kept)
         output.args = (tuple(kept.values()),)
+        self._check_constants()
+
+    def _check_constants(self) -> None:
+        """A check of what is the same in every call is made once, now."""
+        checks = [node for node in self._graph.nodes if CHECKS in node.meta]
+        with real_tensors():
+            read = {n for check in checks for n in check.all_input_nodes if n in self._constants}
+            known = {node: self._constants[node].cpu() for node in read}
+            for node in checks:
+                if all(source in known for source in node.all_input_nodes):
+                    call: Any = node.target
+                    known[node] = call(*map_arg(node.args, known.__getitem__), **node.kwargs)
+        for node in reversed(known):
+            if not node.users:
+                self._graph.erase_node(node)
+                self._constants.pop(node, None)
 
     def attach(self, compiled: GraphModule) -> None:
         graph = compiled.graph
@@ -144,8 +170,10 @@ class Mutations:
         compiled.recompile()
         compiled.meta[WRITES] = sorted(self._written - self._buffers.keys())
         own = compiled.meta[STATE] = [name for name, _ in self._buffers.values()]
-        check = SharedMemoryCheck(names[: len(names) - len(own)], own, self._written, self._codegen)
-        compiled.register_forward_pre_hook(check, with_kwargs=True)
+        if self._written:
+            passed = names[: len(names) - len(own)]
+            check = SharedMemoryCheck(passed, own, self._written, self._codegen)
+            compiled.register_forward_pre_hook(check, with_kwargs=True)
 
     def _as_input(self, gm: GraphModule, target: Node) -> Node:
         if target.op == "placeholder":
