@@ -117,6 +117,13 @@ class Walker:
         return trip < value if limit.kind.name == "COUNT" else bool(value)
 
 
+PICKLED = []
+
+
+def unpickled(number):
+    return PICKLED[number]
+
+
 class Evaluator(torch.nn.Module):
     """Stands where the engine would, in a compiled module."""
 
@@ -130,6 +137,11 @@ class Evaluator(torch.nn.Module):
 
     def __deepcopy__(self, memo):
         return self
+
+    def __reduce__(self):
+        """A pickle can be loaded only in this process."""
+        PICKLED.append(self)
+        return unpickled, (len(PICKLED) - 1,)
 
     def tensors_for(self, inputs):
         assert len(inputs) == self.net.num_inputs

@@ -1,11 +1,12 @@
-"""The forward hooks of a graph module, which a deep copy of it lacks."""
+"""The forward hooks of a graph module, which its copies and its pickles lack."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 _OPTIONS = "_forward_pre_hooks_with_kwargs _forward_hooks_with_kwargs _forward_hooks_always_called"
 
@@ -15,14 +16,34 @@ def hook_copier(source: GraphModule, is_kept: Callable[[Any], bool]) -> Callable
     hooks = {name: vars(source)[name] for name in ("_forward_pre_hooks", "_forward_hooks")}
     options = {name: vars(source)[name] for name in _OPTIONS.split()}
 
-    def give(copy: Any) -> None:
+    def give(twin: Any) -> None:
         for name, table in hooks.items():
-            vars(copy)[name].update({key: hook for key, hook in table.items() if is_kept(hook)})
+            vars(twin)[name].update({key: hook for key, hook in table.items() if is_kept(hook)})
         for name, table in options.items():
-            vars(copy)[name].update(table)
+            vars(twin)[name].update(table)
 
     return give
 
 
 def after_each_copy(gm: GraphModule, action: Callable[[GraphModule], None]) -> None:
-    gm._register_deepcopy_hook(action)
+    """Deep or shallow. Each graph module has a class of its own, so no other is affected."""
+
+    def shallow_copy(self: GraphModule) -> GraphModule:
+        action(twin := GraphModule.__copy__(self))
+        return twin
+
+    if action not in gm._deepcopy_hooks:
+        gm._register_deepcopy_hook(action)
+    type(gm).__copy__ = shallow_copy  # type: ignore[method-assign]
+
+
+def before_each_pickle(gm: GraphModule, change: Callable[[Graph], None]) -> None:
+    """A pickle holds the code of the graph as `change` leaves it. Loading would drop its `meta`."""
+
+    def reduce(self: GraphModule) -> Any:
+        change(graph := copy.deepcopy(self.graph))
+        load, (body, _) = GraphModule.__reduce__(self)
+        _, (changed, imports) = GraphModule(self, graph).__reduce__()
+        return load, (body | {"meta": {}, "_code": changed["_code"]}, imports)
+
+    type(gm).__reduce__ = reduce  # type: ignore[method-assign]

@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import pickle
 
 import pytest
 import torch
@@ -110,10 +111,62 @@ class Answer:
     value: torch.Tensor
 
 
-def test_a_copy_of_a_copy_checks_its_inputs_and_returns_objects():
+@pytest.mark.parametrize("first", [copy.copy, copy.deepcopy])
+@pytest.mark.parametrize("second", [copy.copy, copy.deepcopy])
+def test_a_copy_of_a_copy_checks_its_inputs_and_returns_objects(first, second):
     x = torch.ones(3, device=DEVICE)
     model = as_module(lambda x: Answer(x.neg()))
-    compiled = copy.deepcopy(copy.deepcopy(torch_tensorrt.compile(model, inputs=[x], **OPTIONS)))
+    compiled = second(first(torch_tensorrt.compile(model, inputs=[x], **OPTIONS)))
     assert torch.equal(compiled(x).value, -x)
     with pytest.raises(ValueError, match="axis 0 must be 3"):
         compiled(x[:2])
+
+
+def unpickled(module):
+    data = pickle.dumps(module)
+    assert b"trt_patches." not in data
+    return pickle.loads(data)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        inputs(5),
+        {"key": inputs(3)["key"]},
+        {"unused": torch.ones(4)},
+        inputs(scales=12),
+        inputs(scales=5),
+    ],
+)
+def test_a_pickle_refuses_other_sizes_before_it_writes(step, change):
+    step.cache.zero_()
+    code, loaded = step.code, unpickled(unpickled(copy.deepcopy(step)))
+    with pytest.raises(RuntimeError, match=r"only for position of shape \[1\.\.4\] with key"):
+        loaded(**inputs() | change)
+    assert not loaded.cache.any()
+    assert loaded(**inputs(3, 6)) == 3 * 8 + 6
+    assert step.code == code
+
+
+def test_a_pickle_refuses_the_sizes_that_the_model_refuses():
+    def model(x):
+        if x.shape[0] % 3 == 1:
+            raise ValueError("one is left over")
+        return x.neg()
+
+    spec = torch_tensorrt.Input(min_shape=(2,), opt_shape=(6,), max_shape=(15,))
+    loaded = unpickled(torch_tensorrt.compile(as_module(model), inputs=[spec], **OPTIONS))
+    x = torch.ones(8, device=DEVICE)
+    assert torch.equal(loaded(x), -x)
+    with pytest.raises(RuntimeError, match="was compiled only for"):
+        loaded(x[:7])
+
+
+def test_a_pickle_refuses_other_constants():
+    x = torch.ones(3, device=DEVICE)
+    compiled = compile_model(lambda x, factor, mask: x * factor, (x, 2, None), frontend="top")
+    loaded = unpickled(compiled)
+    assert torch.equal(loaded(x, 2, None), x * 2)
+    for said, given in {"compiled as 2": (x, 3, None), "compiled as None": (x, 2, x)}.items():
+        with pytest.raises(RuntimeError, match=said):
+            loaded(*given)

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -14,10 +15,12 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
-from trt_patches.fx.marks import DECIDED, LOADED, SPANS
+from trt_patches.fx.expressions import Served
+from trt_patches.fx.marks import DECIDED, LOADED, REGION, SPANS
 from trt_patches.fx.nodes import expression_bounds, is_dynamic
+from trt_patches.fx.size_checks import ASSERT, assert_sizes
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.edits import Edits
@@ -26,7 +29,7 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.reference.sizes import spans_of
 from trt_patches.upstream.calls import has_several_profiles
-from trt_patches.upstream.copying import after_each_copy, hook_copier
+from trt_patches.upstream.copying import after_each_copy, before_each_pickle, hook_copier
 from trt_patches.upstream.pytorch import (
     argument_layouts,
     expression_of,
@@ -38,7 +41,8 @@ PATCH = Patch(
     fault="A size outside its range, or a wrong type or device, gets an error about some inner "
     "engine, perhaps after a cache has been written, or just garbage. Further items in a list "
     "or a dict are ignored, as is another value for an argument that was exported as a constant.",
-    fix="Checks each call first, and names the input and its range. A deep copy does so too.",
+    fix="Checks each call first, and names the input and its range. A copy does so too, and "
+    "a pickle asserts its sizes and constants.",
     symptoms=("Dtype mismatch for input", "does not satisfy any optimization profiles"),
 )
 
@@ -143,23 +147,63 @@ class _InputCheck(PreHook):
         return expression_bounds(size, ranges)
 
     def _error(self, expected: _Expected, problem: str) -> ValueError:
+        return ValueError(
+            f"input {expected.name!r} {problem}. It was compiled for {expected.dtype} of shape "
+            f"{self._shape(expected)} on {expected.device}"
+        )
+
+    def _shape(self, expected: _Expected) -> str:
         sizes = (
             n if isinstance(n, int) else "{}..{}".format(*self._span(n)) for n in expected.shape
         )
-        return ValueError(
-            f"input {expected.name!r} {problem}. It was compiled for {expected.dtype} of shape "
-            f"[{', '.join(map(str, sizes))}] on {expected.device}"
-        )
+        return f"[{', '.join(map(str, sizes))}]"
+
+    def served(self) -> Served:
+        """The same demands of the sizes, as expressions."""
+        tensors = {p: e for p, e in enumerate(self._expected) if isinstance(e, _Expected)}
+        sizes = {(p, axis): n for p, e in tensors.items() for axis, n in enumerate(e.shape)}
+        symbols, known, conditions = {at: sympy.Dummy() for at in sizes}, {}, []
+        for at, size in sizes.items():
+            shift, rest = sympy.sympify(size).as_coeff_Add()
+            factor, symbol = rest.as_coeff_Mul()
+            if symbol.is_Symbol and symbol not in known:
+                known[symbol] = sympy.Function("FloorDiv")(symbols[at] - shift, factor)
+                low, high = self._span(size)
+                conditions += [symbols[at] >= low, symbols[at] <= high]
+        for at, size in sizes.items():
+            if (size := sympy.sympify(size)).free_symbols <= known.keys():
+                conditions.append(sympy.Eq(symbols[at], size.xreplace(known)))
+        shapes = (f"{e.name} of shape {self._shape(e)}" for e in tensors.values())
+        return Served(symbols, conditions, " with ".join(shapes))
 
 
 class _Inheritance(PreHook):
-    """Gives a deep copy the hooks of all patches, such as the one that makes objects of outputs."""
+    """Gives a copy the hooks of all patches, such as the one that makes objects of outputs."""
 
-    def __init__(self, module: GraphModule) -> None:
+    def __init__(self, module: GraphModule, check: _InputCheck, program: ExportedProgram) -> None:
+        self._check, self._meta, specs = check, module.meta, program.graph_signature.input_specs
+        self._arguments = [spec.arg for spec in specs if spec.kind.name == "USER_INPUT"]
         self._give = hook_copier(module, lambda hook: isinstance(hook, PreHook))
 
     def __call__(self, copied: GraphModule) -> None:
         self._give(copied)
+        self.watch(copied)
+
+    def watch(self, module: GraphModule) -> None:
+        after_each_copy(module, self)
+        before_each_pickle(module, self._assert_inputs)
+
+    def _assert_inputs(self, graph: Graph) -> None:
+        """A pickle cannot hold hooks, so its code makes the checks of a saved program."""
+        inputs = graph.find_nodes(op="placeholder")
+        for served in (self._meta.get(REGION), self._check.served()):
+            if served and served.conditions:
+                assert_sizes(graph, inputs, served)
+        for node, argument in zip(inputs, self._arguments, strict=True):
+            if isinstance(argument, ConstantArgument) and (value := argument.value) == value:
+                with graph.inserting_before(inputs[-1].next):
+                    is_same = graph.call_function(operator.eq, (node, value))
+                    graph.call_function(ASSERT, (is_same, f"{node.name} was compiled as {value!r}"))
 
     def __deepcopy__(self, memo: Any) -> _Inheritance:
         return self
@@ -249,7 +293,7 @@ def _check_inputs(module: Any, program: ExportedProgram, profiles: Spans) -> Non
         spans = module.meta[SPANS] = _spans(program, profiles)
         check = _InputCheck(names, layouts, _expectations(program), spans)
         module.register_forward_pre_hook(check, with_kwargs=True, prepend=True)
-        after_each_copy(module, _Inheritance(module))
+        _Inheritance(module, check, program).watch(module)
 
 
 def _note_profile(inner: Inner, size: Any, *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from trt_patches import upstream
 from trt_patches.fx.marks import REGION, SPANS
 from trt_patches.fx.nodes import ranges_of, value_of
+from trt_patches.fx.size_checks import assert_sizes
 from trt_patches.upstream.pytorch import (
     bound,
     codegen_of,
@@ -26,7 +27,6 @@ from trt_patches.upstream.pytorch import (
 )
 
 from .flattening import Flattened
-from .parts import assert_sizes
 
 _ARGUMENTS: dict[Any, Any] = {
     Tensor: specs.TensorArgument,
