@@ -69,6 +69,13 @@ def binds_an_operand_twice(compiled):
     return any(len(set(args)) < len(args) for args in (_field(x, "input_args") for x in fused))
 
 
+def overreads_a_residual(compiled):
+    """A convolution that adds a tensor to its result which is not of the result's shape."""
+    sizes = {_field(t, "name")[0]: _field(t, "dims") for t in _lines(compiled, "tensor|sub_tensor")}
+    adding = (line for line in _lines(compiled, "corrltn") if "accu=true" in line)
+    return any(sizes[_field(x, "input")[4]] != sizes[_field(x, "output")[0]] for x in adding)
+
+
 def kernels(compiled):
     """The names of the kernels that TensorRT generated, in the order of the program."""
     return [_field(line, "name")[0] for line in _lines(compiled, "function")]

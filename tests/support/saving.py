@@ -3,9 +3,10 @@
 import importlib
 import io
 
+import pytest
 import torch
 
-from .harness import GPU, evaluator, torch_tensorrt
+from .harness import GPU, evaluator, torch_tensorrt, upstream
 
 loading = importlib.import_module("trt_patches.patches.entry.saving.loading")
 _evaluators = []
@@ -54,5 +55,7 @@ def load(path):
 
 
 def reloaded(compiled, **settings):
+    if GPU and not upstream.hook("features").torch_tensorrt_runtime:
+        pytest.skip("saving needs the C++ runtime")
     save(compiled, file := io.BytesIO(), **settings)
     return load(io.BytesIO(file.getvalue()))

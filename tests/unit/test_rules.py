@@ -116,7 +116,7 @@ def experts(draw):
         ends = torch.histc(ids.float(), count, 0, count - 1).cumsum(0, dtype=torch.int32)
         return ids, grouped(x[order // 2], weights, ends.clamp(max=7))
 
-    return model, [rand(tokens, 6), rand(count, 6, draw.size(3))], None
+    return model, [rand(tokens, 6), rand(count, 6, draw.size(3) * (1 + draw.number % 2))], None
 
 
 def grid_tables(draw):
@@ -159,7 +159,7 @@ def odd_heads(draw):
 
 class Shifted(nn.Conv1d):
     def forward(self, x):
-        return 3 - super().forward(x)
+        return 3 - (y := super().forward(x)) + (y.relu() + x[:, :1, :1])
 
 
 def bfloat16_epilogues(draw):
@@ -319,6 +319,8 @@ def traced(model, inputs, dynamic):
 def test_the_rewritten_graph_equals_the_original(patch, request, monkeypatch):
     monkeypatch.setattr("trt_patches.patches.lowering.many_writes._LEAST_WRITES", 4)
     monkeypatch.setattr("trt_patches.patches.lowering.single_rows._LARGE", 1)
+    # Then the wider experts go into blocks.
+    monkeypatch.setattr("trt_patches.patches.lowering.experts._MOST_WEIGHT_BYTES", 300)
     rules, acted = [step.action for step in STEPS if step.patch == patch], set()
     for number in range(3 * request.config.getoption("--examples")):
         model, inputs, dynamic = globals()[patch](Draw(number))

@@ -56,6 +56,11 @@ _UNTAGGED = packets(
 _FUSED = "_convolution attention rnn lstm gru transformer trilinear conv_transpose".split()
 
 
+def is_a_grouped_product(op: Any) -> bool:
+    """Of a mixture of experts. transformers has its own for the types that PyTorch's lacks."""
+    return str(op) in ("aten._grouped_mm.default", "transformers.grouped_mm_fallback.default")
+
+
 def multiplies_matrices(op: Any) -> bool:
     """Whether the operator multiplies matrices, counting fused ones that only eager PyTorch has."""
     packet = getattr(op, "overloadpacket", None)

@@ -176,7 +176,8 @@ class Tensor:
         return self._reduce(trt.ReduceOperation.PROD, dims)
 
     def _reduce(self, op: trt.ReduceOperation, dims: Sequence[int]) -> Tensor:
-        if not dims:
+        """TensorRT-RTX can miscompile a reduction of one element, so none is emitted."""
+        if all(same(self.shape[dim], 1) for dim in dims):
             return self
         layer = self.net.raw.add_reduce(self.raw, op, bits(dims), True)
         return self.result(layer, (1 if i in dims else n for i, n in enumerate(self.shape)))

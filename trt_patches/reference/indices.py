@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from trt_patches.fx.families import is_a_grouped_product
 from trt_patches.upstream.pytorch import TorchDispatchMode, tree_leaves
 
 _ALONG_AN_AXIS = """gather index_select index_copy index_add index_fill index_reduce scatter
@@ -65,6 +66,10 @@ def _meets_assertions(name: str, args: Any) -> bool:
         offsets = args[2]
         in_order = not offsets[:1].any() and _within(offsets.diff(), 0, math.inf)
         return in_order and _within(offsets, 0, len(args[1]))
+    if name.startswith("grouped_mm") and len(args) > 2 and args[2] is not None:
+        ends, axis = args[2], 0 if args[1].dim() == 3 else -1
+        most = args[0].shape[axis] if args[0].dim() == 2 else args[1].shape[-1]
+        return _within(ends.diff(), 0, math.inf) and _within(ends, 0, most)
     if name.startswith("nll_loss") and len(args) > 4:
         classes = args[0].shape[min(args[0].dim() - 1, 1)]
         return _within(args[1][args[1] != args[4]], 0, classes - 1)
@@ -104,7 +109,7 @@ class Guard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func.namespace in _KNOWN:
+        if func.namespace in _KNOWN or is_a_grouped_product(func):
             check_operands(func, args)
             repeats = args[0] if func is torch.ops.aten.repeat_interleave.Tensor else None
             if repeats is not None and kwargs.get("output_size") not in (None, int(repeats.sum())):

@@ -1,7 +1,17 @@
 import pytest
 import torch
-import transformers
-from support.harness import DEVICE, TARGET, check, dim, rand, torch_tensorrt, upstream
+import transformers.integrations.moe
+from support.harness import (
+    DEVICE,
+    GPU,
+    TARGET,
+    check,
+    dim,
+    rand,
+    self_checking,
+    torch_tensorrt,
+    upstream,
+)
 
 EXPERTS = "trt_patches.patches.lowering.experts"
 
@@ -16,11 +26,22 @@ def test_routing_beyond_the_top_k_layers_limit():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "is_small"), [(torch.float16, True), (torch.bfloat16, False)], ids=["small", "large"]
+    ("dtype", "exceeded", "engines"),
+    [
+        (torch.float16, [], 1),
+        (torch.bfloat16, ["WEIGHT"], 2),
+        (torch.float16, ["WEIGHT"], 1),
+        (torch.float16, ["WEIGHT", "GATHERED"], 2),
+    ],
+    ids=["small", "large in bf16", "large in fp16", "huge in fp16"],
 )
-def test_mixtral_has_at_most_one_break_in_a_layer(dtype, is_small, monkeypatch):
-    if not is_small:
-        monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monkeypatch):
+    if not GPU:
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+    if dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] not in (9, 10):
+        engines = 1  # PyTorch has no grouped kernel there
+    for limit in exceeded:
+        monkeypatch.setattr(f"{EXPERTS}._MOST_{limit}_BYTES", 0)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4}
     config = transformers.MixtralConfig(**sizes, experts_implementation="grouped_mm")
     block = transformers.models.mixtral.modeling_mixtral.MixtralSparseMoeBlock(config)
@@ -29,10 +50,11 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, is_small, monkeypatch):
     block.gate.weight.copy_(torch.eye(4, 32))
     block = block.to(DEVICE, dtype).eval()
     shapes = {"min_shape": (1, 1, 32), "opt_shape": (2, 5, 32), "max_shape": (3, 9, 32)}
-    compiled = torch_tensorrt.compile(
-        block, inputs=[torch_tensorrt.Input(**shapes, dtype=dtype)], min_block_size=1, **TARGET
-    )
-    assert compiled.meta["trt_patches"]["engines"] == (1 if is_small else 2)
+    inputs = [torch_tensorrt.Input(**shapes, dtype=dtype)]
+    with self_checking():
+        compiled = torch_tensorrt.compile(block, inputs=inputs, min_block_size=1, **TARGET)
+    assert compiled.meta["trt_patches"]["engines"] == engines
+    assert not compiled.meta["trt_patches"]["self_check"]["skipped"]
     for shape in shapes.values():
         x = rand(*shape)
         x[..., :4] = x[..., :4].argsort()  # so that no two experts are nearly tied
@@ -78,3 +100,15 @@ def test_ids_that_a_cast_has_wrapped_are_sorted_as_they_are():
 
     left = [] if upstream.does("int8 as plain integers") else ["_to_copy", "sort"]
     check(model, [(rand(20, 200),)], pytorch=left)
+
+
+def test_blocks_hold_every_row_however_the_rows_are_routed(monkeypatch):
+    monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+    routes = [3, 3, 3, 3], [0, 0, 0, 1], [1, 0, 1, 1], [40, 0, 0, 0], [11, 11, 11, 4], [0, 0, 0, 0]
+    weights, samples = rand(4, 8, 8).round(), []
+    for counts, unrouted in zip(routes, (0, 0, 1, 0, 3, 5), strict=True):
+        rows = rand(sum(counts) + unrouted, 8).round()
+        rows[0] = torch.inf  # It also fills up the blocks of other experts.
+        samples.append((rows, weights, torch.tensor(counts).cumsum(0).int()))
+    dynamic = [{0: dim("rows", 1, 40)}, None, None]
+    check(torch.ops.transformers.grouped_mm_fallback, samples, dynamic, atol=0, disable_tf32=False)

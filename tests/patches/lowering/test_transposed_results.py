@@ -67,24 +67,29 @@ def test_a_result_that_is_cast_to_booleans():
 
 
 BESIDE_A_CONVOLUTION = {
-    "before it": lambda x, y, w, kernel: F.conv1d(F.linear(x, w).mT, kernel).sin(),
+    "before it": lambda x, y, w, kernel: F.conv1d(F.linear(x, w).mT, kernel).abs(),
     "apart from it": lambda x, y, w, kernel: (F.linear(x, w).mT, F.conv1d(y, kernel) * 2),
 }
+
+
+def whole(*shape):
+    """Products of small whole numbers are exact, in whatever steps a GPU computes them."""
+    return rand(*shape).round()
 
 
 class Sequences(nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
-        self.weight, self.kernel = nn.Parameter(rand(8, 8)), nn.Parameter(rand(2, 8, 1))
+        self.weight, self.kernel = nn.Parameter(whole(8, 8)), nn.Parameter(whole(2, 8, 1))
 
     def forward(self, x, y):
         return self.function(x, y, self.weight, self.kernel)
 
 
 def check_sequences(function):
-    samples = [(rand(n, 8, 8), rand(n, 8, 8)) for n in (3, 2)]
-    return check(Sequences(function), samples, [{0: loose()}] * 2)
+    samples = [(whole(n, 8, 8), whole(n, 8, 8)) for n in (3, 2)]
+    return check(Sequences(function), samples, [{0: loose()}] * 2, atol=0)
 
 
 @pytest.mark.parametrize("kind", BESIDE_A_CONVOLUTION)
@@ -93,5 +98,5 @@ def test_it_builds_beside_a_dynamic_convolution(kind):
 
 
 def test_a_layer_after_the_convolution_stays_as_it_is():
-    compiled = check_sequences(lambda x, y, w, kernel: F.linear(F.conv1d(x, kernel).sin(), w).mT)
+    compiled = check_sequences(lambda x, y, w, kernel: F.linear(F.conv1d(x, kernel).abs(), w).mT)
     assert "transposed_results" not in compiled.meta["trt_patches"]["changed_by"]

@@ -271,3 +271,14 @@ def test_a_number_added_to_a_dynamic_convolution(axis):
 
     samples = [(rand(4, 8, 12).narrow(axis, 0, n).contiguous(),) for n in (4, 3)]
     check(Shifted(8, 8, 1), samples, [{axis: loose(2, 16)}], atol=1e-5)
+
+
+@pytest.mark.parametrize("channels", [1, 8])
+def test_a_number_for_each_sample_added_to_a_convolution(channels):
+    class Shifted(torch.nn.Conv2d):
+        def forward(self, x, shift):
+            return super().forward(x) + shift[:, None, None, None]
+
+    sample = rand(4, 8, 7, 7).half(), rand(4).half() * 5
+    compiled = check(Shifted(8, channels, 3).half(), [sample])
+    assert not plans.overreads_a_residual(compiled)

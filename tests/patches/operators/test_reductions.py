@@ -2,7 +2,7 @@ import math
 
 import pytest
 import torch
-from support.harness import check, dim, rand
+from support.harness import check, dim, rand, seen
 from support.samples import FLOATS
 
 
@@ -43,3 +43,12 @@ def test_scalars():
 
 def test_sorting_booleans_runs_in_pytorch():
     check(lambda x: (x > 0).sort().values, [(rand(9),)], pytorch=["sort"])
+
+
+def test_one_term_is_not_reduced():
+    def model(x):
+        return x.sum(1, keepdim=True) * 2, x.mean(-1) + 1, x.amax(1), x.prod(1)
+
+    x = torch.tensor([[2.0], [math.nan], [-3]]).bfloat16()
+    check(model, [(x,), (x[:2],)], [{0: dim()}], atol=0)
+    assert not seen.of_kind("REDUCE")

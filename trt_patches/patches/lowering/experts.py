@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from trt_patches.conversion.limits import largest_volume
-from trt_patches.fx.families import VIEWS
-from trt_patches.fx.nodes import arguments, constant_of, is_dynamic, packet_of, value_of
+from trt_patches.fx.families import VIEWS, is_a_grouped_product
+from trt_patches.fx.nodes import arguments, bounds, constant_of, is_dynamic, packet_of, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, length
 from trt_patches.patching.edits import Edits
@@ -42,7 +42,6 @@ PATCH = Patch(
 )
 
 aten = torch.ops.aten
-_GROUPED = "aten._grouped_mm.default", "transformers.grouped_mm_fallback.default"
 _PICKERS = aten.topk.default, aten.max.dim, aten.argmax.default
 _MOST_EXPERTS = 2048
 _EXACT = torch.int64, torch.int32, torch.float32  # which hold the number of any expert
@@ -50,6 +49,7 @@ _MOST_PAIRS = 2**27  # of a token and an expert
 # Below both, multiplying every row with every expert should take less time than a call to one more
 # engine does.
 _MOST_WEIGHT_BYTES, _MOST_MULTIPLICATIONS = 2**27, 10**10
+_MOST_GATHERED_BYTES = 2**31  # of the weights that the blocks of one product pick
 
 
 def _choices(node: Node) -> int | None:
@@ -132,18 +132,25 @@ def _counted(ids: Tensor, bins: int, low: int, high: int, dtype: torch.dtype) ->
 
 
 def _grouped_products(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if str(node.target) in _GROUPED]
+    return [node for node in graph.nodes if is_a_grouped_product(node.target)]
 
 
-def _small_experts(node: Node) -> Match | None:
+def _plain_product(node: Node) -> Match | None:
     rows, weights, ends, *rest = arguments(node).values()
     x, w = value_of((rows, weights))
     if ends is None or any(rest) or (x.dim(), w.dim()) != (2, 3) or is_dynamic(w.shape):
         return None
+    return Match(rows, weights, ends)
+
+
+def _small_experts(node: Node) -> Match | None:
+    if not (match := _plain_product(node)):
+        return None
+    x, w, _ = value_of(match.operands)
     count = largest_volume(w.shape)
     is_small = count * w.element_size() <= _MOST_WEIGHT_BYTES
     is_small &= count * largest_volume(x.shape[:1]) <= _MOST_MULTIPLICATIONS
-    return Match(rows, weights, ends) if is_small else None
+    return match if is_small else None
 
 
 def _with_every_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -156,6 +163,45 @@ def _with_every_expert(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         0, places * experts + own.clamp(max=experts - 1)
     )
     return torch.where((own < experts).unsqueeze(1), picked, 0)
+
+
+def _experts_without_a_kernel(node: Node) -> Match | None:
+    """Without a grouped kernel, PyTorch reads the offsets on the host and loops over them."""
+    if not (match := _plain_product(node)):
+        return None
+    x, w, _ = value_of(match.operands)
+    least, most = bounds(x.shape[0])
+    has_a_kernel = packet_of(node) is aten._grouped_mm and w.dtype == torch.bfloat16
+    has_a_kernel &= torch.cuda.get_device_capability()[0] in (9, 10)
+    gathered = min(most, 2 * len(w)) * w.shape[1] * w.shape[2] * w.element_size()
+    return match if not has_a_kernel and least and gathered <= _MOST_GATHERED_BYTES else None
+
+
+def _in_blocks(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+    """Cuts each group into blocks of equal height, and multiplies each with its expert's weights.
+
+    A block is as high as an average group, so however the rows are routed, there are at most twice
+    as many blocks as experts. The rows that fill up a block are never picked.
+    """
+    count, experts = rows.shape[0], weights.shape[0]
+    height, blocks = (count + experts - 1) // experts, torch.sym_min(count, 2 * experts)
+
+    def numbers(end: Any) -> Tensor:
+        return torch.arange(end, dtype=ends.dtype, device=ends.device)
+
+    def owners(places: Tensor, limits: Tensor) -> Tensor:
+        return (limits <= places.unsqueeze(1)).sum(1).clamp(max=experts - 1)
+
+    starts = torch.cat([ends.new_zeros(1), ends])[:-1]
+    own_blocks = (ends - starts + (height - 1)) // height
+    block_ends = own_blocks.cumsum(0, dtype=ends.dtype)
+    shifts = (block_ends - own_blocks) * height - starts  # from a row to its place in the blocks
+    owner = owners(numbers(blocks), block_ends)
+    sources = (numbers(blocks) * height - shifts[owner]).unsqueeze(1) + numbers(height)
+    products = rows[sources.clamp(0, count - 1)] @ weights.mT.index_select(0, owner).mT
+    is_routed = numbers(count) < ends[-1]
+    places = (numbers(count) + shifts[owners(numbers(count), ends)]) * is_routed
+    return torch.where(is_routed.unsqueeze(1), products[places // height, places % height], 0)
 
 
 def _keep_experts_together(gm: GraphModule) -> bool:
@@ -183,6 +229,7 @@ def install(edits: Edits) -> None:
         Rule(_results_of_sorts, _sort_by_expert, _counting_sort, Purpose.SPEED),
         Rule(calls_of({aten.histc}), _histogram_of_integers, _counted, Purpose.SPEED),
         Rule(_grouped_products, _small_experts, _with_every_expert, Purpose.SPEED),
+        Rule(_grouped_products, _experts_without_a_kernel, _in_blocks, Purpose.SPEED),
         Pass(_keep_experts_together, Purpose.SPEED),
     )
 

@@ -14,7 +14,7 @@ from trt_patches.conversion.limits import unrankable
 from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import tensors_of
+from trt_patches.fx.nodes import known_equal, tensors_of
 from trt_patches.network import Tensor, accumulator, iota, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
@@ -74,8 +74,9 @@ def _place(how: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
 
 def _is_unusual(node: Node) -> bool:
     x, result = tensors_of(node.args[0])[0], tensors_of(node)[0]
+    has_one_term = known_equal(x.numel(), result.numel())
     return not x.is_complex() and (
-        not x.dim() or x.dtype != result.dtype or not x.is_floating_point()
+        has_one_term or x.dtype != result.dtype or not x.is_floating_point()
     )
 
 

@@ -11,7 +11,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import adapt, around, decompose_first, keep_in_pytorch, rewrite, route
 
-from . import group_width, groups, kernel_cache, limits, padding, precision, single_bias, transposed
+from . import addends, group_width, groups, kernel_cache, limits, padding, precision, transposed
 
 PATCH = Patch(
     fault="A convolution crashes if its channels or its kernel are dynamic. A transposed "
@@ -46,7 +46,7 @@ def install(edits: Edits) -> None:
         adapt(edits, lambda node: node.target is convolution, precision.widen)
         rewrite(edits, route.GUARD, group_width.RULE)
         rewrite(edits, route.GUARD, groups.RULE)
-        rewrite(edits, route.GUARD, single_bias.RULE)
+        rewrite(edits, route.GUARD, *addends.RULES)
         around(edits, "convert_module", kernel_cache.convert)
     if upstream.is_rtx() and upstream.has("choose_cache"):
         edits.intercept(upstream.hook("choose_cache"), kernel_cache.choose_cache)
