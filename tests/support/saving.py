@@ -24,6 +24,8 @@ def _evaluate(inputs, token):
 
 
 def save(compiled, path, **settings):
+    if GPU and not upstream.hook("features").torch_tensorrt_runtime:
+        pytest.skip("saving needs the C++ runtime")
     modules = [m for m in compiled.modules() if isinstance(m, evaluator.Evaluator)]
     for module in modules:
         module.engine = _token(len(_evaluators))
@@ -55,7 +57,5 @@ def load(path):
 
 
 def reloaded(compiled, **settings):
-    if GPU and not upstream.hook("features").torch_tensorrt_runtime:
-        pytest.skip("saving needs the C++ runtime")
     save(compiled, file := io.BytesIO(), **settings)
     return load(io.BytesIO(file.getvalue()))

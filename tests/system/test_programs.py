@@ -5,7 +5,7 @@ from support.harness import self_checking
 from system.programs.judge import judge
 
 # Each of these was once wrong, crashed the builder, or died at its first call.
-MISCOMPILED = [47, 101, 115, 127, 318, 5019, 40078]
+MISCOMPILED = [47, 101, 115, 127, 318, 5019, 40002, 40078, 40795, 41302]
 
 
 @pytest.mark.once

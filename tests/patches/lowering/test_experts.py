@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 import transformers.integrations.moe
@@ -5,9 +7,14 @@ from support.harness import (
     DEVICE,
     GPU,
     TARGET,
+    as_module,
     check,
+    compile_model,
     dim,
+    export,
+    on_device,
     rand,
+    seen,
     self_checking,
     torch_tensorrt,
     upstream,
@@ -49,7 +56,7 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
         weight.normal_(0, 0.3)
     block.gate.weight.copy_(torch.eye(4, 32))
     block = block.to(DEVICE, dtype).eval()
-    shapes = {"min_shape": (1, 1, 32), "opt_shape": (2, 5, 32), "max_shape": (3, 9, 32)}
+    shapes = {"min_shape": (1, 1, 32), "opt_shape": (1, 10, 32), "max_shape": (1, 27, 32)}
     inputs = [torch_tensorrt.Input(**shapes, dtype=dtype)]
     with self_checking():
         compiled = torch_tensorrt.compile(block, inputs=inputs, min_block_size=1, **TARGET)
@@ -61,6 +68,27 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
         x = x.to(DEVICE, dtype)
         limit = 4 * torch.finfo(dtype).eps * block(x).abs().max().item()
         torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=limit)
+
+
+@pytest.mark.parametrize("is_whole", [False, True], ids=["by default", "in one engine"])
+def test_large_experts_with_static_sizes(is_whole, monkeypatch):
+    monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+    monkeypatch.setattr(f"{EXPERTS}._MOST_GATHERED_BYTES", 0)
+    rows, weights = (rand(*shape).round().bfloat16() for shape in ((6, 8), (3, 8, 8)))
+    sample = on_device((rows, weights, torch.tensor([1, 1, 6], dtype=torch.int32)))
+
+    def model(rows, weights, ends):
+        return torch._grouped_mm(rows * 2, weights.mT, ends) + 1
+
+    compiled = compile_model(model, sample, require_full_compilation=is_whole)
+    assert torch.equal(compiled(*sample), model(*sample))
+    assert compiled.meta["trt_patches"]["engines"] == (1 if is_whole else 2)
+    if is_whole:
+        convert = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine
+        seen.clear()
+        with contextlib.nullcontext() if GPU else pytest.raises(RuntimeError, match="'bytes'"):
+            convert(export(as_module(model), sample), arg_inputs=list(sample), **TARGET)
+        assert seen.of_kind("MATRIX_MULTIPLY")  # With no GPU it is built, but cannot be returned.
 
 
 def test_experts_that_are_picked_one_at_a_time():

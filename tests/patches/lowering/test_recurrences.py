@@ -1,8 +1,9 @@
 import pytest
 import torch
-from support.harness import DEVICE, GPU, TARGET, rand, torch_tensorrt
+from support.harness import DEVICE, GPU, TARGET, compile_model, rand, torch_tensorrt
 from torch import nn
 
+from trt_patches.fx.nodes import nodes_of
 from trt_patches.patches.lowering import recurrences
 from trt_patches.pipeline.outline import operator_name, outline
 
@@ -45,13 +46,11 @@ def test_the_steps_of_all_layers_count_together(four_steps):
     assert len(left_in_pytorch(model, (2, 9, 4))) == 3
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"require_full_compilation": True},
-        pytest.param({"immutable_weights": False}, marks=pytest.mark.gpu),  # the builder needs one
-    ],
-    ids=str,
-)
-def test_it_is_unrolled_where_an_engine_must_hold_it(four_steps, options):
-    assert not left_in_pytorch(Tagger(nn.RNN(4, 4)), (5, 2, 4), **options)
+def test_it_is_unrolled_where_an_engine_must_hold_it(four_steps):
+    assert not left_in_pytorch(Tagger(nn.RNN(4, 4)), (5, 2, 4), require_full_compilation=True)
+
+
+def test_it_is_unrolled_as_a_refit_would_unroll_it(four_steps):
+    model, options = Tagger(nn.RNN(4, 4)), {"immutable_weights": False, "dryrun": True}
+    compiled = compile_model(model, (rand(5, 2, 4),), frontend="top", **options)
+    assert "aten.tanh.default" in map(operator_name, nodes_of(compiled))

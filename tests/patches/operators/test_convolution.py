@@ -282,3 +282,9 @@ def test_a_number_for_each_sample_added_to_a_convolution(channels):
     sample = rand(4, 8, 7, 7).half(), rand(4).half() * 5
     compiled = check(Shifted(8, channels, 3).half(), [sample])
     assert not plans.overreads_a_residual(compiled)
+
+
+def test_a_transposed_volume_in_bfloat16():
+    layer = nn.ConvTranspose3d(4, 2, 2, 2).bfloat16()
+    check(layer, [(rand(2, 4, 8, 4, 4).bfloat16(),)])
+    assert not seen.of_kind("DECONVOLUTION")  # with which the engine would not start

@@ -28,21 +28,26 @@ from trt_patches.pipeline import (
     Purpose,
     Rule,
     calls_of,
+    enter,
     leave_to_pytorch,
     rewrite,
     route,
 )
+from trt_patches.pipeline.placement import may_choose
 from trt_patches.upstream.pytorch import real_tensors, tree_leaves
 
 PATCH = Patch(
     fault="A mixture of experts is cut into several engines for each layer, with `sort`, `histc` "
-    "and the grouped matrix products in PyTorch between them.",
+    "and the grouped matrix products in PyTorch between them. On 2.15, bf16 experts fix a dynamic "
+    "length at the example's.",
     fix="Sorts and counts tokens in the engine. Small experts become one matrix product in the "
-    "engine, and large ones run as one PyTorch partition in each layer.",
+    "engine. Large ones run as one PyTorch partition in each layer if PyTorch has a grouped kernel "
+    "for them, and otherwise as a batched product in the engine.",
 )
 
 aten = torch.ops.aten
 _PICKERS = aten.topk.default, aten.max.dim, aten.argmax.default
+_BARE = "dynamo.convert"  # the entry point that returns one serialized engine
 _MOST_EXPERTS = 2048
 _EXACT = torch.int64, torch.int32, torch.float32  # which hold the number of any expert
 _MOST_PAIRS = 2**27  # of a token and an expert
@@ -174,7 +179,10 @@ def _experts_without_a_kernel(node: Node) -> Match | None:
     has_a_kernel = packet_of(node) is aten._grouped_mm and w.dtype == torch.bfloat16
     has_a_kernel &= torch.cuda.get_device_capability()[0] in (9, 10)
     gathered = min(most, 2 * len(w)) * w.shape[1] * w.shape[2] * w.element_size()
-    return match if not has_a_kernel and least and gathered <= _MOST_GATHERED_BYTES else None
+    is_better = not has_a_kernel and gathered <= _MOST_GATHERED_BYTES
+    is_bare = _BARE in compilation.current().calls
+    must = is_bare or not may_choose(compilation.lowering().settings)
+    return match if least and (is_better or must) else None
 
 
 def _in_blocks(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
@@ -205,9 +213,14 @@ def _in_blocks(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
 
 
 def _keep_experts_together(gm: GraphModule) -> bool:
-    """An engine for the activation between two products in PyTorch costs more than it saves."""
-    layers = defaultdict(list)
-    for node in _grouped_products(gm.graph):
+    """An engine for the activation between two products in PyTorch costs more than it saves.
+
+    The converter of 2.15 is not even asked: it would fix a dynamic number of rows at the example's,
+    and with a static one it multiplies every row with every expert, however large.
+    """
+    layers, products = defaultdict(list), _grouped_products(gm.graph)
+    leave_to_pytorch(products, "its experts are large")
+    for node in products:
         layers[arguments(node)["offs"]].append(node)
     between: set[Node] = set()
     for first, *_, last in (nodes for offs, nodes in layers.items() if offs and len(nodes) > 1):
@@ -219,10 +232,11 @@ def _keep_experts_together(gm: GraphModule) -> bool:
             before |= set() if before.isdisjoint(node.users) else {node}
         between |= after & before
     leave_to_pytorch(between, "it stands between the grouped products of one layer")
-    return bool(between)
+    return bool(products)
 
 
 def install(edits: Edits) -> None:
+    enter(edits, [_BARE])
     rewrite(
         edits,
         route.SPEED_UP,

@@ -22,11 +22,12 @@ PATCH = Patch(
     "convolutions with the same number of groups but different weight shapes, as in EfficientNet "
     "and ResNeSt, are wrong once warmed up, and so are groups of a few channels, as in RegNet. "
     "From 2.14, a dynamic amount of padding before a convolution crashes. Adding a number to a "
-    "dynamic 1-D convolution fails the build.",
+    "dynamic 1-D convolution fails the build, and adding one number for each sample to any "
+    "convolution reads beyond those numbers.",
     fix="Applies output padding as a separate step, replaces a transposed convolution by a regular "
     "one where they are equivalent, computes the bf16 and patch-embedding cases in float32, "
-    "widens groups of a few channels, and pads the channels so that the group counts differ. The "
-    "remaining cases fall back to PyTorch.",
+    "widens groups of a few channels, pads the channels so that the group counts differ, and keeps "
+    "those additions out of the kernel. The remaining cases fall back to PyTorch.",
     symptoms=(
         "CHECK(nbdims_bias == 4 || nbdims_bias == 5) failed",
         "Channel dim can't be dynamic for convolution",

@@ -43,7 +43,8 @@ def decomposed(
         return y if bias is None else y + bias.view(-1, *[1] * rank)
     if not upstream.is_rtx() or is_dynamic([*weight.shape, *stride, *padding, *extra]):
         return NotImplemented
-    is_prone = groups > 1 or (rank == 3 and not upstream.does("strided transposed volumes"))
+    has_volumes = upstream.does("strided transposed volumes") and x.dtype != torch.bfloat16
+    is_prone = groups > 1 or (rank == 3 and not has_volumes)
     if is_prone and max(stride) > 1 and max(dilation) == 1 and x.dim() + rank <= MAX_RANK:
         y = _by_phases(x, weight, stride, groups)
         for axis, (step, cut, more) in enumerate(zip(stride, padding, extra, strict=True), 2):
@@ -73,7 +74,7 @@ def _mirrored(weight: Tensor, groups: int) -> Tensor:
 
 
 def _by_phases(x: Tensor, weight: Tensor, stride: list[int], groups: int) -> Tensor:
-    """The uncut result, for where TensorRT-RTX's kernels leave parts of it unwritten.
+    """The uncut result, for where TensorRT-RTX's kernels leave parts of it unwritten or fail.
 
     The outputs at one offset within the stride come from every stride-th weight, as a regular
     convolution. All offsets are channels of one such convolution, and are then interleaved.
