@@ -28,7 +28,7 @@ from trt_patches.errors import one_line
 from . import chart, services, workers
 from .timing import wall
 
-CONTENDERS = ("eager", "inductor", "stock", "patched", "tuned")
+CONTENDERS = ("eager", "inductor", "stock", "patched", "static", "tuned")
 Row = dict[str, Any]
 _ready: list[tuple[Row, Any, torch.Tensor]] = []  # in a worker: a row, its call and its answer
 _kept = contextlib.ExitStack()
@@ -78,9 +78,13 @@ def _modules(service: services.Service, contender: str, about: Row) -> dict[str,
     if contender == "tuned":
         module, report, _ = service.tune()
         about |= {"choice": report.choice, "report": str(report)}
+    elif contender == "static":
+        *_, (largest, _) = service.timed.values()
+        module = service.compile(static_shapes=[[x.shape for x in largest]])
     else:
         module = service.compile()
-    _kept.enter_context(kernels(dynamic_engines(module), SPECIALIZED))  # as in a warm service
+    engines = [e for part in getattr(module, "parts", [module]) for e in dynamic_engines(part)]
+    _kept.enter_context(kernels(engines, SPECIALIZED))  # as in a warm service
     return {contender: module}
 
 
@@ -141,7 +145,8 @@ def main() -> None:
     names = services.chosen(parser, args.k)
     found = []
     for some in (CONTENDERS[1:-1], CONTENDERS[-1:]):  # `tune` measures, so it gets a quieter GPU
-        for row in rows([(name, who) for who in some if who not in args.without for name in names]):
+        jobs = [(name, who) for who in some if who not in args.without for name in names]
+        for row in rows([job for job in jobs if job[1] != "static" or job[0] in services.RANGED]):
             found.append(row)
             print(_line(row), flush=True)
             if args.json:

@@ -30,12 +30,12 @@ class Service:
     def calls(self) -> list[Call]:
         return [*self.timed.values(), *self.ends]
 
-    def compile(self) -> Any:
+    def compile(self, **options: Any) -> Any:
         import torch_tensorrt
 
         if self.is_lazy:
-            return torch.compile(self.model, backend="torch_tensorrt")
-        return torch_tensorrt.compile(self.model, inputs=self.inputs)
+            return torch.compile(self.model, backend="torch_tensorrt", options=options or None)
+        return torch_tensorrt.compile(self.model, inputs=self.inputs, **options)
 
     def tune(self) -> trt_patches.Tuning:
         return trt_patches.tune(self.model, self.inputs, samples=list(self.timed.values()))
@@ -56,11 +56,13 @@ class _DecodeStep(Service):
 
         return convert_and_export_with_cache(self.model)
 
-    def compile(self) -> Any:
+    def compile(self, **options: Any) -> Any:
         import torch_tensorrt
 
         program = self._program()
-        return torch_tensorrt.dynamo.compile(program, kwarg_inputs=program.example_inputs[1])
+        return torch_tensorrt.dynamo.compile(
+            program, kwarg_inputs=program.example_inputs[1], **options
+        )
 
     def tune(self) -> trt_patches.Tuning:
         return trt_patches.tune(self._program())
@@ -173,6 +175,7 @@ _MAKERS: dict[str, Callable[[], Service]] = {
     "1B Llama, one step": _llama,
 }
 NAMES = tuple(_MAKERS)
+RANGED = "BERT-base", "ViT-B/16", "ResNet-50", "ConvNeXt-T"  # compiled for a range of sizes
 
 
 def chosen(parser: argparse.ArgumentParser, text: str) -> list[str]:

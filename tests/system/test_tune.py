@@ -124,3 +124,19 @@ def test_each_timed_call_starts_from_the_same_state(monkeypatch):
     seen = []
     measuring.measure(as_module(Counting()), [Sample(on_device([torch.zeros(())]), {})])
     assert set(seen) == {(0, 0.0)}
+
+
+def test_the_timed_sizes_get_static_engines_if_those_are_faster(slow_products, monkeypatch):
+    def measure(module, samples):
+        wall = 50 if hasattr(module, "parts") else 100
+        return Timing((wall,) * len(samples), (dict.fromkeys(KINDS, 0),) * len(samples))
+
+    monkeypatch.setattr(search, "measure", measure)
+    spec = torch_tensorrt.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(9, 8))
+    samples = [on_device([rand(n, 8)]) for n in (1, 9)]
+    module, report, options = trt_patches.tune(
+        layers(), [spec], samples=samples, budget=600, **OPTIONS
+    )
+    assert report.choice == "static engines for these sizes"
+    assert options["static_shapes"] == [[[1, 8]], [[9, 8]]]
+    assert len(module.parts) == 3

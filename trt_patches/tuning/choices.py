@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+import torch
 
 from trt_patches import upstream
 from trt_patches.diagnose.bisection import extended
+from trt_patches.diagnose.samples import Sample
 from trt_patches.fx import families
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.upstream.pytorch import tree_leaves
 
 from .measuring import ATTENTION, CONVOLUTIONS, PRODUCTS, Timing
 
@@ -19,6 +25,7 @@ _OPERATORS = {
     PRODUCTS: families.packets("linear addmm mm"),
 }
 _LEAST_GAIN = 0.03  # of the time, for a build to be worth trying
+_MOST_STATIC = 4  # sizes, since the engines of each hold the weights once more
 _BUILDER = {"optimization_level": 5, "max_aux_streams": 4}
 
 
@@ -28,6 +35,20 @@ def _gain(kind: str, engine: Timing, eager: Timing) -> float:
     return statistics.mean(
         (ours[kind] - theirs[kind]) / wall if theirs[kind] else 0 for ours, theirs, wall in each
     )
+
+
+def static_shapes(
+    options: Options, model: Any, inputs: Sample, samples: Sequence[Sample]
+) -> Iterator[tuple[str, Options]]:
+    """Static engines for the timed sizes, beside the engine for the ranges."""
+    specs = tree_leaves((inputs.args, inputs.kwargs))
+    has_ranges = any(isinstance(getattr(spec, "shape", None), dict) for spec in specs)
+    is_free = "static_shapes" not in options and not options.get("strict")
+    if isinstance(model, torch.nn.Module) and has_ranges and is_free:
+        bind = inspect.signature(model.forward).bind
+        calls = ([*bind(*each.args, **each.kwargs).arguments.values()] for each in samples)
+        shapes = [[list(x.shape) for x in tensors_of(call)] for call in calls]
+        yield "static engines for these sizes", options | {"static_shapes": shapes[:_MOST_STATIC]}
 
 
 def placements(options: Options, engine: Timing, eager: Timing) -> Iterator[tuple[str, Options]]:

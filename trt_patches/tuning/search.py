@@ -27,6 +27,7 @@ from .report import Tuning, TuningReport
 
 _PLAIN_COMPILES = 5  # the default budget
 _NOISE = 0.98  # a change must bring the time below this part of the best so far
+_WORTH_MORE_WEIGHTS = 0.93  # and below this, if it takes further copies of the weights
 
 
 def tune(
@@ -92,8 +93,13 @@ class _Search:
         with preserved(self._eager, None):
             eager, plain = measure(self._eager, self._samples), best.timing
         self._say(f"it takes {plain.relative_to(eager):.2f} of eager PyTorch's time")
-        for label, placed in choices.placements(options, plain, eager):
-            best = self._better(best, label, placed)
+        for label, static in choices.static_shapes(
+            options, self._model, self._inputs, self._samples
+        ):
+            best = self._better(best, label, static, _WORTH_MORE_WEIGHTS)
+        base = best
+        for label, placed in choices.placements(base.options, base.timing, eager):
+            best = self._better(best, ", ".join(filter(None, [base.label, label])), placed)
         for label, setting in choices.builder_settings(options):
             both = ", ".join(filter(None, [best.label, label]))
             best = self._better(best, both, best.options | setting)
@@ -101,7 +107,7 @@ class _Search:
         report = TuningReport(names, eager, plain, best.timing, best.label, trials, self._report)
         return Tuning(best.module, report, best.options)
 
-    def _better(self, best: _Built, label: str, options: Options) -> _Built:
+    def _better(self, best: _Built, label: str, options: Options, limit: float = _NOISE) -> _Built:
         if (start := time.monotonic()) + self._longest > self._deadline:
             self._record(label, "not tried, since the budget would not last")
             return best
@@ -111,7 +117,7 @@ class _Search:
             built = self._build(label, options)
             ratio = built.timing.relative_to(best.timing)
             outcome = f"{ratio:.2f} of the time of the best before it"
-            if ratio < _NOISE and not (report := self._verify(built)):
+            if ratio < limit and not (report := self._verify(built)):
                 outcome += f", but it is wrong: {report.problems[0]}"
         except Exception as error:
             outcome = f"it failed with {one_line(error)}"

@@ -17,6 +17,7 @@ from .versions import is_rtx
 
 _CACHE = {"custom_engine_cache", "engine_cache_dir", "engine_cache_size"}
 _TRACER = {"strict"}  # handed to the tracer, and on to the compiler as well
+ADDED = {"static_shapes"}  # by this library
 _CHECKED_BY_HAND = {"enable_cross_compile_for_windows", "debug"}
 _CALIBRATION = {
     "autocast_calibration_dataloader",
@@ -63,6 +64,8 @@ def entry(name: str, with_autocast: bool) -> Entry:
         options = _fields() | _CACHE
     else:
         options = _parameters(name) | _parameters(worker) | _TRACER
+    if name == "compile":
+        options |= ADDED
     if name == "mutable_module":
         options -= {"inputs", "arg_inputs", "kwarg_inputs"}
     autocast = {option for option in _fields() if "autocast" in option}
@@ -96,7 +99,7 @@ def keep_source_lines(edits: Edits) -> None:
 
 
 def all_options() -> set[str]:
-    return _fields() | _parameters("dynamo.compile")
+    return _fields() | _parameters("dynamo.compile") | ADDED
 
 
 def plain_options() -> dict[str, type]:

@@ -82,9 +82,9 @@ def _ignored(name: str, value: Any, entry: entries.Entry) -> None:
         nearest = difflib.get_close_matches(name.lower().replace("-", "_"), valid, 1, cutoff=0)[0]
         complain(f"{name} is not an option, so it is ignored; the nearest is {nearest}", ValueError)
     elif value:
+        where = "compile" if name in entries.ADDED else "dynamo.compile"
         complain(
-            f"{name} is ignored by this entry point; torch_tensorrt.dynamo.compile acts on it",
-            ValueError,
+            f"{name} is ignored by this entry point; torch_tensorrt.{where} acts on it", ValueError
         )
 
 

@@ -15,6 +15,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from trt_patches.fx.marks import RECORD
+from trt_patches.fx.nodes import is_dynamic, tensors_of
 from trt_patches.fx.size_checks import ASSERT, REFUSAL
 from trt_patches.upstream.pytorch import inputs_in_order
 
@@ -31,6 +32,10 @@ def _sizes_of(part: Any) -> str:
     return str(_assertion(part).args[1]).removeprefix(REFUSAL)
 
 
+def _has_dynamic_inputs(part: Any) -> bool:
+    return any(is_dynamic(x.shape) for x in tensors_of([*part.graph.find_nodes(op="placeholder")]))
+
+
 def _serves(part: Any, shapes: Sequence[Any]) -> bool:
     """Runs just the assertion of a loaded part."""
     inputs = part.graph.find_nodes(op="placeholder")
@@ -45,7 +50,7 @@ def _serves(part: Any, shapes: Sequence[Any]) -> bool:
 
 
 class LoadedParts(torch.nn.Module):
-    """Calls the first part that has a call's sizes."""
+    """Calls the first part that has a call's sizes, or a static one before any other."""
 
     def __init__(self, modules: Sequence[GraphModule]) -> None:
         super().__init__()
@@ -63,8 +68,9 @@ class LoadedParts(torch.nn.Module):
         return self.parts[number](*args, **kwargs)
 
     def _number_for(self, shapes: Sequence[Any]) -> int:
+        parts = sorted(enumerate(self.parts), key=lambda each: _has_dynamic_inputs(each[1]))
         try:
-            return next(number for number, part in enumerate(self.parts) if _serves(part, shapes))
+            return next(number for number, part in parts if _serves(part, shapes))
         except (TypeError, IndexError, ZeroDivisionError):  # the first part says what is wrong
             return 0
         except StopIteration:

@@ -27,7 +27,7 @@ from trt_patches.upstream.pytorch import (
     tree_unflatten,
 )
 
-from . import decisions, fixing, own_exports, rounding, state
+from . import decisions, fixing, own_exports, rounding, state, static_shapes
 from .dispatch import Parts, joined, written_buffers
 from .exporter import Exporter, explain
 from .guards import LAYING_OUT
@@ -60,12 +60,14 @@ Inner = Callable[..., Any]
 class _Job:
     """One call of `torch_tensorrt.compile`, which may compile several parts of the ranges."""
 
-    def __init__(self, call: Mapping[str, Any]) -> None:
+    def __init__(self, call: Mapping[str, Any], static: Any) -> None:
+        self.static_sizes = static_shapes.requested(call, static)
         self.inputs = inputs_of(call)  # before stock makes a tensor of each Python value
         self.has_values = any(map(_is_value, tree_leaves(self.inputs)))
         self.are_fixed = False
         self.assignments: Any = None
         self.plan: Plan | None = None
+        self.static_parts: list[Part] = []
         self.number = 0  # of the part that is compiled next
         self.is_lowered = False  # of the part that is being compiled
 
@@ -120,11 +122,11 @@ def _is_value(leaf: Any) -> bool:
 
 
 def _compile(proceed: Proceed, call: Arguments) -> Any:
-    order = _in_forwards_order(call)
-    with compilation.holding(job := _Job(call)), rounding.to_multiples():
+    static, order = call.pop("static_shapes", None), _in_forwards_order(call)
+    with compilation.holding(job := _Job(call, static)), rounding.to_multiples():
         compiled = proceed(call)
         if job.plan:
-            modules = _with_other_parts(compiled, job, job.plan.parts, lambda: proceed(call))
+            modules = _with_other_parts(compiled, job, job.plan, lambda: proceed(call))
             if len(modules) > 1 or job.plan.has_rest:
                 state.check_parts(job.assignments)
             compiled = compiled if job.plan.is_whole else joined(job.plan, modules, job.model)
@@ -135,16 +137,21 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
     return compiled
 
 
-def _with_other_parts(first: Any, job: _Job, parts: list[Part], compile: Inner) -> list[Any]:
-    """A module for each part. Compiling one can add another to `parts`."""
+def _with_other_parts(first: Any, job: _Job, plan: Plan, compile: Inner) -> list[Any]:
+    """A module for each part. Compiling one can add another to the plan."""
 
     def compile_part(number: int) -> Any:
         job.number, job.is_lowered = number, False
         return compile()
 
-    modules = [first]
+    modules, parts = [first], plan.parts
     while len(modules) < len(parts):
         modules.append(compile_part(len(modules)))
+    for part in job.static_parts:
+        if all(part.box != other.box for other in parts):
+            parts.append(part)
+            plan.is_whole = False
+            modules.append(compile_part(len(modules)))
     if len(modules) > 1:
         written = [set(written_buffers([module], job.model)) for module in modules]
         state = set().union(*written)
@@ -219,6 +226,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
     state.check(exporter, found)
     if job:
         job.plan, job.assignments = found, exporter.assignments
+        job.static_parts = [*map(found.static_part, job.static_sizes)]
     elif not found.is_whole:
         raise ValueError(
             "the model takes several paths over these ranges, so one program cannot have them "

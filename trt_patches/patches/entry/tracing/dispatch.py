@@ -37,7 +37,8 @@ class _Chooser(PreHook):
         self._parameters = list(inspect.signature(modules[0].forward).parameters)
         self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
         self._layouts = argument_layouts(input_layout(modules[0]))
-        self._regions = [part.region for part in plan.parts]
+        regions = enumerate(part.region for part in plan.parts)
+        self._regions = sorted(regions, key=lambda each: not each[1].is_static)
         self._part_for = functools.lru_cache(_REMEMBERED)(self._part_anew)
         self.served = [self._served(part.box, part.region) for part in plan.parts]
         self.descriptions = [each.description for each in self.served]
@@ -61,7 +62,7 @@ class _Chooser(PreHook):
                 raise ValueError(
                     f"{self._name(at)} is {sizes[at]}, but must be from {low} to {high}"
                 )
-        found = next((n for n, region in enumerate(self._regions) if region.holds(sizes)), None)
+        found = next((n for n, region in self._regions if region.holds(sizes)), None)
         if found is None and self.is_alone:
             these = ", ".join(f"{self._name(at)} is {size}" for at, size in sizes.items())
             raise ValueError(

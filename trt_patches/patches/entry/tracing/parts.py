@@ -40,6 +40,10 @@ class Plan:
     is_whole: bool = True  # whether the first part has exactly the declared sizes
     has_rest: bool = False  # whether the model takes sizes that no part has
 
+    def static_part(self, sizes: Mapping[Axis, int]) -> Part:
+        assert self.planner is not None
+        return self.planner.static_part(sizes)
+
     def heed_lowering(self, part: Part, fixed: list[Any]) -> None:
         """Decomposing a program can narrow its ranges, and other parts must then make up for it."""
         inputs, box = value_of(user_inputs(part.program)), dict(part.box)
@@ -102,6 +106,11 @@ class _Planner:
         """Leaves all other sizes to PyTorch, since each further try could take as long to fail."""
         part = self._bounded(self._part(trace))
         return Plan([part], self._grid.box, is_whole=False, has_rest=True)
+
+    def static_part(self, sizes: Mapping[Axis, int]) -> Part:
+        trace = guards.traced(self._exporter, {}, sizes)
+        box = {at: (sizes[at], sizes[at]) for at in self._ranges}
+        return Part(trace.program, Region(self._axes(trace), ()), box, trace.objects)
 
     def _has_everything(self, part: Part) -> bool:
         grid = self._grid

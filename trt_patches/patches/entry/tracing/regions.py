@@ -27,6 +27,10 @@ class Region:
     axes: Mapping[Axis, Any]  # each dynamic axis as the program has it: a number or an expression
     guards: Sequence[Any]
 
+    @property
+    def is_static(self) -> bool:
+        return all(size.is_Integer for size in self.axes.values())
+
     def conditions(self, sizes: Sizes) -> list[Any]:
         """For each guard and each axis, where it holds."""
         firsts = {size: at for at, size in reversed([*self.axes.items()]) if size.is_Symbol}

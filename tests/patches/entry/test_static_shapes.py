@@ -1,0 +1,87 @@
+"""The option `static_shapes` adds static engines, and takes nothing from the ranges."""
+
+import copy
+import io
+
+import pytest
+import torch
+from support.harness import DEVICE, OPTIONS, as_module, rand, torch_tensorrt
+from support.saving import load, save
+from torch import nn
+
+import trt_patches
+from trt_patches.pipeline.outline import dynamic_engines
+
+ROWS = torch_tensorrt.Input(min_shape=(1, 4), opt_shape=(3, 4), max_shape=(9, 4))
+
+
+class Summing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.zeros(4))
+
+    def forward(self, x, scale):
+        self.total += x.sum(0)
+        return x * scale + self.total
+
+
+def compiled_with(static_shapes, model=None, **options):
+    inputs = {"kwarg_inputs": {"scale": torch_tensorrt.Input((4,)), "x": ROWS}}
+    model = as_module(model or Summing())
+    return torch_tensorrt.compile(model, **inputs, static_shapes=static_shapes, **OPTIONS | options)
+
+
+def parts_called(module, lengths):
+    eager, called = as_module(Summing()), []
+    for number, part in enumerate(getattr(module, "parts", ())):
+        part.register_forward_pre_hook(lambda *_, number=number: called.append(number))
+    for length in lengths:
+        inputs = {"x": rand(length, 4).to(DEVICE), "scale": rand(4).to(DEVICE)}
+        torch.testing.assert_close(module(**inputs), eager(**inputs))
+    return called
+
+
+def test_listed_calls_get_their_own_engines_and_share_the_state():
+    compiled = compiled_with([[(9, 4), (4,)], [(1, 4), (4,)], [[9, 4], [4]]])
+    assert parts_called(compiled, [3, 9, 1, 8, 9]) == [0, 1, 2, 0, 1]
+    assert [bool(dynamic_engines(part)) for part in compiled.parts] == [True, False, False]
+    with pytest.raises(ValueError, match="must be from 1 to 9"):
+        compiled(rand(10, 4).to(DEVICE), rand(4).to(DEVICE))
+
+
+def test_a_saved_file_picks_them_too_and_serves_the_whole_range_without_the_patches():
+    save(compiled_with([[(9, 4), (4,)]]), file := io.BytesIO())
+    assert parts_called(load(io.BytesIO(file.getvalue())), [3, 9, 1]) == [0, 1, 0]
+    with trt_patches.disabled():
+        assert not parts_called(load(io.BytesIO(file.getvalue())), [3, 9, 1])
+
+
+def test_beside_several_paths_and_with_the_bare_shape_of_one_input():
+    model = as_module(lambda x: x.sin() if x.shape[0] > 4 else x * 2)
+    shapes = [(2, 4), torch.Size([7, 4])]
+    compiled = torch_tensorrt.compile(
+        copy.deepcopy(model), inputs=[ROWS], static_shapes=shapes, **OPTIONS
+    )
+    assert len(compiled.parts) == 4
+    for length in range(1, 10):
+        torch.testing.assert_close(compiled(x := rand(length, 4).to(DEVICE)), model(x))
+
+
+@pytest.mark.parametrize(
+    ("shapes", "options", "message"),
+    [
+        ([[(10, 4), (4,)]], {}, r"has \[10, 4\] for an input that is declared from \[1, 4\]"),
+        ([[(2, 4), (5,)]], {}, r"has \[5\]"),
+        ([[(2, 4, 1), (4,)]], {}, r"has \[2, 4, 1\]"),
+        ([(2, 4)], {}, "a shape for every one of the 2 tensor inputs"),
+        (8, {}, "must list calls"),
+        ([[(2, 4), (4,)]], {"strict": True}, "non-strict"),
+    ],
+)
+def test_bad_shapes_are_named_before_anything_is_exported(shapes, options, message):
+    class Unexportable(Summing):
+        def forward(self, x, scale):
+            raise AssertionError
+
+    with pytest.raises(ValueError, match=message):
+        compiled_with(shapes, Unexportable(), **options)

@@ -1,0 +1,59 @@
+"""The option `static_shapes`: calls within the ranges that get static engines of their own.
+
+TensorRT picks better kernels for static sizes than it does for a range.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from trt_patches.upstream.calls import inputs_of, uses_old_frontend
+from trt_patches.upstream.pytorch import tree_leaves
+
+from .exporter import Axis
+
+
+def requested(call: Mapping[str, Any], given: Any) -> list[dict[Axis, int]]:
+    """The sizes of each listed call, by input and axis."""
+    if not given:
+        return []
+    leaves = enumerate(tree_leaves(inputs_of(call)))
+    ends = {place: _ends(x.shape) for place, x in leaves if hasattr(x, "shape")}
+    is_traced = isinstance(call["module"], torch.nn.Module) and not uses_old_frontend(call)
+    if not is_traced or call.get("strict") or all(low == high for low, high in ends.values()):
+        raise ValueError("static_shapes needs a module, `Input` ranges and a non-strict export")
+    found = [_sizes(shapes, ends) for shapes in (given if _is_a_list(given) else [given])]
+    return [sizes for number, sizes in enumerate(found) if sizes not in found[:number]]
+
+
+def _is_a_list(value: Any) -> bool:
+    return isinstance(value, (list, tuple))
+
+
+def _ends(shape: Any) -> tuple[Sequence[int], Sequence[int]]:
+    return (shape["min_shape"], shape["max_shape"]) if isinstance(shape, dict) else (shape, shape)
+
+
+def _sizes(shapes: Any, ends: Mapping[int, Any]) -> dict[Axis, int]:
+    """A model with one input needs no list around its shape."""
+    listed = shapes if _is_a_list(shapes) and all(map(_is_a_list, shapes)) else [shapes]
+    if len(listed) != len(ends) or not all(map(_is_a_list, listed)):
+        raise ValueError(
+            f"static_shapes must list calls, each with a shape for every one of the {len(ends)} "
+            f"tensor inputs, but it has {shapes!r}"
+        )
+    sizes: dict[Axis, int] = {}
+    for shape, (place, (low, high)) in zip(listed, ends.items(), strict=True):
+        spans = zip(shape, low, high, strict=False)
+        if len(shape) != len(low) or not all(
+            type(n) is int and max(least, 1) <= n <= most for n, least, most in spans
+        ):
+            raise ValueError(
+                f"static_shapes has {list(shape)} for an input that is declared from {list(low)} "
+                f"to {list(high)}"
+            )
+        sizes |= {(place, axis): n for axis, n in enumerate(shape) if low[axis] != high[axis]}
+    return sizes
