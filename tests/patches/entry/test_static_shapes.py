@@ -26,7 +26,7 @@ class Summing(nn.Module):
 
 
 def compiled_with(static_shapes, model=None, **options):
-    inputs = {"kwarg_inputs": {"scale": torch_tensorrt.Input((4,)), "x": ROWS}}
+    inputs = {"arg_inputs": [], "kwarg_inputs": {"scale": torch_tensorrt.Input((4,)), "x": ROWS}}
     model = as_module(model or Summing())
     return torch_tensorrt.compile(model, **inputs, static_shapes=static_shapes, **OPTIONS | options)
 
