@@ -28,6 +28,7 @@ _RESULTS = {
     "fallback": "partly in PyTorch",
     "split": "several parts of its ranges",
     "unexportable": "unexportable by PyTorch",
+    "skipped": "not built",
 }
 
 
@@ -79,7 +80,7 @@ def _operators(sweep: Path) -> Iterator[Row]:
         )
 
 
-def _architectures(zoo: Path) -> Iterator[Row]:
+def _zoo(zoo: Path) -> Iterator[Row]:
     for name, (verdict, detail) in sorted(json.loads(zoo.read_text()).items()):
         engines, _, left = detail.removeprefix("engines: ").partition("; ")
         left = re.sub(r"aten\.|\.(default|Tensor)", "", left)
@@ -113,10 +114,10 @@ def pages(
         tables["operators.md"] = [_table(("operator", *_DTYPES, "in PyTorch"), _operators(sweep))]
     if zoo:
         head: Row = ("architecture", "engines", "in PyTorch")
-        tables["architectures.md"] = [_table(head, _architectures(zoo))]
+        tables["zoo.md"] = [_table(head, _zoo(zoo))]
     if catalogues:
         head = ("result", "catalogue", "count", "entries")
-        tables["catalogues.md"] = [_table(head, _catalogues(catalogues))]
+        tables["architectures.md"] = [_table(head, _catalogues(catalogues))]
     texts = {}
     for name, parts in tables.items():
         path = Path(__file__).with_name(name)

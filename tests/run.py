@@ -120,7 +120,8 @@ def main():
             print(f"{verdict:9}{job}: {detail[:400]}", flush=True)
 
     function = functools.partial(work, args)
-    run_all(function, jobs, record, args.j, 180, time.monotonic() + (args.seconds or 1e9))
+    most = 600 if args.suite == "catalogues" else 180  # seconds for one job
+    run_all(function, jobs, record, args.j, most, time.monotonic() + (args.seconds or 1e9))
     print(f"{counts.total()} of {len(jobs)} ran: {dict(counts)}")
     failures = ["wrong", "error", "alarm", *["fallback"] * (args.suite in ("cases", "zoo"))]
     return any(counts[verdict] for verdict in failures) or not counts["ok"]

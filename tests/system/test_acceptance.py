@@ -1,4 +1,4 @@
-"""Samples of the acceptance cases and the zoo, drawn anew for each commit, and of the sweep."""
+"""Samples of the cases, the zoo and the catalogues, drawn for each commit, and of the sweep."""
 
 import random
 import re
@@ -6,7 +6,7 @@ import re
 import pytest
 from support.harness import GPU
 from support.sampling import SEED
-from system import sweep
+from system import catalogue, sweep
 from system.acceptance import judge
 
 pytestmark = [pytest.mark.once, pytest.mark.filterwarnings("ignore:.*is an old option")]
@@ -26,7 +26,7 @@ def sampled(names, count, kinds=()):
 
 
 @pytest.mark.parametrize(
-    "name", sampled(PROGRAMS, 4, CORE) + sampled(judge.names("zoo", "zoo_more"), 2)
+    "name", sampled(PROGRAMS, 4, CORE) + sampled(judge.names("zoo", "zoo_more"), 1)
 )
 def test_case(name):
     if name in NEED_A_GPU and not GPU:
@@ -35,6 +35,17 @@ def test_case(name):
         verdict, detail = judge.judge(name)
     except ModuleNotFoundError as error:
         pytest.skip(f"needs {error.name}")
+    assert verdict == "ok", f"{detail} (SAMPLE_SEED={SEED})"
+
+
+# These compile in seconds, and need no timm.
+QUICK = [f"causal {name}" for name in "biogpt codegen falcon gptj mpt persimmon xglm".split()]
+QUICK += [f"masked {name}" for name in "bert convbert nomic_bert".split()]
+
+
+@pytest.mark.parametrize("name", sampled(QUICK, 1))
+def test_an_entry_of_the_catalogues(name):
+    verdict, detail = catalogue.judge(name)
     assert verdict == "ok", f"{detail} (SAMPLE_SEED={SEED})"
 
 

@@ -362,8 +362,6 @@ MLA = {
 PER_LAYER = dict(WINDOW, vocab_size_per_layer_input=VOCAB, hidden_size_per_layer_input=16)
 
 lm("cohere2", F16, "Cohere2", LEFT, **WINDOW, logit_scale=1.0)
-lm("diffllama", F32, "DiffLlama", num_key_value_heads=4)
-lm("falcon", BF16, "Falcon", multi_query=True)
 lm(
     "gemma2",
     BF16,
@@ -386,10 +384,8 @@ lm(
 )
 lm("glm4", F16, "Glm4", LEFT, prefill, **GQA)
 lm("gpt_bigcode", F16, "GPTBigCode", LEFT, n_embd=HIDDEN, n_layer=2, n_head=4)
-lm("gptj", F16, "GPTJ", n_embd=HIDDEN, n_layer=2, n_head=4, rotary_dim=8)
 lm("mamba", F32, "Mamba", tokens(seq=8, left=True), state_size=8)
 lm("mistral", F16, "Mistral", LEFT, **GQA, sliding_window=8)
-lm("mpt", BF16, "Mpt", d_model=HIDDEN, n_heads=4, n_layers=2, max_seq_len=128)
 lm("olmo2", F32, "Olmo2", prompts(), **GQA)
 lm("phi", F16, "Phi", prompts(), qk_layernorm=True)
 lm(
@@ -433,7 +429,6 @@ lm(
     use_parallel_residual=True,
 )
 lm("starcoder2", F32, "Starcoder2", prompts(), **GQA, sliding_window=8)
-lm("xglm", F16, "XGLM", d_model=HIDDEN, num_layers=2, attention_heads=4, ffn_dim=128)
 moe("deepseek_v2", F16, "DeepseekV2", "batched_mm", **MLA)
 moe("deepseek_v3", BF16, "DeepseekV3", "grouped_mm", **MLA, n_group=2, topk_group=1)
 moe(
@@ -516,7 +511,6 @@ encoder(
     embedding_size=32,
     num_labels=16,
 )
-encoder("bert", F16, "BertForMaskedLM")
 encoder(
     "deberta_v2",
     F16,
@@ -530,7 +524,6 @@ encoder(
 )
 encoder("distilbert", BF16, "DistilBertForTokenClassification", hidden_dim=128, num_labels=9)
 encoder("mpnet", F32, "MPNetModel", tokens(seq=(12, 5, 16)))  # distance 16 sits on a bucket edge
-encoder("nomic_bert", F16, "NomicBertModel")
 add(
     "xlnet",
     F32,

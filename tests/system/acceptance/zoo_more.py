@@ -32,14 +32,10 @@ from .zoo import (
 )
 
 lm("bloom", F32, "Bloom", LEFT, n_layer=2, n_head=4)
-lm("codegen", F16, "CodeGen", n_embd=HIDDEN, n_layer=2, n_head=4, rotary_dim=8)
 lm("lfm2", F16, "Lfm2", num_key_value_heads=2, layer_types=["conv", "full_attention"])
 lm("opt", F16, "OPT", LEFT, ffn_dim=128, word_embed_proj_dim=32)
 lm("phi3", BF16, "Phi3", prompts(), **GQA)
 lm("gpt_neox", F16, "GPTNeoX", LEFT)
-lm("persimmon", F32, "Persimmon")
-lm("nemotron", BF16, "Nemotron", **GQA)
-lm("biogpt", F32, "BioGpt")
 
 encoder("canine", F32, "CanineModel", tokens(seq=24), num_hash_buckets=128)
 encoder("fnet", F32, "FNetModel", prompts(), STATES, pytorch="_fft_c2c _to_copy view_as_real")
@@ -55,7 +51,6 @@ encoder(
 )
 encoder("layoutlm", F16, "LayoutLMModel")
 add("pegasus", F32, hf("PegasusForConditionalGeneration", **BART), translate, pairs())
-encoder("convbert", F32, "ConvBertModel", embedding_size=HIDDEN, conv_kernel_size=5)
 encoder("esm", F16, "EsmModel", position_embedding_type="rotary", token_dropout=False)
 encoder("modernbert", F16, "ModernBertModel", local_attention=8, cls_token_id=2, sep_token_id=3)
 encoder("roformer", F32, "RoFormerModel", embedding_size=HIDDEN)
