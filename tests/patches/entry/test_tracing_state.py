@@ -259,6 +259,33 @@ def test_a_model_that_prepares_its_weights_in_its_first_call(step):
     assert torch.equal(model[0].weight, weight)
 
 
+def scaled_by_the_first_length(self, x):
+    if not self.count:
+        self.count = 1
+        self.weight.div_(x.shape[0])
+    return x * self.weight
+
+
+def keeping_the_first_spread(self, x):
+    spread = x.std()
+    if self.last is None:
+        self.last = spread
+        self.weight.div_(2)
+    return x * self.weight / self.last + spread
+
+
+@pytest.mark.parametrize(
+    "step", [scaled_by_the_first_data, scaled_by_the_first_length, keeping_the_first_spread]
+)
+@pytest.mark.parametrize("is_in_a_block", [False, True])
+def test_a_first_call_that_keeps_what_all_trials_have_in_common_is_refused(step, is_in_a_block):
+    lengths = torch_tensorrt.Input(min_shape=(2, 4), opt_shape=(2, 4), max_shape=(9, 4))
+    spec = lengths if step is scaled_by_the_first_length else torch_tensorrt.Input((5, 4))
+    model = model_of(torch.no_grad()(step) if is_in_a_block else step)
+    with torch.set_grad_enabled(is_in_a_block), pytest.raises(ValueError, match="earlier calls"):
+        torch_tensorrt.compile(model, inputs=[spec], **OPTIONS)
+
+
 def test_a_model_that_cannot_be_copied_is_compiled_with_a_warning():
     model = model_of(never_read)
     before = copy.deepcopy(model)

@@ -220,7 +220,8 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
         exporter, found = planned(module)
     if (ready := state.after_setting_up(exporter, found)) is not None:
         again = planned(ready)
-        if not again[0].assignments.written:  # or else the calls have advanced real state
+        # If it still writes, the calls have advanced real state.
+        if not again[0].assignments.written and state.reads_inputs_alike(found, again[1]):
             compilation.note(__name__)
             exporter, found = again
     state.check(exporter, found)

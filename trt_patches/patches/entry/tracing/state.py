@@ -8,16 +8,19 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.export import ExportedProgram
+from torch.fx import GraphModule, Node
 
 from trt_patches.errors import LOG, one_line, warn
 from trt_patches.fx.aliases import written_bases
-from trt_patches.upstream.pytorch import tree_leaves, tree_map_only
+from trt_patches.fx.nodes import downstream
+from trt_patches.upstream.pytorch import tree_leaves, tree_map_only, user_inputs
 
 from .agreement import are_close, trial_call
 from .assignments import Assignments
@@ -67,6 +70,35 @@ def after_setting_up(exporter: Exporter, plan: Plan) -> torch.nn.Module | None:
         return None
     agree = are_close(second.effects(other), later) and are_close(second.effects(usual), want)
     return first.model if agree else None
+
+
+def reads_inputs_alike(first: Plan, later: Plan) -> bool:
+    """Whatever else the first call computes from its inputs or their sizes, it may have kept.
+
+    Trials cannot rule that out, since a statistic such as a variance can be the same in all.
+    """
+    before, after = (
+        [_steps(part.program.graph_module, user_inputs(part.program)) for part in plan.parts]
+        for plan in (first, later)
+    )
+    return before == after
+
+
+def _steps(gm: GraphModule, inputs: list[Node]) -> list[Any]:
+    """Each operator that depends on those inputs, with the numbers of the steps that it reads."""
+    nodes = downstream(gm.graph.nodes, inputs.__contains__)
+    numbers = {node: number for number, node in enumerate(nodes)}
+    steps: list[Any] = []
+    for node in (node for node in nodes if node.op == "call_function"):
+        operands = tree_leaves((node.args, node.kwargs))
+        steps.append((node.target, [numbers[n] for n in node.all_input_nodes if n in numbers]))
+        for body in (n for n in node.all_input_nodes if n.op == "get_attr"):
+            # A block, such as one of `no_grad`, takes the last operands of its call.
+            if isinstance(block := operator.attrgetter(str(body.target))(gm), GraphModule):
+                parameters = block.graph.find_nodes(op="placeholder")
+                given = zip(reversed(parameters), reversed(operands), strict=False)
+                steps.append(_steps(block, [own for own, operand in given if operand in numbers]))
+    return steps
 
 
 def refuse(reason: str | None) -> None:
