@@ -10,3 +10,10 @@ class PreHook:
 
     def __reduce__(self) -> Any:
         return object, ()
+
+
+class SharedHook(PreHook):
+    """It holds nothing of a module's own, so a deep copy of the module keeps the same one."""
+
+    def __deepcopy__(self, memo: Any) -> SharedHook:
+        return self

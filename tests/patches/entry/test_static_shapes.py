@@ -2,6 +2,7 @@
 
 import copy
 import io
+import pickle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from support.saving import load, save
 from torch import nn
 
 import trt_patches
+from trt_patches.errors import PatchError
 from trt_patches.pipeline.outline import dynamic_engines
 
 ROWS = torch_tensorrt.Input(min_shape=(1, 4), opt_shape=(3, 4), max_shape=(9, 4))
@@ -54,6 +56,22 @@ def test_a_saved_file_picks_them_too_and_serves_the_whole_range_without_the_patc
     assert parts_called(load(io.BytesIO(file.getvalue())), [3, 9, 1]) == [0, 1, 0]
     with trt_patches.disabled():
         assert not parts_called(load(io.BytesIO(file.getvalue())), [3, 9, 1])
+
+
+def test_a_deep_copy_has_its_own_state_and_a_pickle_is_refused():
+    compiled = compiled_with([[(9, 4), (4,)]])
+    for module in (copy.deepcopy(compiled), compiled):
+        assert parts_called(module, [3, 9, 1]) == [0, 1, 0]
+    with pytest.raises(PatchError, match=r"several parts.*torch_tensorrt\.save"):
+        pickle.dumps(compiled_with([[(9, 4), (4,)]]))
+
+
+def test_a_deep_copy_checks_the_values_that_were_compiled():
+    model, x = as_module(lambda x, doubles: x * 2 if doubles else x), rand(5, 4).to(DEVICE)
+    compiled = torch_tensorrt.compile(model, inputs=[ROWS, True], static_shapes=[(5, 4)], **OPTIONS)
+    torch.testing.assert_close((copied := copy.deepcopy(compiled))(x, True), x * 2)
+    with pytest.raises(ValueError, match="was compiled as True"):
+        copied(x, False)
 
 
 def test_beside_several_paths_and_with_the_bare_shape_of_one_input():

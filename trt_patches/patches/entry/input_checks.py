@@ -24,7 +24,7 @@ from trt_patches.fx.size_checks import ASSERT, assert_sizes
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length, rows
 from trt_patches.patching.edits import Edits
-from trt_patches.patching.hooks import PreHook
+from trt_patches.patching.hooks import PreHook, SharedHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.reference.sizes import spans_of
@@ -177,7 +177,7 @@ class _InputCheck(PreHook):
         return Served(symbols, conditions, " with ".join(shapes))
 
 
-class _Inheritance(PreHook):
+class _Inheritance(SharedHook):
     """Gives a copy the hooks of all patches, such as the one that makes objects of outputs."""
 
     def __init__(self, module: GraphModule, check: _InputCheck, program: ExportedProgram) -> None:
@@ -204,9 +204,6 @@ class _Inheritance(PreHook):
                 with graph.inserting_before(inputs[-1].next):
                     is_same = graph.call_function(operator.eq, (node, value))
                     graph.call_function(ASSERT, (is_same, f"{node.name} was compiled as {value!r}"))
-
-    def __deepcopy__(self, memo: Any) -> _Inheritance:
-        return self
 
 
 def _leaves(name: str, layout: Any, value: Any) -> list[Any]:

@@ -13,7 +13,7 @@ from trt_patches import upstream
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
-from trt_patches.patching.hooks import PreHook
+from trt_patches.patching.hooks import SharedHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream.calls import inputs_of, is_torchscript
@@ -88,7 +88,7 @@ class _Job:
         )
 
 
-class _FixedValues(PreHook):
+class _FixedValues(SharedHook):
     """A forward pre-hook. Stock drops the guards that would refuse another value."""
 
     def __init__(self, job: _Job) -> None:
@@ -103,7 +103,7 @@ class _FixedValues(PreHook):
                 raise ValueError(f"input{keystr(path)} was compiled as {value!r}, but is {found!r}")
 
 
-class _OnlyByKeyword(PreHook):
+class _OnlyByKeyword(SharedHook):
     """A forward pre-hook, for where `forward` has a parameter before it that was left out."""
 
     def __init__(self, place: int, name: str) -> None:

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from trt_patches.errors import warn
+from trt_patches.errors import PatchError, warn
 from trt_patches.fx.expressions import Served
 from trt_patches.fx.marks import RECORD, REGION, SPANS
-from trt_patches.patching.hooks import PreHook
+from trt_patches.patching.hooks import SharedHook
 from trt_patches.upstream.pytorch import (
     argument_layouts,
     buffer_table,
@@ -29,7 +29,7 @@ from .regions import Box, Region
 _REMEMBERED = 1024  # combinations of sizes
 
 
-class _Chooser(PreHook):
+class _Chooser(SharedHook):
     """Gives the number of the part, or None. As a forward pre-hook it only refuses."""
 
     def __init__(self, plan: Plan, modules: Sequence[Any]) -> None:
@@ -46,6 +46,14 @@ class _Chooser(PreHook):
     def __call__(self, module: Any, args: Any, kwargs: Any) -> None:
         if not is_being_traced():
             self.choose(args, kwargs)
+
+    def __reduce__(self) -> Any:
+        if not self.is_alone:  # The loaded module could not pick a part.
+            raise PatchError(
+                "trt_patches: a module with several parts cannot be pickled, as torch.save would. "
+                "Use torch_tensorrt.save"
+            )
+        return super().__reduce__()
 
     def choose(self, args: Any, kwargs: Any) -> int | None:
         leaves = leaves_of_call(self._layouts, self._parameters, args, kwargs)
