@@ -18,6 +18,8 @@ WAITING = {
     "a count": lambda y: torch._check((y < 0).sum().item() == 0),
     "all of a tensor": lambda y: torch._check_tensor_all(y > 0),
     "a count and a size": lambda y: torch._check((y > 0).sum().item() >= y.shape[0]),
+    "a maximum": lambda y: torch._check(max((y > 0).sum().item(), 3) > 3),
+    "a minimum": lambda y: torch._check(min(y.shape[0], (y > 0).sum().item()) > 1),
     "two numbers": lambda y: torch._check((y > 0).sum().item() > (y < 0).sum().item() + 1),
 }
 ASYNCHRONOUS = {

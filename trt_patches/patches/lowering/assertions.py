@@ -41,6 +41,8 @@ _FOR_TENSORS: dict[str, Any] = {
     "cast_symbool_to_symint_guardless": Tensor.long,
     "sym_float": Tensor.double,
     "sym_ite": torch.where,
+    "sym_max": lambda a, b: torch.where(a < b, b, a),
+    "sym_min": lambda a, b: torch.where(b < a, b, a),
     "sym_not": Tensor.logical_not,
 }
 
