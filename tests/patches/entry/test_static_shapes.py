@@ -74,6 +74,13 @@ def test_a_deep_copy_checks_the_values_that_were_compiled():
         copied(x, False)
 
 
+def test_a_shape_that_the_model_refuses_is_named():
+    model = as_module(lambda x: x.view(-1, 8) * 2)
+    rows = torch_tensorrt.Input(min_shape=(2, 4), opt_shape=(4, 4), max_shape=(8, 4))
+    with pytest.raises(ValueError, match=r"static_shapes has \[\[5, 4\]\], at which.*invalid"):
+        torch_tensorrt.compile(model, inputs=[rows], static_shapes=[(5, 4)], **OPTIONS)
+
+
 def test_beside_several_paths_and_with_the_bare_shape_of_one_input():
     model = as_module(lambda x: x.sin() if x.shape[0] > 4 else x * 2)
     shapes = [(2, 4), torch.Size([7, 4])]

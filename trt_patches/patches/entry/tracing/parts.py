@@ -14,7 +14,7 @@ import sympy
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from trt_patches.errors import LOG, one_line
-from trt_patches.fx.nodes import bounds, is_dynamic, value_of
+from trt_patches.fx.nodes import bounds, is_dynamic, tensors_of, value_of
 from trt_patches.upstream.pytorch import expression_of, tree_leaves, user_inputs, value_range
 
 from . import guards
@@ -108,7 +108,14 @@ class _Planner:
         return Plan([part], self._grid.box, is_whole=False, has_rest=True)
 
     def static_part(self, sizes: Mapping[Axis, int]) -> Part:
-        trace = guards.traced(self._exporter, {}, sizes)
+        try:
+            trace = guards.traced(self._exporter, {}, sizes)
+        except Exception as error:
+            tensors = tensors_of(self._exporter.examples(sizes))
+            raise ValueError(
+                f"static_shapes has {[list(x.shape) for x in tensors]}, at which the model cannot "
+                f"be exported: {one_line(error)}"
+            ) from error
         box = {at: (sizes[at], sizes[at]) for at in self._ranges}
         return Part(trace.program, Region(self._axes(trace), ()), box, trace.objects)
 
