@@ -567,7 +567,7 @@ def test_a_model_that_sets_itself_up_compiles_after_one_call():
     def step(self, x):
         if not self.count:
             self.count = 1
-            self.weight.detach().div_(2)
+            self.weight.detach().div_(x.std())
         return x * self.weight
 
     model = model_of(step)
