@@ -133,8 +133,9 @@ def check_parts(found: Assignments) -> None:
     written = found.written.intersection(dict(found.model.named_parameters()))
     if names := sorted(name for name in written if f"self.{name}" not in found.dropped):
         raise ValueError(
-            f"forward changes the parameter {names[0]!r}, and takes several paths over these "
-            "ranges. Register it as a buffer, or narrow the ranges. " + _SET_UP
+            f"forward changes the parameter {names[0]!r}, which the parts for its several paths or "
+            "for static_shapes cannot share. Register it as a buffer, or compile one part. "
+            + _SET_UP
         )
 
 
