@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 import trt_patches
 from trt_patches import upstream
+from trt_patches.conversion.register import register
 from trt_patches.patching.edits import Edits
 from trt_patches.pipeline import decompose_first
 
@@ -99,6 +100,26 @@ def test_a_range_that_lowering_narrows_is_made_up_for():
     with Edits() as edits:
         decompose_first(edits, {torch.ops.aten.tan.default: narrowing})
         assert len(parts_of(over_lengths(torch.tan, 3, 6, 8))) == 2
+
+
+def tangent_over_lengths(validator):
+    def tangent(call, x):
+        return x.unary("TAN")
+
+    with Edits() as edits:
+        register(edits, torch.ops.aten.tan.default, tangent, takes=validator)
+        return parts_of(over_lengths(torch.tan, 3, 6, 12))
+
+
+def test_a_range_that_a_validator_narrows_is_made_up_for():
+    parts = tangent_over_lengths(lambda node: bool(node.meta["val"].shape[1] > 4))
+    assert [where for _, where in parts] == ["engines", "engines"]
+
+
+def test_a_size_that_a_validator_fixes_is_made_up_for():
+    with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
+        parts = tangent_over_lengths(lambda node: int(node.meta["val"].numel()) > 0)
+    assert [where for _, where in parts] == ["engines", "PyTorch"]
 
 
 def test_one_size_on_different_axes():

@@ -257,7 +257,9 @@ def _compile_part(proceed: Proceed, call: Arguments) -> Any:
     is_served = job.part.region.holds(usual)  # or else TensorRT may refuse the profile
     sizes = {axes[at]: size for at, size in usual.items() if is_served or size == 1}
     with compilation.during(usual_sizes=sizes), fixing.recorded():
-        return proceed(call)
+        compiled = proceed(call)
+    job.plan.heed_narrowing(job.part)  # by a validator or a converter
+    return compiled
 
 
 def _partition(inner: Inner, gm: Any, specs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -265,7 +267,7 @@ def _partition(inner: Inner, gm: Any, specs: Any, *args: Any, **kwargs: Any) -> 
     job, fixed = compilation.held(_Job), fixing.finish()
     if job and job.plan and not job.is_lowered:  # a partition may be split again later
         job.is_lowered = True
-        job.plan.heed_lowering(job.part, fixed)
+        job.plan.heed_narrowing(job.part, fixed)
         if job.part.refuses_zero or not job.plan.is_whole:
             leaves, layout = tree_flatten(specs)
             specs = tree_unflatten(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,8 +44,8 @@ class Plan:
         assert self.planner is not None
         return self.planner.static_part(sizes)
 
-    def heed_lowering(self, part: Part, fixed: list[Any]) -> None:
-        """Decomposing a program can narrow its ranges, and other parts must then make up for it."""
+    def heed_narrowing(self, part: Part, fixed: Sequence[Any] = ()) -> None:
+        """Compiling a program can narrow its ranges, and other parts must then make up for it."""
         inputs, box = value_of(user_inputs(part.program)), dict(part.box)
         for (place, axis), (low, high) in part.box.items():
             least, most = bounds(size := inputs[place].shape[axis])
