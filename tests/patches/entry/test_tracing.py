@@ -79,6 +79,16 @@ def test_sizes_are_tied_only_where_the_model_ties_them(most):
         compiled(rand(2, 3, 4).to(DEVICE), rand(3, 3, 4).to(DEVICE))
 
 
+@pytest.mark.parametrize("usual", [6, 9])
+def test_a_model_that_asks_whether_a_picture_is_square_takes_other_pictures(usual):
+    def model(x):
+        return x.sin() if x.shape[0] == x.shape[1] else x.cos()
+
+    specs = [ranged((3, 3), (usual, usual), (9, 9))]
+    compiled = agrees(model, specs, [(5, 5)], [(3, 9)], [(7, 4)])
+    assert [part["runs_in"] for part in compiled.meta["trt_patches"]["parts"]] == ["engines"] * 2
+
+
 def test_images_of_any_size():
     norm = nn.Sequential(nn.GroupNorm(2, 4), nn.Flatten(2))
     model = nn.Sequential(

@@ -15,6 +15,7 @@ from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, value_of
 from trt_patches.upstream.pytorch import assumptions_of, expression_of, user_inputs
 
+from .agreement import is_refused
 from .exporter import Axis, Exporter, Ranges
 
 _INDEXED_WRITES = packets("index_add index_add_ index_copy index_copy_")
@@ -69,10 +70,19 @@ class Ties:
         groups = {at: at if at in traced else (alike[at], at[1]) for at in alike}
         for a, b in itertools.combinations(traced, 2):
             symbols = expression_of(traced[a]).free_symbols | expression_of(traced[b]).free_symbols
-            is_compared = symbols in compared and a[1] == b[1]
-            if alike[a] == alike[b] and (len(symbols) == 1 or is_compared):
+            is_related = len(symbols) == 1 or (symbols in compared and a[1] == b[1])
+            if alike[a] == alike[b] and is_related and (a[1] == b[1] or self._cannot_differ(b)):
                 groups = {at: groups[a] if old == groups[b] else old for at, old in groups.items()}
         return groups
+
+    def _cannot_differ(self, at: Axis) -> bool:
+        """A model that asks whether a picture is square has a path for other pictures too."""
+        dim, free = self._ranges[at], self._free[0]
+        end = dim.max if self._sizes[at] < dim.max else max(dim.min, 2)
+        moved = (
+            other for other in free if other[1] == at[1] and known_equal(free[other], free[at])
+        )
+        return is_refused(self._exporter, {**self._sizes, **dict.fromkeys(moved, end)})
 
 
 def _unchecked_equalities(graph: Graph) -> Iterator[tuple[Any, Any]]:
