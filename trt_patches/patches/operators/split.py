@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.nodes import is_dynamic, tensors_of, value_of
@@ -41,13 +43,19 @@ def _has_dynamic_sizes(node: Node) -> bool:
     return any(is_dynamic(tensor.shape) for tensor in tensors_of((node, node.args[0])))
 
 
+def _declines(node: Node, settings: Any) -> str | None:
+    """A profile takes each length at its greatest, and together those exceed the tensor."""
+    is_so = len(free_unbacked_symbols(value_of(node.args[1]))) > 1
+    return "several of its lengths come from the data" if is_so else None
+
+
 def install(edits: Edits) -> None:
     aten = torch.ops.aten
     for op, converter in (
         (aten.split.Tensor, split),
         (aten.split_with_sizes.default, split_with_sizes),
     ):
-        register(edits, op, converter, takes=_has_dynamic_sizes, any_volume=True)
+        register(edits, op, converter, _declines, takes=_has_dynamic_sizes, any_volume=True)
 
 
 def cases() -> list[Case]:
