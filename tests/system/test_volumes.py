@@ -13,7 +13,12 @@ POSITIONAL = {
     "index_put": lambda x, i: x.index_put((i, i % 9), x[0, :3], accumulate=True)[i, :9],
     "cumsum": lambda x, i: x.cumsum(1)[i, :9],
 }
-OTHERS = {
+ALONG_AN_AXIS = {
+    "max": lambda x, i: x - x.max(1, keepdim=True).values,
+    "argmin": lambda x, i: (-x).argmin(1),
+    "log_softmax": lambda x, i: x.log_softmax(1),
+}
+OTHERS = ALONG_AN_AXIS | {
     "slice": lambda x, i: x[1:, 1:] * 2,
     "layer_norm": lambda x, i: F.layer_norm(x, x.shape[1:]),
     "rms_norm": lambda x, i: F.rms_norm(x, x.shape[1:]),
@@ -27,6 +32,16 @@ INDICES = torch.tensor([5, 33001, 65999])
 def test_a_declared_range_beyond_int32_runs_in_pytorch(name):
     sample = (rand(4, SHAPE[1]).round(), INDICES % 4)
     check(POSITIONAL[name], [sample], [{0: dim("n", 2, SHAPE[0])}, None], pytorch=[name])
+
+
+@pytest.mark.parametrize("name", ALONG_AN_AXIS)
+def test_a_reduction_along_an_axis_stays_in_the_engine(name):
+    sample = (rand(4, SHAPE[1]), INDICES % 4)
+    check(ALONG_AN_AXIS[name], [sample], [{0: dim("n", 2, SHAPE[0])}, None])
+
+
+def test_a_position_in_the_whole_tensor_is_found_in_pytorch():
+    check(torch.argmax, [(rand(4, SHAPE[1]),)], [{0: dim("n", 2, SHAPE[0])}], pytorch=["argmax"])
 
 
 @pytest.mark.gpu

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from trt_patches.conversion.limits import unrankable
+from trt_patches.conversion.limits import too_large, unrankable
 from trt_patches.conversion.reducing import Dims, axes_of, dropped
 from trt_patches.conversion.register import Call, register
 from trt_patches.fx.families import overloads
-from trt_patches.fx.nodes import known_equal, tensors_of
+from trt_patches.fx.nodes import arguments, known_equal, tensors_of
 from trt_patches.network import Tensor, accumulator, iota, where
 from trt_patches.patching.case import Case, rows
 from trt_patches.patching.edits import Edits
@@ -80,6 +80,11 @@ def _is_unusual(node: Node) -> bool:
     )
 
 
+def _too_long(node: Node, settings: Any) -> str | None:
+    """Without an axis, the positions run over the whole tensor."""
+    return too_large(node) if arguments(node)["dim"] is None else None
+
+
 def install(edits: Edits) -> None:
     keep_in_pytorch(edits, unrankable)
     for names, how in {
@@ -95,8 +100,8 @@ def install(edits: Edits) -> None:
         register(edits, op, any_, takes=lambda node: True)
     for name, how in (("max", Tensor.max), ("min", Tensor.min)):
         with_place, place = overloads(f"{name}.dim arg{name}")
-        register(edits, with_place, functools.partial(extreme, how))
-        register(edits, place, functools.partial(_place, how))
+        register(edits, with_place, functools.partial(extreme, how), any_volume=True)
+        register(edits, place, functools.partial(_place, how), _too_long, any_volume=True)
 
 
 def cases() -> list[Case]:
