@@ -119,7 +119,7 @@ def test_a_range_that_a_validator_narrows_is_made_up_for():
 def test_a_size_that_a_validator_fixes_is_made_up_for():
     with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
         parts = tangent_over_lengths(lambda node: int(node.meta["val"].numel()) > 0)
-    assert [where for _, where in parts] == ["engines", "PyTorch"]
+    assert parts[-1] == ("all others", "PyTorch")
 
 
 def test_one_size_on_different_axes():
@@ -184,6 +184,20 @@ def test_sizes_beyond_a_few_parts_run_in_pytorch():
     with pytest.warns(trt_patches.PatchWarning, match="other sizes than these run in PyTorch"):
         compiled = over_lengths(lambda x: sum(x[:, n] * n for n in range(x.shape[1])), 2, 5, 12)
     assert [where for _, where in parts_of(compiled)] == ["engines", "PyTorch"]
+
+
+def test_a_loop_over_many_chunks_gets_one_part():
+    def model(x):
+        return sum(x[:, 2 * n] * n for n in range(x.shape[1] // 2))
+
+    with pytest.warns(trt_patches.PatchWarning, match="other sizes than these run in PyTorch"):
+        compiled = over_lengths(model, 4, 8, 30)
+    assert [where for _, where in parts_of(compiled)] == ["engines", "PyTorch"]
+
+
+def test_a_path_for_the_usual_size_alone_leaves_the_others_an_engine():
+    compiled = over_lengths(lambda x: x.sin() if x.shape[1] == 8 else x.cos(), 2, 8, 20)
+    assert [where for _, where in parts_of(compiled)] == ["engines", "engines"]
 
 
 def test_sizes_that_the_model_refuses_are_refused():

@@ -139,11 +139,14 @@ class _Planner:
             if not np.any(self._left):
                 break
             trace, are_refused = self._trace_what_is_left(plan.parts[0].region)
-            is_full = len(plan.parts) == MOST_PARTS or self._is_one_of_many(plan.parts[-1])
-            if trace is None or is_full or traces == _MOST_TRACES:
+            if trace is None or len(plan.parts) == MOST_PARTS or traces == _MOST_TRACES:
                 plan.has_rest = not are_refused
                 break
-            plan.parts.append(self._bounded(self._part(trace)))
+            part = self._bounded(self._part(trace))
+            if sum(map(self._is_narrow, [*plan.parts, part])) > 1:
+                plan.has_rest = True
+                break
+            plan.parts.append(part)
             self._left = self._left & ~plan.parts[-1].region.holds(self._grid.sizes)
             if merges:
                 plan.parts = merged(plan.parts, self._grid, self._exporter)
@@ -272,10 +275,14 @@ class _Planner:
             if np.any(corner := functools.reduce(np.logical_and, ends, self._left)):
                 yield self._grid.point(corner)
 
-    def _is_one_of_many(self, part: Part) -> bool:
-        """As where the model loops over a length. A few more fixed sizes would help nobody."""
-        spans = ((part.box[at], high - low) for at, (low, high) in self._grid.box.items())
-        return any(1 < low == high and width >= 2 * MOST_PARTS for (low, high), width in spans)
+    def _is_narrow(self, part: Part) -> bool:
+        """Whether a few such parts would hardly cover what is left.
+
+        One may be a special case, such as the size that the model was trained at. A second shows
+        that the model loops over a length or its chunks.
+        """
+        share = np.mean(Region(part.region.axes, ()).within(part.box).holds(self._grid.sizes))
+        return bool(2 * MOST_PARTS * share <= np.mean(self._left))
 
 
 def _false_at(choices: list[Any], axes: Mapping[Axis, Any], sizes: Mapping[Axis, int]) -> list[Any]:
