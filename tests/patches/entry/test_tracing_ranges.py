@@ -20,6 +20,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 import trt_patches
 from trt_patches import upstream
 from trt_patches.conversion.register import register
+from trt_patches.patches.entry.tracing.agreement import agrees
 from trt_patches.patching.edits import Edits
 from trt_patches.pipeline import decompose_first
 
@@ -456,6 +457,19 @@ def test_a_path_that_only_skips_idle_steps_needs_no_part(usual, always_pads, mon
     )
     assert not parts_of(over_lengths(lambda x: in_chunks(x, always_pads), 5, usual, 17))
     assert [shape[1] for shape in profiles[0]] == [5, usual, 17]
+
+
+def test_merged_paths_are_compared_at_their_least_size():
+    lengths = []
+
+    def note(inner, exporter, program, sizes):
+        lengths.extend(sizes.values())
+        return inner(exporter, program, sizes)
+
+    with Edits() as edits:
+        edits.intercept(agrees, note)
+        assert not parts_of(over_lengths(lambda x: in_chunks(x, False), 5, 9, 64))
+    assert max(lengths) <= 8
 
 
 def test_a_path_with_another_number_keeps_its_part():

@@ -59,6 +59,6 @@ def _serving_too(wide: Part, narrow: Part, grid: Grid, exporter: Exporter) -> Pa
 
     if not np.any(inside) or not are_alike(wide, narrow, values_there):
         return None
-    if not agrees(exporter, wide.program, grid.point(inside)):
+    if not agrees(exporter, wide.program, grid.point(inside, 0)):
         return None
     return replace(wide, region=wide.region.beside(narrow.region), box=box)
