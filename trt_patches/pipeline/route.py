@@ -11,7 +11,7 @@ from .stage import Stage
 ENTRY = Stage(
     "compile convert_method cross_compile mutable_module backend backend_options "
     "dynamo.compile dynamo.convert dynamo.cross_compile save",
-    "threads weight_memory compile_record torchscript options tracing input_checks "
+    "threads weight_memory own_weights compile_record torchscript options tracing input_checks "
     "input_gradients returned_views attention_mask float32_sums size_ranges "
     "recurrences linalg_checks write_back self_check safety_net saving outer_autocast",
 )
@@ -59,8 +59,9 @@ PLACE = Stage("converter_lookup")
 # the record.
 ASSEMBLE = Stage(
     "compile_module convert_module size_range",
-    "cuda_graphs compile_record tracing input_checks empty_inputs own_tensors write_back devices "
-    "attention_bias partition_edges self_check launches safety_net convolution profiles",
+    "cuda_graphs compile_record tracing input_checks empty_inputs own_weights own_tensors "
+    "write_back devices attention_bias partition_edges self_check launches safety_net convolution "
+    "profiles",
 )
 # Define and build one network.
 BUILD = Stage("build_engine", "safety_net build_errors")

@@ -186,6 +186,12 @@ def member_tables(modules: Sequence[torch.nn.Module]) -> list[dict[str, Any]]:
     return [module._modules for module in modules if module._modules]
 
 
+def tensor_entries(root: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
+    """Where the module and its submodules hold a tensor, as a table and a key."""
+    tables = (t for m in root.modules() for t in (m._parameters, m._buffers, vars(m)))
+    return [(t, key) for t in tables for key, x in t.items() if isinstance(x, torch.Tensor)]
+
+
 def attribute_entries(gm: GraphModule) -> list[tuple[dict[str, Any], str]]:
     """Where each attribute that the graph reads is stored, as a table and a key."""
     entries = []

@@ -1,5 +1,6 @@
 """A model that runs in eager over its declared ranges compiles, and is right over all of them."""
 
+import copy
 import io
 import itertools
 import logging
@@ -185,6 +186,24 @@ def test_sizes_beyond_a_few_parts_run_in_pytorch():
     with pytest.warns(trt_patches.PatchWarning, match="other sizes than these run in PyTorch"):
         compiled = over_lengths(lambda x: sum(x[:, n] * n for n in range(x.shape[1])), 2, 5, 12)
     assert [where for _, where in parts_of(compiled)] == ["engines", "PyTorch"]
+
+
+def test_sizes_in_pytorch_refuse_weights_that_the_engines_lack():
+    class Looping(nn.Linear):
+        def forward(self, x):
+            return sum(super(Looping, self).forward(row) for row in x)
+
+    model, x = Looping(4, 4, device=DEVICE), rand(5, 4).to(DEVICE)
+    with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
+        compiled = torch_tensorrt.compile(
+            model, inputs=[ranged((2, 4), (3, 4), (30, 4))], **OPTIONS
+        )
+    trt_patches.verify(model, compiled, [(x,)]).raise_if_failed()
+    twin, want = copy.deepcopy(compiled), model(x)
+    model.load_state_dict(Looping(4, 4).state_dict())
+    with pytest.raises(trt_patches.PatchError, match="'bias' has changed"):
+        compiled(x)
+    torch.testing.assert_close(twin(x), want)
 
 
 def test_a_loop_over_many_chunks_gets_one_part():

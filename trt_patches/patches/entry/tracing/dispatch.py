@@ -12,7 +12,7 @@ import torch
 
 from trt_patches.errors import PatchError, warn
 from trt_patches.fx.expressions import Served
-from trt_patches.fx.marks import RECORD, REGION, SPANS
+from trt_patches.fx.marks import RECORD, REGION, SPANS, STATE
 from trt_patches.patching.hooks import SharedHook
 from trt_patches.upstream.pytorch import (
     argument_layouts,
@@ -94,6 +94,24 @@ class _Chooser(SharedHook):
         return region.served(box, gaps, spans + (f", where {where}" if gaps else ""))
 
 
+class _Weights:
+    """The state of a model's parameters. A deep copy has its own, which nobody else can change."""
+
+    def __init__(self, model: Any) -> None:
+        named = model.named_parameters() if model is not None else ()
+        self._seen = {name: (id(x), x.dtype, write_count(x)) for name, x in named}
+
+    def __deepcopy__(self, memo: Any) -> _Weights:
+        return _Weights(None)
+
+    def refuse_changes(self, model: Any) -> None:
+        for name, _ in sorted(self._seen.items() - _Weights(model)._seen.items())[:1]:
+            raise PatchError(
+                f"trt_patches: {name!r} has changed since the model was compiled. These sizes run "
+                "in the model itself, but the engines hold the old weights. Compile again"
+            )
+
+
 class Parts(torch.nn.Module):
     """A compiled module for each part of the ranges, and perhaps the model for the rest."""
 
@@ -110,17 +128,21 @@ class Parts(torch.nn.Module):
         # It is no submodule: its weights are the caller's.
         vars(self)["_model"] = _with_state(model, self._state) if self._state else model
         self._is_stale = False  # whether the model has changed a buffer that the engines froze
+        self._weights = _Weights(vars(self)["_model"])
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (number := self._chooser.choose(args, kwargs)) is not None and not self._is_stale:
             return self.parts[number](*args, **kwargs)
         model = vars(self)["_model"]
+        if not self._is_stale:
+            self._weights.refuse_changes(model)
         frozen = {n: (x, write_count(x)) for n, x in model.named_buffers() if n not in self._state}
         with torch.no_grad():
             result = model(*args, **kwargs)
             for name, tensor in self._state.items():  # `self.state = new` is a write too
                 if (new := model.get_buffer(name)) is not tensor:
                     _set_buffer(model, name, tensor.copy_(new))
+        self._weights = _Weights(model)  # `forward` may write to a parameter
         for name, (tensor, count) in frozen.items():
             is_changed = model.get_buffer(name) is not tensor or write_count(tensor) != count
             if is_changed and not self._is_stale:
@@ -142,9 +164,8 @@ def written_buffers(modules: Sequence[Any], model: Any) -> dict[str, torch.Tenso
     theirs = dict(model.named_buffers())
     state: dict[str, torch.Tensor] = {}
     for module in modules:
-        for name, buffer in module.named_buffers():
-            if name in theirs and buffer.data_ptr() != theirs[name].data_ptr():
-                state.setdefault(name, buffer)
+        for name in filter(theirs.__contains__, module.meta.get(STATE, ())):
+            state.setdefault(name, module.get_buffer(name))
     return state
 
 
