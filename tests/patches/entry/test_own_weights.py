@@ -91,3 +91,32 @@ def test_a_torch_compile_module_follows_the_model():
     compiled(x := rand(3, 4).to(DEVICE))
     CHANGES["checkpoint"](model)
     torch.testing.assert_close(compiled(x), model(x))
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize(
+    "form", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr, lambda x: x.as_subclass(Tagged)]
+)
+def test_weights_that_are_no_plain_tensors(form):
+    class Mixing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("matrix", form(torch.eye(3, device=DEVICE) * 2))
+
+        def forward(self, x):
+            return torch.mm(self.matrix, x.sin()).cos()
+
+    x, options = rand(3, 4).to(DEVICE), {"torch_executed_ops": {"torch.ops.aten.mm.default"}}
+    compiled = torch_tensorrt.compile(model := Mixing(), inputs=[x], **OPTIONS, **options)
+    model.matrix.mul_(2)
+    torch.testing.assert_close(torch.Tensor(compiled(x)), (x.sin() * 2).cos())
+
+
+def test_the_room_for_views_is_that_of_their_storage():
+    flat = torch.zeros(1000)
+    views = [flat[:4], nn.Parameter(flat[4:8])]
+    assert own_weights._bytes_of_copies([*views, torch.eye(3).to_sparse()]) == 4000 + 36

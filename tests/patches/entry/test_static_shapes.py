@@ -1,8 +1,10 @@
 """The option `static_shapes` adds static engines, and takes nothing from the ranges."""
 
 import copy
+import gc
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -110,3 +112,13 @@ def test_bad_shapes_are_named_before_anything_is_exported(shapes, options, messa
 
     with pytest.raises(ValueError, match=message):
         compiled_with(shapes, Unexportable(), **options)
+
+
+def test_the_module_does_not_keep_the_model():
+    model, x = as_module(nn.Tanh()), rand(9, 4).to(DEVICE)
+    compiled = torch_tensorrt.compile(model, inputs=[ROWS], static_shapes=[[x.shape]], **OPTIONS)
+    kept = weakref.ref(model)
+    del model
+    gc.collect()
+    assert kept() is None
+    torch.testing.assert_close(compiled(x), x.tanh())

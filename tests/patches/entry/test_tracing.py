@@ -89,6 +89,17 @@ def test_a_model_that_asks_whether_a_picture_is_square_takes_other_pictures(usua
     assert [part["runs_in"] for part in compiled.meta["trt_patches"]["parts"]] == ["engines"] * 2
 
 
+@pytest.mark.parametrize("error", [ValueError, NotImplementedError, Exception])
+def test_a_model_that_takes_only_squares_is_one_module(error):
+    def model(x):
+        if x.shape[0] != x.shape[1]:
+            raise error("it is not square")
+        return x.sin()
+
+    compiled = agrees(model, [ranged((3, 3), (6, 6), (9, 9))], [(5, 5)])
+    assert isinstance(compiled, torch.fx.GraphModule)
+
+
 def test_images_of_any_size():
     norm = nn.Sequential(nn.GroupNorm(2, 4), nn.Flatten(2))
     model = nn.Sequential(

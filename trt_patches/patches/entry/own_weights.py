@@ -40,7 +40,8 @@ class _Copies:
         if tensor not in self._tensors:
             with torch.inference_mode(tensor.is_inference()):
                 # The deep copy of a parameter would share no memory with those of its views.
-                new = copy.deepcopy(tensor.detach(), self._memo)
+                new = tensor.detach()
+                new = copy.deepcopy(new, self._memo) if _is_plain(new) else new.clone()
                 if isinstance(tensor, nn.Parameter):
                     new = nn.Parameter(new, tensor.requires_grad)
             self._tensors[tensor] = new
@@ -74,12 +75,23 @@ def _sharers(
             yield table, key, name
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
+
+
+def _bytes_of_copies(weights: list[Tensor]) -> int:
+    """A view is copied with all of its storage. A sparse tensor counts as if it were dense."""
+    storages = {weight.untyped_storage() for weight in weights if _is_plain(weight)}
+    others = (w.numel() * w.element_size() for w in weights if not _is_plain(w))
+    return sum(storage.nbytes() for storage in storages) + sum(others)
+
+
 def _have_room(weights: list[Tensor]) -> bool:
     on_gpu = [weight for weight in weights if weight.is_cuda]
     if not on_gpu:
         return True
     free, _ = torch.cuda.mem_get_info(on_gpu[0].device)
-    return sum(weight.nbytes for weight in on_gpu) <= free * _SHARE_OF_FREE_MEMORY
+    return _bytes_of_copies(on_gpu) <= free * _SHARE_OF_FREE_MEMORY
 
 
 def _with_copies(proceed: Proceed, call: Arguments) -> Any:

@@ -129,7 +129,9 @@ def _compile(proceed: Proceed, call: Arguments) -> Any:
             modules = _with_other_parts(compiled, job, job.plan, lambda: proceed(call))
             if len(modules) > 1 or job.plan.has_rest:
                 state.check_parts(job.assignments)
-            compiled = compiled if job.plan.is_whole else joined(job.plan, modules, job.model)
+            if not job.plan.is_whole:
+                may_refit = not call.get("immutable_weights", True)
+                compiled = joined(job.plan, modules, job.model, may_refit)
     if job.are_fixed:
         compiled.register_forward_pre_hook(_FixedValues(job), with_kwargs=True)
     if order and isinstance(compiled, (torch.fx.GraphModule, Parts)):
@@ -150,7 +152,7 @@ def _with_other_parts(first: Any, job: _Job, plan: Plan, compile: Inner) -> list
     for part in job.static_parts:
         if all(part.box != other.box for other in parts):
             parts.append(part)
-            plan.is_whole = False
+            plan.is_whole, plan.listed = False, plan.listed + 1
             modules.append(compile_part(len(modules)))
     if len(modules) > 1:
         written = [set(written_buffers([module], job.model)) for module in modules]

@@ -38,13 +38,17 @@ def agrees(exporter: Exporter, program: ExportedProgram, sizes: Mapping[Axis, in
     return are_close(got, want)
 
 
-def is_refused(exporter: Exporter, sizes: Mapping[Axis, int]) -> bool:
-    """Whether the model itself raises at those sizes, and not only its export over a range."""
+def failure_at(exporter: Exporter, sizes: Mapping[Axis, int]) -> Exception | None:
     try:
         exporter.export({}, sizes)
     except Exception as error:
-        return type(error) in REFUSALS
-    return False
+        return error
+    return None
+
+
+def is_refused(exporter: Exporter, sizes: Mapping[Axis, int]) -> bool:
+    """Whether the model itself raises at those sizes, and not only its export over a range."""
+    return type(failure_at(exporter, sizes)) in REFUSALS
 
 
 def _effects(program: ExportedProgram, examples: Any) -> list[Any]:

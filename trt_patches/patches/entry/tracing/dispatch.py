@@ -34,6 +34,7 @@ class _Chooser(SharedHook):
 
     def __init__(self, plan: Plan, modules: Sequence[Any]) -> None:
         self._box, self.is_alone = plan.box, len(modules) == 1 and not plan.has_rest
+        self.needs_the_model = len(modules) - plan.listed > 1 or plan.has_rest
         self._parameters = list(inspect.signature(modules[0].forward).parameters)
         self._inputs = [node.name for node in modules[0].graph.find_nodes(op="placeholder")]
         self._layouts = argument_layouts(input_layout(modules[0]))
@@ -71,7 +72,7 @@ class _Chooser(SharedHook):
                     f"{self._name(at)} is {sizes[at]}, but must be from {low} to {high}"
                 )
         found = next((n for n, region in self._regions if region.holds(sizes)), None)
-        if found is None and self.is_alone:
+        if found is None and not self.needs_the_model:
             these = ", ".join(f"{self._name(at)} is {size}" for at, size in sizes.items())
             raise ValueError(
                 f"{these}, and the model itself raised at such sizes when it was compiled. It "
@@ -115,7 +116,9 @@ class _Weights:
 class Parts(torch.nn.Module):
     """A compiled module for each part of the ranges, and perhaps the model for the rest."""
 
-    def __init__(self, chooser: _Chooser, modules: Sequence[Any], model: Any) -> None:
+    def __init__(
+        self, chooser: _Chooser, modules: Sequence[Any], model: Any, may_refit: bool
+    ) -> None:
         super().__init__()
         self._state = _shared_state(modules, model)
         for name, tensor in self._state.items():  # under the model's names, as in one module
@@ -125,16 +128,19 @@ class Parts(torch.nn.Module):
             owner.register_buffer(leaf, tensor, persistent=False)
         self.parts, self._chooser = torch.nn.ModuleList(modules), chooser
         self.meta: dict[str, Any] = {}
-        # It is no submodule: its weights are the caller's.
-        vars(self)["_model"] = _with_state(model, self._state) if self._state else model
+        if not chooser.needs_the_model:
+            model = None
+        elif self._state:
+            model = _with_state(model, self._state)
+        vars(self)["_model"] = model  # It is no submodule: its weights are the caller's.
         self._is_stale = False  # whether the model has changed a buffer that the engines froze
-        self._weights = _Weights(vars(self)["_model"])
+        self._may_refit, self._weights = may_refit, _Weights(model)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if (number := self._chooser.choose(args, kwargs)) is not None and not self._is_stale:
             return self.parts[number](*args, **kwargs)
         model = vars(self)["_model"]
-        if not self._is_stale:
+        if not (self._is_stale or self._may_refit):
             self._weights.refuse_changes(model)
         frozen = {n: (x, write_count(x)) for n, x in model.named_buffers() if n not in self._state}
         with torch.no_grad():
@@ -188,7 +194,7 @@ def _with_state(model: Any, state: dict[str, torch.Tensor]) -> Any:
     return copy.deepcopy(model, tensors | {id(model.get_buffer(n)): t for n, t in state.items()})
 
 
-def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
+def joined(plan: Plan, modules: Sequence[Any], model: Any, may_refit: bool) -> Any:
     """One module for all the ranges. Its record says which sizes run where."""
     chooser = _Chooser(plan, modules)
     parts = [{"sizes": sizes, "runs_in": "engines"} for sizes in chooser.descriptions]
@@ -204,7 +210,7 @@ def joined(plan: Plan, modules: Sequence[Any], model: Any) -> Any:
             "the model fixes a size or takes too many paths over its ranges, so other sizes than "
             "these run in PyTorch:" + "".join(f"\n  {sizes}" for sizes in chooser.descriptions)
         )
-    whole = Parts(chooser, modules, model)
+    whole = Parts(chooser, modules, model, may_refit)
     axes = plan.parts[0].region.axes
     whole.meta = {
         RECORD: {"parts": parts},

@@ -39,6 +39,7 @@ class Plan:
     planner: _Planner | None = None
     is_whole: bool = True  # whether the first part has exactly the declared sizes
     has_rest: bool = False  # whether the model takes sizes that no part has
+    listed: int = 0  # how many of the parts were added for `static_shapes`
 
     def static_part(self, sizes: Mapping[Axis, int]) -> Part:
         assert self.planner is not None

@@ -15,7 +15,7 @@ from trt_patches.fx.families import packets
 from trt_patches.fx.nodes import arguments, is_dynamic, known_equal, packet_of, value_of
 from trt_patches.upstream.pytorch import assumptions_of, expression_of, user_inputs
 
-from .agreement import is_refused
+from .agreement import failure_at
 from .exporter import Axis, Exporter, Ranges
 
 _INDEXED_WRITES = packets("index_add index_add_ index_copy index_copy_")
@@ -82,7 +82,7 @@ class Ties:
         moved = (
             other for other in free if other[1] == at[1] and known_equal(free[other], free[at])
         )
-        return is_refused(self._exporter, {**self._sizes, **dict.fromkeys(moved, end)})
+        return failure_at(self._exporter, {**self._sizes, **dict.fromkeys(moved, end)}) is not None
 
 
 def _unchecked_equalities(graph: Graph) -> Iterator[tuple[Any, Any]]:
