@@ -16,7 +16,6 @@ POSITIONAL = {
 ALONG_AN_AXIS = {
     "max": lambda x, i: x - x.max(1, keepdim=True).values,
     "argmin": lambda x, i: (-x).argmin(1),
-    "log_softmax": lambda x, i: x.log_softmax(1),
 }
 OTHERS = ALONG_AN_AXIS | {
     "slice": lambda x, i: x[1:, 1:] * 2,

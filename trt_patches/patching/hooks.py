@@ -17,3 +17,10 @@ class SharedHook(PreHook):
 
     def __deepcopy__(self, memo: Any) -> SharedHook:
         return self
+
+
+class StateHook(SharedHook):
+    """It checks more than a call's inputs, so it also runs before a CUDA graph is replayed."""
+
+    def __call__(self, module: Any, args: Any) -> None:
+        raise NotImplementedError

@@ -86,8 +86,8 @@ class Context:
                     raise RuntimeError(f"the size {name} would have to be read back from the GPU")
                 if name not in self._sizes:
                     self._sizes[name] = torch.tensor([x], dtype=dtype, device="cpu")
-                bound[name] = self._sizes[name]
-                self._context.set_tensor_address(name, bound[name].data_ptr())
+                    # Only once: this may allocate on the GPU, which would end a capture.
+                    self._context.set_tensor_address(name, self._sizes[name].data_ptr())
                 continue
             if not isinstance(x, Tensor):
                 shape = tuple(engine.cuda_engine.get_tensor_shape(name))

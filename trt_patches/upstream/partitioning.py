@@ -28,6 +28,14 @@ def is_named_for_pytorch(node: Any, settings: Any) -> bool:
     return bool(names & set(getattr(settings, "torch_executed_ops", ())))
 
 
+def runs_in_pytorch(node: Any, settings: Any) -> bool:
+    """Whether no converter will take the call when its graph is partitioned."""
+    registry = hook("registry")
+    registry.set_compilation_settings(settings)
+    is_a_call = node.op == "call_function"
+    return is_a_call and (is_named_for_pytorch(node, settings) or node not in registry)
+
+
 def hold_folded_weights_on_cpu(partition: Any) -> None:
     """Upstream frees them once their engine is built, so nothing else has them on the GPU."""
     with real_tensors():

@@ -75,7 +75,6 @@ def test_without_room_for_a_copy_a_change_raises():
         compiled, x, want = compiled_and_answer(model := Scaled())
     assert model.weight.data_ptr() in {weight.data_ptr() for weight in compiled.parameters()}
     trt_patches.verify(model, compiled, [(x,)]).raise_if_failed()
-    torch.testing.assert_close(saving.reloaded(compiled)(x), want)
     twin = copy.deepcopy(compiled)
     for _ in range(4):
         torch.testing.assert_close(compiled(x), want)
@@ -83,6 +82,7 @@ def test_without_room_for_a_copy_a_change_raises():
     with pytest.raises(trt_patches.PatchError, match="'weight' has changed"):
         compiled(x)
     torch.testing.assert_close(twin(x), want)
+    torch.testing.assert_close(saving.reloaded(twin)(x), want)
 
 
 def test_a_torch_compile_module_follows_the_model():
@@ -113,7 +113,8 @@ def test_weights_that_are_no_plain_tensors(form):
     x, options = rand(3, 4).to(DEVICE), {"torch_executed_ops": {"torch.ops.aten.mm.default"}}
     compiled = torch_tensorrt.compile(model := Mixing(), inputs=[x], **OPTIONS, **options)
     model.matrix.mul_(2)
-    torch.testing.assert_close(torch.Tensor(compiled(x)), (x.sin() * 2).cos())
+    for _ in range(3):
+        torch.testing.assert_close(torch.Tensor(compiled(x)), (x.sin() * 2).cos())
 
 
 def test_the_room_for_views_is_that_of_their_storage():

@@ -20,6 +20,9 @@ from support.harness import (
     upstream,
 )
 
+from trt_patches.pipeline.outline import engine_calls
+from trt_patches.upstream.contexts import takes_other_contexts
+
 EXPERTS = "trt_patches.patches.lowering.experts"
 
 
@@ -30,6 +33,18 @@ def test_routing_beyond_the_top_k_layers_limit():
 
     samples = [(rand(tokens, 5),) for tokens in (9, 1, 3000)]
     check(route, samples, [{0: dim("tokens", 1, 3000)}], atol=0)
+
+
+def mixtral_layer(dtype):
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4}
+    config = transformers.MixtralConfig(**sizes, experts_implementation="grouped_mm")
+    block = transformers.models.mixtral.modeling_mixtral.MixtralSparseMoeBlock(config)
+    for weight in block.parameters():
+        weight.normal_(0, 0.3)
+    block.gate.weight.copy_(torch.eye(4, 32))
+    block = block.to(DEVICE, dtype).eval()
+    shapes = {"min_shape": (1, 1, 32), "opt_shape": (1, 10, 32), "max_shape": (1, 27, 32)}
+    return block, shapes
 
 
 @pytest.mark.parametrize(
@@ -49,14 +64,7 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
         engines = 1  # PyTorch has no grouped kernel there
     for limit in exceeded:
         monkeypatch.setattr(f"{EXPERTS}._MOST_{limit}_BYTES", 0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_local_experts": 4}
-    config = transformers.MixtralConfig(**sizes, experts_implementation="grouped_mm")
-    block = transformers.models.mixtral.modeling_mixtral.MixtralSparseMoeBlock(config)
-    for weight in block.parameters():
-        weight.normal_(0, 0.3)
-    block.gate.weight.copy_(torch.eye(4, 32))
-    block = block.to(DEVICE, dtype).eval()
-    shapes = {"min_shape": (1, 1, 32), "opt_shape": (1, 10, 32), "max_shape": (1, 27, 32)}
+    block, shapes = mixtral_layer(dtype)
     inputs = [torch_tensorrt.Input(**shapes, dtype=dtype)]
     with self_checking():
         compiled = torch_tensorrt.compile(block, inputs=inputs, min_block_size=1, **TARGET)
@@ -68,6 +76,23 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
         x = x.to(DEVICE, dtype)
         limit = 4 * torch.finfo(dtype).eps * block(x).abs().max().item()
         torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=limit)
+
+
+@pytest.mark.gpu
+def test_a_layer_around_the_grouped_kernel_is_one_cuda_graph(monkeypatch):
+    """Its second engine takes the number of tokens as an input."""
+    if torch.cuda.get_device_capability()[0] not in (9, 10):
+        pytest.skip("PyTorch has no grouped kernel for this GPU")
+    monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+    block, shapes = mixtral_layer(torch.bfloat16)
+    inputs = [torch_tensorrt.Input(**shapes, dtype=torch.bfloat16)]
+    compiled = torch_tensorrt.compile(block, inputs=inputs)
+    if not all(takes_other_contexts(engine) for _, engine in engine_calls(compiled)):
+        pytest.skip("in this runtime, an engine that takes a size is not captured")
+    x = rand(*shapes["opt_shape"]).to(DEVICE, torch.bfloat16)
+    first, *_, replayed = (compiled(x) for _ in range(5))
+    assert compiled._compiled_call_impl._captured
+    torch.testing.assert_close(replayed, first)
 
 
 @pytest.mark.parametrize("is_whole", [False, True], ids=["by default", "in one engine"])

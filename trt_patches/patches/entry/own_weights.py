@@ -14,7 +14,7 @@ from trt_patches.errors import PatchError
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, rows
 from trt_patches.patching.edits import Edits
-from trt_patches.patching.hooks import SharedHook
+from trt_patches.patching.hooks import StateHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, enter
 from trt_patches.upstream.pytorch import share_storage, tensor_entries, write_count
@@ -48,7 +48,7 @@ class _Copies:
         return self._tensors[tensor]
 
 
-class _Unchanged(SharedHook):
+class _Unchanged(StateHook):
     """A forward pre-hook for a module that goes on sharing these weights."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:

@@ -29,7 +29,7 @@ def log_softmax(call: Call, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
 def install(edits: Edits) -> None:
     target = torch.ops.aten._log_softmax.default
     change_decompositions(edits, {target: lambda stock: None})
-    register(edits, target, log_softmax, any_volume=True)
+    register(edits, target, log_softmax)
 
 
 def cases() -> list[Case]:

@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from trt_patches.fx.families import packets
 from trt_patches.fx.marks import WRITES
 from trt_patches.fx.nodes import (
+    constant_of,
     describe,
     draws_random_numbers,
     nodes_of,
@@ -62,6 +63,9 @@ def _has_numbers(nodes: Any) -> bool:
 
 
 def _reason(node: Node, is_asked_for: bool, knows_writes: bool) -> str | None:
+    held = tensors_of(constant_of(node)) if node.op == "get_attr" else []
+    if any(tensor.layout != torch.strided for tensor in (*held, *tensors_of(node))):
+        return "is sparse"
     if node.op == "placeholder":  # the inputs are judged at each call
         return None
     if any(not tensor.is_cuda for tensor in tensors_of(node)):

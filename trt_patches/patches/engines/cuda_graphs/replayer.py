@@ -71,6 +71,8 @@ class Replayer(PreHook):
             elif self._was_asked_for != self._is_asked_for():
                 self._judge(watch)
             if not self._is_blocked:
+                for hook in watch.state_hooks:
+                    hook(self._module, args)
                 if not self._turns and pytorch.current_gpu() == self._gpu:
                     return self._call(args, kwargs, watch.state)
                 with contextlib.ExitStack() as stack:

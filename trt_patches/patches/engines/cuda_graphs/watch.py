@@ -6,10 +6,11 @@ import operator
 from itertools import chain, repeat
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.fx import GraphModule
 
-from trt_patches.patching.hooks import PreHook
+from trt_patches.patching.hooks import PreHook, StateHook
 from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs, pytorch
 
@@ -21,6 +22,8 @@ class Watch:
         self._attributes = [*map(vars, parts)]
         self._was_wrapped = self._is_wrapped()
         self._hooks = pytorch.hook_tables(parts)
+        hooks = (hook for table in self._hooks for hook in table.values())
+        self.state_hooks = [hook for hook in hooks if isinstance(hook, StateHook)]
         tables = [*self._hooks, *pytorch.member_tables(parts)]
         self._tables = [table.values() for table in tables]
         graphs = [part for part in parts if isinstance(part, GraphModule)]
@@ -29,7 +32,8 @@ class Watch:
         read = [entry for graph in graphs for entry in pytorch.attribute_entries(graph)]
         kept = [(table, name) for table, name in (*entries, *read) if name in table]
         self._owners, self._names = zip(*kept, strict=True)
-        self.state = [table[name] for table, name in read if isinstance(table[name], Tensor)]
+        tensors = (table[name] for table, name in read if isinstance(table[name], Tensor))
+        self.state = [tensor for tensor in tensors if tensor.layout == torch.strided]
         self._members, self._addresses = self._look(), [*map(Tensor.data_ptr, self.state)]
 
         self._counters = [*filter(None, map(cudagraphs.context_counter, self.engines))]
