@@ -12,6 +12,7 @@ _STYLES = {
     "stock": ("#cc79a7", "X"),
     "patched": ("#0072b2", "o"),
     "patched+cudagraphs": ("#009e73", "D"),
+    "static": ("#56b4e9", "P"),
     "tuned": ("#009e73", "D"),
 }
 
