@@ -24,7 +24,8 @@ def _evaluate(inputs, token):
 
 
 def save(compiled, path, **settings):
-    if GPU and not upstream.hook("features").torch_tensorrt_runtime:
+    has_the_operator = hasattr(torch.ops.tensorrt, "execute_engine")  # the sources of 2.12 lack it
+    if not has_the_operator or (GPU and not upstream.hook("features").torch_tensorrt_runtime):
         pytest.skip("saving needs the C++ runtime")
     modules = [m for m in compiled.modules() if isinstance(m, evaluator.Evaluator)]
     for module in modules:

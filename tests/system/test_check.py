@@ -78,7 +78,8 @@ def test_a_model_fails_with_just_its_patch_off(name):
         done = python(*command, ok=False, TRT_PATCHES_DISABLE=name)
         assert json.loads(done.stdout)["cases"][0]["patched"]["detail"] == "the process died"
         return
-    trt_patches.apply(skip=name)
+    # On 2.11 `whole_attention` writes that model's attention as products, which are right too.
+    trt_patches.apply(skip=[name, "whole_attention"] if name == "hidden_rows" else name)
     assert failures(name)
 
 

@@ -23,6 +23,7 @@ PATCH = Patch(
     fault="A result that does not depend on the inputs, such as `torch.zeros(4)`, is one tensor "
     "for all calls, so a write to it changes every later answer.",
     fix="Returns a copy of such a result.",
+    last="2.14",
 )
 
 Inner = Callable[..., Any]
