@@ -188,7 +188,7 @@ def member_tables(modules: Sequence[torch.nn.Module]) -> list[dict[str, Any]]:
 
 def tensor_entries(root: torch.nn.Module) -> list[tuple[dict[str, Any], str]]:
     """Where the module and its submodules hold a tensor, as a table and a key."""
-    tables = (t for m in root.modules() for t in (m._parameters, m._buffers, vars(m)))
+    tables = (t for m in root.modules() for t in (*tensor_tables(m), vars(m)))
     return [(t, key) for t in tables for key, x in t.items() if isinstance(x, torch.Tensor)]
 
 

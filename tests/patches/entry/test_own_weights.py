@@ -27,9 +27,9 @@ class Scaled(nn.Module):
         return (x * self.scale * self.constant).sin() * self.weight
 
 
-def compiled_and_answer(model, **options):
+def compiled_and_answer(model):
     x = rand(3, 4).to(DEVICE)
-    return torch_tensorrt.compile(model, inputs=[x], **IN_PYTORCH, **options), x, model(x)
+    return torch_tensorrt.compile(model, inputs=[x], **IN_PYTORCH), x, model(x)
 
 
 CHANGES = {

@@ -52,12 +52,10 @@ class _Unchanged(StateHook):
     """A forward pre-hook for a module that goes on sharing these weights."""
 
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
-        self._weights, self._counts = weights, [*map(write_count, weights.values())]
+        self._seen = [(name, weight, write_count(weight)) for name, weight in weights.items()]
 
     def __call__(self, module: nn.Module, args: Any) -> None:
-        if [*map(write_count, self._weights.values())] == self._counts:
-            return
-        for (name, weight), count in zip(self._weights.items(), self._counts, strict=True):
+        for name, weight, count in self._seen:
             if write_count(weight) != count and any(_sharers(module, {name: weight})):
                 raise PatchError(
                     f"trt_patches: {name!r} has changed since the model was compiled. The engines "

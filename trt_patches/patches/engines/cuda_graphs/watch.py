@@ -22,8 +22,7 @@ class Watch:
         self._attributes = [*map(vars, parts)]
         self._was_wrapped = self._is_wrapped()
         self._hooks = pytorch.hook_tables(parts)
-        hooks = (hook for table in self._hooks for hook in table.values())
-        self.state_hooks = [hook for hook in hooks if isinstance(hook, StateHook)]
+        self.state_hooks = [hook for hook in self._all_hooks() if isinstance(hook, StateHook)]
         tables = [*self._hooks, *pytorch.member_tables(parts)]
         self._tables = [table.values() for table in tables]
         graphs = [part for part in parts if isinstance(part, GraphModule)]
@@ -38,6 +37,9 @@ class Watch:
 
         self._counters = [*filter(None, map(cudagraphs.context_counter, self.engines))]
         self._counts = [count() for count in self._counters]
+
+    def _all_hooks(self) -> list[Any]:
+        return [hook for table in self._hooks for hook in table.values()]
 
     def _is_wrapped(self) -> bool:
         """Whether a module's `forward` has been replaced on the instance, as accelerate does."""
@@ -62,6 +64,6 @@ class Watch:
 
     def has_foreign_hooks(self) -> bool:
         """Our hooks and export's only check what a graph's key holds, or rebuild the result."""
-        hooks = (hook for table in self._hooks for hook in table.values())
+        hooks = self._all_hooks()
         are_known = all(isinstance(h, PreHook) or pytorch.is_exports_check(h) for h in hooks)
         return self._was_wrapped or not are_known

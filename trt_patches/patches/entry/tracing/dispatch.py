@@ -106,7 +106,8 @@ class _Weights:
         return _Weights(None)
 
     def refuse_changes(self, model: Any) -> None:
-        for name, _ in sorted(self._seen.items() - _Weights(model)._seen.items())[:1]:
+        if changed := self._seen.items() - _Weights(model)._seen.items():
+            name, _ = min(changed)
             raise PatchError(
                 f"trt_patches: {name!r} has changed since the model was compiled. These sizes run "
                 "in the model itself, but the engines hold the old weights. Compile again"
