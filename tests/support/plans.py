@@ -4,14 +4,14 @@ import re
 from collections import Counter
 
 
-def _plans(compiled):
+def plans_of(compiled):
     """Of the evaluators that stand in for the engines. With a GPU the values tell instead."""
     return [vars(module)["plan"] for module in compiled.modules() if "plan" in vars(module)]
 
 
 def _lines(compiled, kind):
     pattern = rb"  (?:%s)=\{[ -~]*" % kind.encode()
-    return [line.decode() for plan in _plans(compiled) for line in re.findall(pattern, plan)]
+    return [line.decode() for plan in plans_of(compiled) for line in re.findall(pattern, plan)]
 
 
 def _field(line, name):
@@ -42,7 +42,7 @@ def misreads_a_transpose(compiled):
 def reads_only_the_first_item(compiled):
     """A kernel that finds its batch item by dividing an index that is less than the divisor."""
     bodies = re.findall(
-        rb"void __myl_MoveReshTranReshMove.*?\n\}", b"".join(_plans(compiled)), re.S
+        rb"void __myl_MoveReshTranReshMove.*?\n\}", b"".join(plans_of(compiled)), re.S
     )
     pattern = rb"(__v\d+) = [^;]* % (\d+);.*?(__v\d+) = \1 / (\d+);\s*\S+ \S+ = \3 % \2;"
     found = (match for body in bodies for match in re.findall(pattern, body, re.S))
@@ -51,7 +51,7 @@ def reads_only_the_first_item(compiled):
 
 def strides_an_output(compiled):
     """An output that is not laid out by rows, though the runtimes take it to be."""
-    for plan in _plans(compiled):
+    for plan in plans_of(compiled):
         text = plan.decode("latin-1")
         names = set(re.findall(r'"([^"]*)"', re.search(r"  outputs=\{[ -~]*|$", text)[0]))
         for line in re.findall(r"  tensor=\{[ -~]*", text):
@@ -112,14 +112,14 @@ def confuses_groups(compiled):
 
 def loads_of_reductions(compiled):
     """How many places in the source of the reducing kernels read memory."""
-    plans = b"".join(_plans(compiled))
+    plans = b"".join(plans_of(compiled))
     bodies = re.findall(rb"::read_input<.*?\n\}", plans, re.DOTALL)
     return sum(len(re.findall(rb"\*\)__v\d+\)\[", body)) for body in bodies)
 
 
 def reuses_a_register(compiled):
     """A reduction that takes a value of one of its terms for a value at the place of its result."""
-    bodies = re.findall(rb"::write_output<.*?\n\}", b"".join(_plans(compiled)), re.DOTALL)
+    bodies = re.findall(rb"::write_output<.*?\n\}", b"".join(plans_of(compiled)), re.DOTALL)
     once = (
         block for body in bodies for block in re.findall(rb"if\(index < 1\).*?\n  \}", body, re.S)
     )
@@ -128,12 +128,12 @@ def reuses_a_register(compiled):
 
 def names_a_nan(compiled):
     """Whether a generated kernel has NaN as a constant."""
-    return any(re.search(rb'__v\d+ = [\w(]*nanf\(""\)', plan) for plan in _plans(compiled))
+    return any(re.search(rb'__v\d+ = [\w(]*nanf\(""\)', plan) for plan in plans_of(compiled))
 
 
 def attention_sums(compiled):
     """The types in which its fused attention kernels add up."""
-    return set(re.findall(r"hmma_(\w+)_traits", b"".join(_plans(compiled)).decode("latin-1")))
+    return set(re.findall(r"hmma_(\w+)_traits", b"".join(plans_of(compiled)).decode("latin-1")))
 
 
 SIGNS = drops_a_bias, misreads_a_transpose, reads_only_the_first_item, strides_an_output

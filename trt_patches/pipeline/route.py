@@ -47,7 +47,9 @@ GUARD_LOWERED = Stage(
     "long_chains double_reads rejoins own_residual bfloat16_epilogues early_reads padded_columns "
     "transposed_results product_epilogues pooling",
 )
-FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views weight_views")
+FINISH_LOWERING = Stage(
+    "post_lowering", "write_back float32_sums dynamic_products product_views weight_views"
+)
 
 BEFORE_STOCK_PASSES = NORMALIZE, PRECISION, TAKE_WRITES_OUT, REPRESENT, SPEED_UP, GUARD
 AFTER_STOCK_PASSES = GUARD_LOWERED, FINISH_LOWERING

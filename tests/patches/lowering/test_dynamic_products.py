@@ -1,0 +1,135 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from support import plans
+from support.harness import GPU, as_module, check, compile_model, dim, is_applied, on_device, rand
+from torch import nn
+from torch.profiler import ProfilerActivity, profile
+
+import trt_patches
+from trt_patches.pipeline.outline import dynamic_engines
+from trt_patches.upstream.specialization import FIRST, SPECIALIZED, kernels
+
+pytestmark = pytest.mark.skipif(not is_applied("dynamic_products"), reason="not on this stack")
+WIDTH = 384
+SIZES = ({0: dim("batch", 1, 8), 1: dim("length", 2, 256)},)
+HALVES = torch.float16, torch.bfloat16
+
+
+class Block(nn.Module):
+    """A function of the input and of some layers, each given by its width and its bias."""
+
+    def __init__(self, function, *layers):
+        super().__init__()
+        self.function = function
+        self.layers = nn.ModuleList(nn.Linear(WIDTH, *layer) for layer in layers)
+
+    def forward(self, x):
+        return self.function(x, *self.layers)
+
+
+def attention(x, q, k, v, out):
+    heads = (layer(x).unflatten(2, (-1, 64)).transpose(1, 2) for layer in (q, k, v))
+    return x + out(F.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2))
+
+
+def twice(x, gate, up):
+    for _ in range(2):
+        x = F.silu(gate(x)) * up(x)
+    return x
+
+
+FULL, BARE = (WIDTH, True), (WIDTH, False)
+BLOCKS = {  # with the number of products that they come to
+    "attention without a bias for its keys": (Block(attention, FULL, BARE, FULL, FULL), 2),
+    "gelu": (Block(lambda x, up, down: x + down(F.gelu(up(x))), FULL, FULL), 2),
+    "squared relu": (Block(lambda x, up, down: x + down(up(x).relu() ** 2), FULL, FULL), 2),
+    "gated": (Block(lambda x, a, b, c: x + c(F.silu(a(x)) * b(x)), BARE, BARE, BARE), 2),
+    "narrow beside wide": (Block(lambda x, a, b: (a(x).tanh(), b(x) * 2), FULL, (8, True)), 1),
+    "transposed": (Block(lambda x, layer: layer(x).mT, FULL), 1),
+    "applied twice": (Block(twice, FULL, FULL), 2),
+}
+
+
+def samples(dtype):
+    return [(rand(*size, WIDTH, dtype=dtype),) for size in ((4, 64), (1, 2), (3, 131))]
+
+
+def has_acted(compiled):
+    return "dynamic_products" in compiled.meta["trt_patches"]["changed_by"]
+
+
+def products(compiled, x):
+    """For each product, whether it has Hopper's kernel, or with no GPU the cause of that."""
+    if not GPU:
+        return ["CastNegCastNeg" in name for name in plans.epilogues(compiled)]
+    [x] = on_device([x])
+    with kernels(dynamic_engines(compiled), SPECIALIZED):
+        compiled(x)
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            compiled(x)
+            torch.cuda.synchronize()
+    return ["sm90" in event.name for event in recorded.events() if "matMul" in event.name]
+
+
+@pytest.mark.sample(7)
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_every_product_gets_hoppers_kernel(name, dtype):
+    model, count = BLOCKS[name]
+    compiled = check(as_module(model).to(dtype), samples(dtype), SIZES)
+    assert products(compiled, rand(8, 256, WIDTH, dtype=dtype)) == [True] * count
+
+
+@pytest.mark.skipif(GPU, reason="it reads the evaluator's plan")
+def test_joined_weights_are_folded_and_held_once():
+    model, sample = as_module(BLOCKS["applied twice"][0]).half(), samples(torch.float16)[0]
+    compiled = compile_model(model, sample, SIZES)
+    trt_patches.apply(skip="dynamic_products")
+    [ours], [plain] = map(plans.plans_of, (compiled, compile_model(model, sample, SIZES)))
+    assert len(ours) - len(plain) < model.layers[0].weight.nbytes
+    assert not [name for name in plans.kernels(compiled) if "Conc" in name]
+
+
+def activated(width=WIDTH):
+    return Block(lambda x, layer: F.gelu(layer(x)), (width, True))
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes", "dtype", "dynamic"),
+    [
+        (activated(), (4, 64), torch.float16, None),
+        (activated(), (2, 8), torch.float16, SIZES),
+        (activated(), (4, 64), torch.float32, SIZES),
+        (activated(64), (4, 64), torch.float16, SIZES),
+        (nn.Linear(WIDTH, WIDTH), (4, 64), torch.float16, SIZES),
+        (Block(lambda x, a, b: a(x) * b(x), FULL, (1, True)), (4, 64), torch.float16, SIZES),
+    ],
+    ids=["static", "few rows", "float32", "narrow", "returned", "beside one that cannot be joined"],
+)
+def test_other_layers_stay_as_they_are(model, sizes, dtype, dynamic):
+    assert not has_acted(
+        compile_model(model.to(dtype), [rand(*sizes, WIDTH, dtype=dtype)], dynamic)
+    )
+
+
+def test_a_layer_that_the_user_puts_in_pytorch_stays_as_it_is():
+    options = {"torch_executed_ops": {"torch.ops.aten.linear.default"}, "pytorch": ["linear"]}
+    assert not has_acted(check(activated().half(), samples(torch.float16), SIZES, **options))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [FIRST, SPECIALIZED])
+def test_combined_results_do_not_race(kind):
+    def combined(x, a, b, c, d):
+        y = a(x)
+        z = y + b(y.relu())
+        return z + d(c(z) * z)
+
+    model = as_module(Block(combined, *[FULL] * 4)).half()
+    compiled = compile_model(model, samples(torch.float16)[0], SIZES)
+    inputs = [torch.randn(8, 256, WIDTH, device="cuda").half() for _ in range(200)]
+    with kernels(dynamic_engines(compiled), kind):
+        results = [compiled(x) for x in inputs]
+    for x, result in zip(inputs, results, strict=True):
+        torch.testing.assert_close(result, model(x), atol=1e-2, rtol=0)
