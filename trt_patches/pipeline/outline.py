@@ -11,14 +11,14 @@ import torch
 from torch.fx import GraphModule, Node
 
 from trt_patches import upstream
-from trt_patches.fx.marks import MOVES_A_RESULT, REPLAYS_A_WRITE
+from trt_patches.fx.marks import CARRIES_A_SIZE, MOVES_A_RESULT, REPLAYS_A_WRITE
 from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.upstream import compiled as stock
 from trt_patches.upstream.pytorch import OpOverload
 
-_OURS = {REPLAYS_A_WRITE, MOVES_A_RESULT}
+_OURS = {REPLAYS_A_WRITE, MOVES_A_RESULT, CARRIES_A_SIZE}
 _BOOKKEEPING = re.compile(r"aten\.(_assert|sym_)")
 
 

@@ -102,6 +102,15 @@ def test_a_size_passes_between_engines_and_pytorch():
             assert_close(loaded(x), model(x), rtol=0, atol=1e-4)
 
 
+def test_a_size_that_reaches_an_engine_as_the_length_of_a_vector():
+    def model(x):
+        return (x * 2).flatten(0, 1).logcumsumexp(1).reshape(x.shape).sum(1)
+
+    loaded = reloaded(compile_model(model, (rand(3, 5, 8),), ({0: dim("b", 1), 1: dim()},)))
+    for x in (on_gpu(1, 2, 8), on_gpu(7, 64, 8)):
+        assert_close(loaded(x), model(x), rtol=0, atol=1e-3)
+
+
 class Step(nn.Module):
     def __init__(self):
         super().__init__()

@@ -45,7 +45,10 @@ BLOCKS = {  # with the number of products that they come to
     "gelu": (Block(lambda x, up, down: x + down(F.gelu(up(x))), FULL, FULL), 2),
     "squared relu": (Block(lambda x, up, down: x + down(up(x).relu() ** 2), FULL, FULL), 2),
     "gated": (Block(lambda x, a, b, c: x + c(F.silu(a(x)) * b(x)), BARE, BARE, BARE), 2),
-    "narrow beside wide": (Block(lambda x, a, b: (a(x).tanh(), b(x) * 2), FULL, (8, True)), 1),
+    "narrow beside wide": (
+        Block(lambda x, a, b: (a(x).tanh(), b(x) * 2), (4 * WIDTH, True), (64, True)),
+        1,
+    ),
     "transposed": (Block(lambda x, layer: layer(x).mT, FULL), 1),
     "applied twice": (Block(twice, FULL, FULL), 2),
 }

@@ -20,9 +20,6 @@ from support.harness import (
     upstream,
 )
 
-from trt_patches.pipeline.outline import engine_calls
-from trt_patches.upstream.contexts import takes_other_contexts
-
 EXPERTS = "trt_patches.patches.lowering.experts"
 
 
@@ -80,15 +77,13 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
 
 @pytest.mark.gpu
 def test_a_layer_around_the_grouped_kernel_is_one_cuda_graph(monkeypatch):
-    """Its second engine takes the number of tokens as an input."""
+    """Its second engine needs the number of tokens, which none of its tensors has."""
     if torch.cuda.get_device_capability()[0] not in (9, 10):
         pytest.skip("PyTorch has no grouped kernel for this GPU")
     monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
     block, shapes = mixtral_layer(torch.bfloat16)
     inputs = [torch_tensorrt.Input(**shapes, dtype=torch.bfloat16)]
     compiled = torch_tensorrt.compile(block, inputs=inputs)
-    if not all(takes_other_contexts(engine) for _, engine in engine_calls(compiled)):
-        pytest.skip("in this runtime, an engine that takes a size is not captured")
     x = rand(*shapes["opt_shape"]).to(DEVICE, torch.bfloat16)
     first, *_, replayed = (compiled(x) for _ in range(5))
     assert compiled._compiled_call_impl._captured

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import sympy
 import torch
 from torch import SymInt, Tensor
 from torch.export import Dim
@@ -13,21 +14,26 @@ from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
 from trt_patches import upstream
-from trt_patches.fx.nodes import is_dynamic, known_equal, value_of
+from trt_patches.conversion.limits import largest_size
+from trt_patches.fx.emit import emit, recording
+from trt_patches.fx.marks import CARRIES_A_SIZE
+from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, value_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline.outline import engine_calls
-from trt_patches.upstream.pytorch import tree_leaves
+from trt_patches.upstream.pytorch import expression_of, hint_of, tree_leaves
 
 PATCH = Patch(
     fault="When a model is split, dynamic sizes pass between its parts as tensors on the GPU. Each "
     "one makes the host wait, and keeps the module from being one CUDA graph.",
-    fix="Reads such a size off a tensor that has it, on the side that needs it.",
+    fix="Reads such a size off a tensor that has it, on the side that needs it. Where an engine "
+    "has no such tensor, it gets a vector of that length.",
 )
 
-_SIZE = torch.ops.aten.sym_size.int
+_SIZE, _NEW = torch.ops.aten.sym_size.int, torch.ops.aten.new_zeros.default
+_LONGEST_CARRIER = 2**24
 Sources = Iterable[tuple[Node, Any]]  # nodes, each with its example value
 
 
@@ -37,7 +43,8 @@ def _partition(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return gm, support
     before = set(gm.graph.nodes)
     for call, part in engine_calls(gm):
-        if _compute_results_outside(call, part) | _read_inputs_inside(call, part):
+        steps = _compute_results_outside, _read_inputs_inside, _carry_inputs_in_shapes
+        if [step for step in steps if step(call, part)]:
             compilation.note(__name__)
             part.recompile()
     for node in reversed(gm.graph.nodes):
@@ -112,6 +119,39 @@ def _read_inputs_inside(call: Node, part: GraphModule) -> bool:
             kept.append(argument)
     call.args = tuple(kept)
     return len(kept) < len(inputs)
+
+
+def _is_a_length(size: Any) -> bool:
+    """Whether it is a product of sizes, and so positive even where export has not looked, at 1."""
+    if not is_dynamic(size) or hint_of(size) is None:
+        return False
+    factors = (factor.as_base_exp()[0] for factor in sympy.Mul.make_args(expression_of(size)))
+    is_a_product = all(factor.is_Symbol or factor.is_Integer for factor in factors)
+    return is_a_product and bounds(size)[0] >= 1 and largest_size(size) <= _LONGEST_CARRIER
+
+
+def _carry_inputs_in_shapes(call: Node, part: GraphModule) -> bool:
+    """A runtime reads a shape on the host, but a number only after a round trip to the GPU."""
+    given = dict(zip(part.graph.find_nodes(op="placeholder"), call.args, strict=True))
+    tensors = [node for node in given if isinstance(value_of(node), Tensor)]
+    sizes = [node for node in given if isinstance(value_of(node), SymInt) and tensors]
+    sizes = [node for node in sizes if _is_a_length(value_of(node))]
+    for node in sizes:
+        like, size = max(tensors, key=lambda tensor: value_of(tensor).is_cuda), value_of(node)
+        with recording(like):
+            value = _NEW(value_of(like), [size], dtype=torch.bool)
+        with call.graph.inserting_before(call):
+            carrier = call.graph.call_function(
+                _NEW, (given[like], [given[node]]), {"dtype": torch.bool}
+            )
+        carrier.meta, node.meta = {"val": value, CARRIES_A_SIZE: True}, {"val": value}
+        call.update_arg(list(given).index(node), carrier)
+        readers = list(node.users)
+        with part.graph.inserting_after(list(given)[-1]):
+            read = emit(node, _SIZE, node, 0)
+        for reader in readers:
+            reader.replace_input_with(node, read)
+    return bool(sizes)
 
 
 def install(edits: Edits) -> None:
