@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch.fx import Graph, GraphModule
@@ -37,13 +38,27 @@ def after_each_copy(gm: GraphModule, action: Callable[[GraphModule], None]) -> N
     type(gm).__copy__ = shallow_copy  # type: ignore[method-assign]
 
 
-def before_each_pickle(gm: GraphModule, change: Callable[[Graph], None]) -> None:
-    """A pickle holds the code of the graph as `change` leaves it. Loading would drop its `meta`."""
+def before_each_pickle(
+    gm: GraphModule, change: Callable[[Graph], None], lengths: Mapping[str, int]
+) -> None:
+    """A pickle holds the code of the graph as `change` leaves it. Loading would drop its `meta`.
+
+    It also asserts the `lengths` of some expressions over the arguments, such as `x[0]`.
+    """
 
     def reduce(self: GraphModule) -> Any:
         change(graph := copy.deepcopy(self.graph))
         load, (body, _) = GraphModule.__reduce__(self)
         _, (changed, imports) = GraphModule(self, graph).__reduce__()
-        return load, (body | {"meta": {}, "_code": changed["_code"]}, imports)
+        return load, (body | {"meta": {}, "_code": _asserting(changed["_code"], lengths)}, imports)
 
     type(gm).__reduce__ = reduce  # type: ignore[method-assign]
+
+
+def _asserting(code: str, lengths: Mapping[str, int]) -> str:
+    """The graph has only the items, not their containers. Loading traces this code."""
+    before, signature, body = re.split(r"(def forward.*\n)", code, maxsplit=1)
+    for name, length in lengths.items():
+        message = f"{name} was compiled with a length of {length}"
+        signature += f"    torch.ops.aten._assert_scalar(len({name}) == {length}, {message!r})\n"
+    return before + "torch.fx.wrap('len')\n" * bool(lengths) + signature + body

@@ -162,6 +162,23 @@ def test_a_pickle_refuses_the_sizes_that_the_model_refuses():
         loaded(x[:7])
 
 
+def test_a_pickle_refuses_further_items():
+    def model(batch, weights):
+        return sum(batch["parts"]) * sum(weights)
+
+    x = torch.ones(3, device=DEVICE)
+    batch, weights = {"parts": [x, x * 2]}, (x * 3,)
+    loaded = unpickled(unpickled(compile_model(model, (batch, weights), frontend="top")))
+    assert torch.equal(loaded(batch, weights), x * 9)
+    for said, given in {
+        "'parts'] was compiled with a length of 2": ({"parts": [x, x, x]}, weights),
+        "length of 1": (batch | {"more": x}, weights),
+        "with a length of 1": (batch, (x, x)),
+    }.items():
+        with pytest.raises(RuntimeError, match=said):
+            loaded(*given)
+
+
 def test_a_pickle_refuses_other_constants():
     x = torch.ones(3, device=DEVICE)
     compiled = compile_model(lambda x, factor, mask: x * factor, (x, 2, None), frontend="top")

@@ -5,9 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import itertools
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -42,7 +43,7 @@ PATCH = Patch(
     "engine, perhaps after a cache has been written, or just garbage. Further items in a list "
     "or a dict are ignored, as is another value for an argument that was exported as a constant.",
     fix="Checks each call first, and names the input and its range. A copy does so too, and "
-    "a pickle asserts its sizes and constants.",
+    "a pickle asserts its sizes, lengths and constants.",
     symptoms=("Dtype mismatch for input", "does not satisfy any optimization profiles"),
 )
 
@@ -158,6 +159,10 @@ class _InputCheck(PreHook):
         )
         return f"[{', '.join(map(str, sizes))}]"
 
+    def lengths(self) -> dict[str, int]:
+        """Of each list and dict among the arguments, by the expression that picks it."""
+        return dict(itertools.chain(*map(_lengths, self._names, self._layouts)))
+
     def served(self) -> Served:
         """The same demands of the sizes, as expressions."""
         tensors = {p: e for p, e in enumerate(self._expected) if isinstance(e, _Expected)}
@@ -191,7 +196,7 @@ class _Inheritance(SharedHook):
 
     def watch(self, module: GraphModule) -> None:
         after_each_copy(module, self)
-        before_each_pickle(module, self._assert_inputs)
+        before_each_pickle(module, self._assert_inputs, self._check.lengths())
 
     def _assert_inputs(self, graph: Graph) -> None:
         """A pickle cannot hold hooks, so its code makes the checks of a saved program."""
@@ -227,6 +232,15 @@ def _leaves(name: str, layout: Any, value: Any) -> list[Any]:
     return [
         x for child, item in zip(children, items, strict=True) for x in _leaves(name, child, item)
     ]
+
+
+def _lengths(name: str, layout: Any) -> Iterator[tuple[str, int]]:
+    if layout.type in (list, tuple, dict):
+        yield name, len(children := layout.children())
+        keys = layout.context if layout.type is dict else range(len(children))
+        for key, child in zip(keys, children, strict=True):
+            if type(key) in (int, str):  # which can be written in code
+                yield from _lengths(f"{name}[{key!r}]", child)
 
 
 def _is_same(given: Any, constant: Any) -> bool:
