@@ -267,7 +267,8 @@ def patch_embedding(draw):
     bias = [rand(outputs)] * draw.randrange(2)
 
     def model(x, weight, bias=None):
-        return getattr(F, f"conv{len(window)}d")(x, weight, bias, window)
+        embedded = getattr(F, f"conv{len(window)}d")(x, weight, bias, window)
+        return embedded.movedim(1, -1) if draw.number % 2 else embedded
 
     inputs = [
         rand(batch := draw.size(2), channels, *sizes),

@@ -39,11 +39,15 @@ def _check(node: Node) -> Match | None:
     is_tiled = strides[: len(window)] == window and {*given["padding"]} == {0}
     is_narrow = outputs and 0 < channels <= _MOST_CHANNELS and math.prod(window) >= _LEAST_WINDOW
     if is_tiled and is_narrow and x.is_floating_point():
-        return Match(given["input"], given["weight"], given["bias"], window)
+        is_permuted = all(packet_of(user) is torch.ops.aten.permute for user in node.users)
+        return Match(given["input"], given["weight"], given["bias"], window, is_permuted)
     return None
 
 
-def _as_a_product(x: Tensor, weight: Tensor, bias: Tensor | None, window: Sequence[int]) -> Tensor:
+def _as_a_product(
+    x: Tensor, weight: Tensor, bias: Tensor | None, window: Sequence[int], is_permuted: bool
+) -> Tensor:
+    """It ends as its reader begins, since TensorRT merges no transpositions across a reshape."""
     batch, channels, *sizes = x.shape
     counts, rank = [size // side for size, side in zip(sizes, window, strict=True)], len(window)
     for axis, (size, count, side) in enumerate(zip(sizes, counts, window, strict=True), 2):
@@ -53,6 +57,8 @@ def _as_a_product(x: Tensor, weight: Tensor, bias: Tensor | None, window: Sequen
     terms = channels * math.prod(window)
     rows = patches.reshape(batch, math.prod(counts), terms)
     embedded = F.linear(rows, weight.reshape(len(weight), terms), bias)
+    if is_permuted:
+        return embedded.reshape(batch, *counts, len(weight)).movedim(-1, 1)
     return embedded.permute(0, 2, 1).reshape(batch, len(weight), *counts)
 
 
