@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import atexit
 import contextlib
+import fcntl
 import gc
 import json
 import logging
@@ -15,7 +16,7 @@ import os
 import statistics
 import time
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ import torch
 import trt_patches
 from trt_patches.environment import environment, summary
 from trt_patches.errors import one_line
+from trt_patches.patching.edits import Edits
 
 from . import chart, services, workers
 from .timing import wall
@@ -64,6 +66,13 @@ def _build(name: str, contender: str) -> int:
     return os.getpid()
 
 
+def _in_turn(measure: Callable[..., Any], *args: Any) -> Any:
+    """The searches run side by side, and would disturb each other's timings."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return measure(*args)
+
+
 def _modules(service: services.Service, contender: str, about: Row) -> dict[str, Any]:
     if contender == "inductor":
         model = service.in_pytorch()
@@ -73,10 +82,13 @@ def _modules(service: services.Service, contender: str, about: Row) -> dict[str,
                 torch._dynamo.maybe_mark_dynamic(x, [axis for axis in ranged if x.shape[axis] > 1])
         return {"inductor": torch.compile(model, mode="reduce-overhead"), "eager": model}
     from trt_patches.pipeline.outline import dynamic_engines
+    from trt_patches.tuning import measuring
     from trt_patches.upstream.specialization import SPECIALIZED, kernels
 
     if contender == "tuned":
-        module, report, _ = service.tune()
+        with Edits() as edits:
+            edits.intercept(measuring.measure, _in_turn)
+            module, report, _ = service.tune()
         about |= {"choice": report.choice, "report": str(report)}
     elif contender == "static":
         *_, (largest, _) = service.timed.values()
