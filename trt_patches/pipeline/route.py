@@ -47,9 +47,7 @@ GUARD_LOWERED = Stage(
     "long_chains double_reads rejoins own_residual bfloat16_epilogues early_reads padded_columns "
     "transposed_results product_epilogues pooling",
 )
-FINISH_LOWERING = Stage(
-    "post_lowering", "write_back float32_sums dynamic_products product_views weight_views"
-)
+FINISH_LOWERING = Stage("post_lowering", "write_back float32_sums product_views weight_views")
 
 BEFORE_STOCK_PASSES = NORMALIZE, PRECISION, TAKE_WRITES_OUT, REPRESENT, SPEED_UP, GUARD
 AFTER_STOCK_PASSES = GUARD_LOWERED, FINISH_LOWERING
@@ -71,7 +69,8 @@ BUILD = Stage("build_engine", "safety_net build_errors")
 CONVERT = Stage(
     "call_converter run_node",
     "safety_net half_scores float32_sums result_types convolution integer_inputs bias_inputs "
-    "float32_attention float32_products attention_shapes causal_mask hidden_rows half_activations",
+    "float32_attention float32_products attention_shapes causal_mask hidden_rows half_activations "
+    "dynamic_products",
 )
 # Call the compiled module.
 RUN = Stage(

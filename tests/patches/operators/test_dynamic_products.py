@@ -7,7 +7,8 @@ from torch import nn
 from torch.profiler import ProfilerActivity, profile
 
 import trt_patches
-from trt_patches.pipeline.outline import dynamic_engines
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.pipeline.outline import dynamic_engines, engine_calls
 from trt_patches.upstream.specialization import FIRST, SPECIALIZED, kernels
 
 pytestmark = pytest.mark.skipif(not is_applied("dynamic_products"), reason="not on this stack")
@@ -49,7 +50,7 @@ BLOCKS = {  # with the number of products that they come to
         Block(lambda x, a, b: (a(x).tanh(), b(x) * 2), (4 * WIDTH, True), (64, True)),
         1,
     ),
-    "transposed": (Block(lambda x, layer: layer(x).mT, FULL), 1),
+    "transposed": (Block(lambda x, layer: layer(x).mT.softmax(2), FULL), 1),
     "applied twice": (Block(twice, FULL, FULL), 2),
 }
 
@@ -119,6 +120,21 @@ def test_other_layers_stay_as_they_are(model, sizes, dtype, dynamic):
 def test_a_layer_that_the_user_puts_in_pytorch_stays_as_it_is():
     options = {"torch_executed_ops": {"torch.ops.aten.linear.default"}, "pytorch": ["linear"]}
     assert not has_acted(check(activated().half(), samples(torch.float16), SIZES, **options))
+
+
+def test_no_weight_passes_between_engines_and_no_step_can_split_one():
+    def blocks(x, *layers):
+        for a, b in zip(layers[::2], layers[1::2], strict=True):
+            x = (a(x) * b(x)).float().logcumsumexp(1).to(x.dtype)
+        return x
+
+    names = "neg.default", "cat.default", "slice.Tensor"
+    options = {"torch_executed_ops": {f"torch.ops.aten.{name}" for name in names}}
+    model = Block(blocks, *[FULL] * 4).half()
+    compiled = check(model, samples(torch.float16), SIZES, pytorch=["logcumsumexp"], **options)
+    results = tensors_of([call for call, _ in engine_calls(compiled)])
+    assert has_acted(compiled)
+    assert [result.dim() for result in results] == [3, 3, 3]
 
 
 @pytest.mark.gpu
