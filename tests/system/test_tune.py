@@ -1,6 +1,7 @@
 """With no GPU, nothing can be timed: the search then gets timings that the test dictates."""
 
 import json
+import types
 
 import pytest
 import torch
@@ -140,3 +141,30 @@ def test_the_timed_sizes_get_static_engines_if_those_are_faster(slow_products, m
     assert report.choice == "static engines for these sizes"
     assert options["static_shapes"] == [[[1, 8]], [[9, 8]]]
     assert len(module.parts) == 3
+
+
+@pytest.mark.parametrize(
+    ("products", "budget", "tried"),
+    [
+        (50, 4, ["products in PyTorch", "max_aux_streams=4"]),
+        (15, None, ["static engines for these sizes", "products in PyTorch"]),
+    ],
+)
+def test_the_most_promising_change_gets_the_budget(
+    products, budget, tried, slow_products, monkeypatch
+):
+    """Each build takes a second, and so a trial with two static engines takes three."""
+
+    def measure(module, samples):
+        is_eager = not hasattr(module, "meta")
+        now[0] += len(getattr(module, "parts", [module])) * (not is_eager)
+        kernels = dict.fromkeys(KINDS, 0) | {PRODUCTS: 10 if is_eager else products}
+        return Timing((100,) * len(samples), (kernels,) * len(samples))
+
+    now = [0]
+    monkeypatch.setattr(search, "measure", measure)
+    monkeypatch.setattr(search, "time", types.SimpleNamespace(monotonic=lambda: now[0]))
+    spec = torch_tensorrt.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(9, 8))
+    samples = [on_device([rand(n, 8)]) for n in (1, 9)]
+    _, report, _ = trt_patches.tune(layers(), [spec], samples=samples, budget=budget, **OPTIONS)
+    assert [label for label, outcome in report.trials if "not tried" not in outcome] == tried

@@ -25,6 +25,7 @@ _OPERATORS = {
     PRODUCTS: families.packets("linear addmm mm"),
 }
 _LEAST_GAIN = 0.03  # of the time, for a build to be worth trying
+_LARGE_GAIN = 0.15  # more than static engines usually save
 _MOST_STATIC = 4  # sizes, since the engines of each hold the weights once more
 _BUILDER = {"optimization_level": 5, "max_aux_streams": 4}
 
@@ -35,6 +36,16 @@ def _gain(kind: str, engine: Timing, eager: Timing) -> float:
     return statistics.mean(
         (ours[kind] - theirs[kind]) / wall if theirs[kind] else 0 for ours, theirs, wall in each
     )
+
+
+def favours_pytorch(engine: Timing, eager: Timing) -> bool:
+    """Convolutions do not count, since in PyTorch each pays for two changes of layout."""
+    return sum(_gain(kind, engine, eager) for kind in (PRODUCTS, ATTENTION)) >= _LARGE_GAIN
+
+
+def builds(options: Options) -> int:
+    """How many times a compile with these options builds the model."""
+    return 1 + len(options.get("static_shapes") or ())
 
 
 def static_shapes(

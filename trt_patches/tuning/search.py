@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -72,6 +73,9 @@ class _Built:
     module: Any
     timing: Timing
 
+    def label_with(self, change: str) -> str:
+        return f"{self.label}, {change}" if self.label else change
+
 
 class _Search:
     def __init__(self, model: Any, inputs: Sample, progress: bool) -> None:
@@ -79,7 +83,7 @@ class _Search:
         self._eager = model.module() if isinstance(model, ExportedProgram) else model
         self._samples: list[Sample] = []
         self._trials: list[tuple[str, str]] = []
-        self._longest = 0.0  # seconds of one trial
+        self._longest = 0.0  # seconds of a trial, for each of its builds
 
     def run(self, options: Options, samples: Any, budget: float | None) -> Tuning:
         start = time.monotonic()
@@ -88,27 +92,36 @@ class _Search:
         best = self._build(None, options)
         self._report = self._verify(best)
         self._report.raise_if_failed()
-        self._longest = time.monotonic() - start
-        self._deadline = start + (budget or _PLAIN_COMPILES * self._longest)
+        first = time.monotonic() - start
+        self._longest = first / choices.builds(options)
+        self._deadline = start + (budget or _PLAIN_COMPILES * first)
         with preserved(self._eager, None):
             eager, plain = measure(self._eager, self._samples), best.timing
         self._say(f"it takes {plain.relative_to(eager):.2f} of eager PyTorch's time")
-        for label, static in choices.static_shapes(
-            options, self._model, self._inputs, self._samples
-        ):
-            best = self._better(best, label, static, _WORTH_MORE_WEIGHTS)
-        base = best
-        for label, placed in choices.placements(base.options, base.timing, eager):
-            best = self._better(best, ", ".join(filter(None, [base.label, label])), placed)
+        searches = [self._with_static_engines, partial(self._with_layers_in_pytorch, eager)]
+        for search in reversed(searches) if choices.favours_pytorch(plain, eager) else searches:
+            best = search(best)
         for label, setting in choices.builder_settings(options):
-            both = ", ".join(filter(None, [best.label, label]))
-            best = self._better(best, both, best.options | setting)
+            best = self._better(best, best.label_with(label), best.options | setting)
         names, trials = tuple(map(str, self._samples)), tuple(self._trials)
         report = TuningReport(names, eager, plain, best.timing, best.label, trials, self._report)
         return Tuning(best.module, report, best.options)
 
+    def _with_static_engines(self, best: _Built) -> _Built:
+        found = choices.static_shapes(best.options, self._model, self._inputs, self._samples)
+        for label, options in found:
+            best = self._better(best, best.label_with(label), options, _WORTH_MORE_WEIGHTS)
+        return best
+
+    def _with_layers_in_pytorch(self, eager: Timing, base: _Built) -> _Built:
+        best = base
+        for label, options in choices.placements(base.options, base.timing, eager):
+            best = self._better(best, base.label_with(label), options)
+        return best
+
     def _better(self, best: _Built, label: str, options: Options, limit: float = _NOISE) -> _Built:
-        if (start := time.monotonic()) + self._longest > self._deadline:
+        start, builds = time.monotonic(), choices.builds(options)
+        if start + builds * self._longest > self._deadline:
             self._record(label, "not tried, since the budget would not last")
             return best
         self._say(f"trying {label}")
@@ -121,7 +134,7 @@ class _Search:
                 outcome += f", but it is wrong: {report.problems[0]}"
         except Exception as error:
             outcome = f"it failed with {one_line(error)}"
-        self._longest = max(self._longest, time.monotonic() - start)
+        self._longest = max(self._longest, (time.monotonic() - start) / builds)
         self._record(label, outcome)
         if not report:
             return best
