@@ -17,6 +17,7 @@ from support.harness import DEVICE, OPTIONS, on_device, torch_tensorrt, upstream
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import trt_patches
+from trt_patches.fx.marks import CARRIES_A_SIZE
 from trt_patches.patching.edits import Edits
 from trt_patches.pipeline.outline import outline
 
@@ -94,7 +95,7 @@ def left_in_pytorch(graphs):
         for name, part in graph.named_modules()
         if isinstance(part, torch.fx.GraphModule) and "_run_on_acc" not in name
         for node in part.graph.nodes
-        if node.op == "call_function"
+        if node.op == "call_function" and CARRIES_A_SIZE not in node.meta
     }
     return sorted(op for op in ops if not BOOKKEEPING.search(op))
 

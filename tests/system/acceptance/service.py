@@ -162,6 +162,8 @@ def own_patches_are_independent():
             return False
 
     try:
+        if not written():
+            raise Wrong("the write is lost")
         if stock_keeps_it() and not (written(skip="write_back") and written(only="scatter")):
             raise Wrong("a write that stock keeps is lost")
     finally:
