@@ -226,6 +226,12 @@ def maker_of(node: Any) -> Any:
     return maker_of(node.all_input_nodes[0]) if packet_of(node) in VIEWS_AND_CASTS else node
 
 
+def readers_of(node: Node, passed: frozenset[Any] = VIEWS_AND_CASTS) -> list[Node]:
+    """The nodes that read these values, looking through the `passed` operators."""
+    found = (readers_of(n, passed) if packet_of(n) in passed else [n] for n in node.users)
+    return [reader for readers in found for reader in readers]
+
+
 def is_a_convolution(node: Node) -> bool:
     """This counts the operator into which Torch-TensorRT fuses a padding."""
     return packet_of(node) in CONVOLUTIONS or "conv_asym_pad" in str(node.target)

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from numbers import Real
 from typing import Any
 
@@ -99,12 +97,10 @@ class _Search:
         with preserved(self._eager, None):
             eager, plain = measure(self._eager, self._samples), best.timing
         self._say(f"it takes {plain.relative_to(eager):.2f} of eager PyTorch's time")
-        searches: list[Callable[[_Built], _Built]] = [
-            self._with_static_engines,
-            partial(self._with_layers_in_pytorch, eager),
-        ]
-        for search in reversed(searches) if choices.favours_pytorch(plain, eager) else searches:
-            best = search(best)
+        if choices.favours_pytorch(plain, eager):
+            best = self._with_static_engines(self._with_layers_in_pytorch(eager, best))
+        else:
+            best = self._with_layers_in_pytorch(eager, self._with_static_engines(best))
         for label, setting in choices.builder_settings(options):
             best = self._better(best, best.label_with(label), best.options | setting)
         names, trials = tuple(map(str, self._samples)), tuple(self._trials)

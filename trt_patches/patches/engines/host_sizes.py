@@ -123,7 +123,7 @@ def _read_inputs_inside(call: Node, part: GraphModule) -> bool:
 
 def _is_a_length(size: Any) -> bool:
     """Whether it is a product of sizes, and so positive even where export has not looked, at 1."""
-    if not is_dynamic(size) or hint_of(size) is None:
+    if not (isinstance(size, SymInt) and is_dynamic(size)) or hint_of(size) is None:
         return False
     factors = (factor.as_base_exp()[0] for factor in sympy.Mul.make_args(expression_of(size)))
     is_a_product = all(factor.is_Symbol or factor.is_Integer for factor in factors)
@@ -134,12 +134,13 @@ def _carry_inputs_in_shapes(call: Node, part: GraphModule) -> bool:
     """A runtime reads a shape on the host, but a number only after a round trip to the GPU."""
     given = dict(zip(part.graph.find_nodes(op="placeholder"), call.args, strict=True))
     tensors = [node for node in given if isinstance(value_of(node), Tensor)]
-    sizes = [node for node in given if isinstance(value_of(node), SymInt) and tensors]
-    sizes = [node for node in sizes if _is_a_length(value_of(node))]
+    if not tensors:
+        return False
+    like = max(tensors, key=lambda tensor: value_of(tensor).is_cuda)
+    sizes = [node for node in given if _is_a_length(value_of(node))]
     for node in sizes:
-        like, size = max(tensors, key=lambda tensor: value_of(tensor).is_cuda), value_of(node)
         with recording(like):
-            value = _NEW(value_of(like), [size], dtype=torch.bool)
+            value = _NEW(value_of(like), [value_of(node)], dtype=torch.bool)
         with call.graph.inserting_before(call):
             carrier = call.graph.call_function(
                 _NEW, (given[like], [given[node]]), {"dtype": torch.bool}

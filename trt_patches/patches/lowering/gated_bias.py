@@ -14,14 +14,8 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.fx.barriers import negated_twice
-from trt_patches.fx.families import (
-    BIASED_PRODUCTS,
-    MATRIX_PRODUCTS,
-    PRODUCTS,
-    VIEWS_AND_CASTS,
-    packets,
-)
-from trt_patches.fx.nodes import maker_of, packet_of
+from trt_patches.fx.families import BIASED_PRODUCTS, MATRIX_PRODUCTS, PRODUCTS, packets
+from trt_patches.fx.nodes import maker_of, packet_of, readers_of
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
@@ -49,10 +43,7 @@ def _is_biased_product(node: Node) -> bool:
 
 def _may_be_multiplied(node: Node) -> bool:
     """Many converters begin with a multiplication, such as those of `topk` and `softplus`."""
-    return any(
-        _may_be_multiplied(user) if packet_of(user) in VIEWS_AND_CASTS else not _is_harmless(user)
-        for user in node.users
-    )
+    return not all(map(_is_harmless, readers_of(node)))
 
 
 def _is_harmless(reader: Node) -> bool:

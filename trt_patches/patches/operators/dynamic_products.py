@@ -20,8 +20,8 @@ from trt_patches import upstream
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.epilogues import is_a_linear_layer
-from trt_patches.fx.families import VIEWS_AND_CASTS, WHOLE_VIEWS
-from trt_patches.fx.nodes import arguments, constant_of, is_dynamic, maker_of, packet_of, value_of
+from trt_patches.fx.families import WHOLE_VIEWS
+from trt_patches.fx.nodes import arguments, constant_of, is_dynamic, maker_of, readers_of, value_of
 from trt_patches.network import HALVES, Tensor, wrap
 from trt_patches.network.net import kind_of
 from trt_patches.patching import compilation
@@ -49,15 +49,9 @@ _MOST_JOINED = 4  # layers, whose results then all need memory at once
 _waiting: WeakKeyDictionary[Any, dict[Node, trt.ITensor]] = WeakKeyDictionary()
 
 
-def _readers(x: Node, passed: frozenset[Any]) -> list[Node]:
-    """The nodes that read these values, looking through some operators."""
-    found = (_readers(user, passed) if packet_of(user) in passed else [user] for user in x.users)
-    return [reader for readers in found for reader in readers]
-
-
 def _siblings(layer: Node) -> list[Node]:
     """Layers that read the same values must stay one kernel, on which `early_reads` relies."""
-    return sorted(filter(is_a_linear_layer, _readers(maker_of(layer.args[0]), VIEWS_AND_CASTS)))
+    return sorted(filter(is_a_linear_layer, readers_of(maker_of(layer.args[0]))))
 
 
 def _is_plain(layer: Node) -> bool:
@@ -73,7 +67,7 @@ def _is_plain(layer: Node) -> bool:
     matrix, *biases = value_of(weights)
     if any(size % _ALIGNMENT for size in matrix.shape):
         return False
-    stays = all(reader.op != "output" for reader in _readers(layer, WHOLE_VIEWS))
+    stays = all(reader.op != "output" for reader in readers_of(layer, WHOLE_VIEWS))
     return stays and all(bias.shape == matrix.shape[:1] for bias in biases)
 
 
