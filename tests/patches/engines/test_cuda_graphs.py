@@ -11,6 +11,7 @@ from support.harness import OPTIONS, as_module, compile_model, dim, on_device, r
 from torch import nn
 
 from trt_patches import upstream
+from trt_patches.patches.engines.cuda_graphs import driver
 from trt_patches.patching.edits import Edits
 
 pytestmark = pytest.mark.gpu
@@ -242,6 +243,20 @@ def test_hooks_and_new_weights_take_effect(runs):
     assert not compiled(x).any()
 
 
+def test_a_result_from_an_outdated_graph_is_dropped():
+    model, [x] = perceptron(), on_device([rand(8, 32)])
+    compiled = compile_model(model, [x], torch_executed_ops={"torch.ops.aten.linear.default"})
+    near([compiled(x) for _ in range(4)], [model(x)] * 4)
+    seen = []
+    with compiled.register_forward_hook(lambda module, args, result: seen.append(result)):
+        result = compiled(x)
+    assert len(seen) == 1
+    assert seen[0] is result
+    near([compiled(x) for _ in range(4)], [model(x)] * 4)
+    with compiled._run_on_acc_1.register_forward_hook(lambda module, args, result: result * 0):
+        near(compiled(x), model[2].bias.expand(8, -1))
+
+
 def test_weights_that_change_under_torch_compile(runs):
     model, [x] = perceptron(), on_device([rand(8, 32)])
     torch._dynamo.reset()
@@ -328,3 +343,63 @@ def test_calls_that_go_around_the_graph_on_other_streams():
 
     with ThreadPoolExecutor(3) as pool:
         assert len([*pool.map(serve, [(compiled, 8), (compiled.forward, 41), (compiled, 8)])]) == 3
+
+
+def unusual_results(x, nothing):
+    y = (x * 2).logcumsumexp(1)
+    return x.sin(), y.mT, (y * 2).logcumsumexp(0)[::2], nothing * 2
+
+
+def test_inputs_and_results_of_any_layout_at_any_address(runs):
+    x, nothing = on_device([rand(6, 6), rand(0, 3)])
+    views = {"torch.ops.aten.permute.default", "torch.ops.aten.slice.Tensor"}
+    compiled = compile_model(unusual_results, [x, nothing], torch_executed_ops=views)
+    inputs = [x, x, x.mT, x[:1].expand(6, 6), x.repeat(1, 2)[:, 1::2], torch._neg_view(x)]
+    inputs += [torch.randn(37, device="cuda")[1:].view(6, 6) for _ in range(200)]
+    compiled(x, nothing), compiled(x, nothing), runs.clear()
+    torch.cuda._sleep(200_000_000)  # every address changes while earlier launches still wait
+    results = [compiled(each, nothing) for each in inputs]
+    torch.testing.assert_close(results, [unusual_results(each, nothing) for each in inputs])
+    assert not runs
+
+
+def test_memory_that_was_given_back_between_calls(runs):
+    compiled = compile_model(torch.sin, [rand(2**20)])
+    for number in range(12):
+        runs.clear()
+        gap = torch.empty(number // 2 * 2**22, device="cuda")
+        x = torch.randn(2**20, device="cuda")
+        torch.testing.assert_close(compiled(x), x.sin())
+        del x, gap
+        torch.cuda.empty_cache()
+    assert not runs
+
+
+def test_memory_that_a_graph_cannot_copy(monkeypatch, runs):
+    model, [x] = perceptron(), on_device([rand(8, 32)])
+    compiled = compile_model(model, [x])
+    compiled(x), compiled(x), runs.clear()
+    with monkeypatch.context() as refusing:
+        refusing.setattr(driver.Graph, "move", lambda *args: False)
+        near(compiled(x * 2), model(x * 2))
+    near(compiled(x * 3), model(x * 3))
+    assert len(runs) == 1
+
+
+def many_writes(caches, at, new):
+    for number, cache in enumerate(caches):
+        cache[at if number % 3 else at.int()] = new * number
+    caches[1][at + 1], caches[1][at] = new, -new
+    return new.sum()
+
+
+def test_writes_side_by_side(runs):
+    mine, theirs = ([*torch.zeros(8, 64, 4096, device="cuda")] for _ in range(2))
+    at, new = on_device([torch.arange(32), rand(32, 4096)])
+    compiled = compile_model(many_writes, [[cache.clone() for cache in mine], at, new])
+    for start in range(20):
+        runs.clear()
+        for run, caches in ((compiled, mine), (many_writes, theirs)):
+            run(caches, at + start, new + start)
+        torch.testing.assert_close(mine, theirs)
+    assert not runs

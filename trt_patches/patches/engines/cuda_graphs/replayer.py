@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from trt_patches.errors import LOG, is_out_of_memory, one_line, warn
-from trt_patches.fx.marks import WRITES
+from trt_patches.fx.marks import STATE, WRITES
 from trt_patches.patching.hooks import PreHook
 from trt_patches.pipeline.outline import dynamic_engines
 from trt_patches.upstream import cudagraphs, pytorch, specialization
@@ -28,7 +28,7 @@ from trt_patches.upstream.contexts import takes_other_contexts
 from trt_patches.upstream.turns import turn_at
 
 from .calls import Call, Kind, call_of
-from .capture import Arena, Capture, using
+from .capture import UNANSWERED, Arena, Capture, using
 from .obstacles import obstacle
 from .watch import Watch
 
@@ -57,6 +57,7 @@ class Replayer(PreHook):
         self._lock = threading.RLock()
         self._watch: Watch | None = None
         self._was_asked_for = self._is_blocked = False
+        self._is_pure = False  # whether an outdated graph of it could be launched with no harm
         self._captured: OrderedDict[Kind, None] = OrderedDict()  # the last used comes last
         self._arena: Arena | None = None
         self._stream: Any = None  # on which the last call ran
@@ -66,6 +67,10 @@ class Replayer(PreHook):
             return self._plain(*args, **kwargs)
         with self._lock:
             watch = self._watch
+            if watch and self._is_pure and watch.keeps_its_memory():
+                result = self._replay_at_once(args, kwargs, watch)
+                if result is not UNANSWERED:
+                    return result
             if not (watch and watch.is_unchanged()):
                 watch = self._start_over()
             elif self._was_asked_for != self._is_asked_for():
@@ -83,6 +88,23 @@ class Replayer(PreHook):
                     return self._call(args, kwargs, watch.state)
         return self._plain(*args, **kwargs)
 
+    def _replay_at_once(self, args: Any, kwargs: Any, watch: Watch) -> Any:
+        """Looks for changes to the module while the GPU works. After one, the result is dropped."""
+        call = call_of(args, kwargs)
+        kind = self._kinds.get(call.key)
+        if kind is None or kind.lost_weights or time.monotonic() >= kind.renewal:
+            return UNANSWERED
+        capture = kind.captures.get(kind.addresses(call.inputs))
+        is_elsewhere = pytorch.current_gpu() != self._gpu
+        if capture is None or is_elsewhere or torch.cuda.is_current_stream_capturing():
+            return UNANSWERED
+        result = capture.replay(call.inputs, watch.state, self._follow_the_last_call())
+        if result is UNANSWERED or not watch.is_unchanged() or self._is_asked_for():
+            return UNANSWERED
+        for hook in watch.state_hooks:
+            hook(self._module, args)
+        return self._replayed(kind, args, result)
+
     def _start_over(self) -> Watch:
         while self._captured:
             self._drop()
@@ -96,7 +118,7 @@ class Replayer(PreHook):
         self._was_asked_for = self._is_asked_for()
         reason = "it has hooks" if watch.has_foreign_hooks() else None
         reason = reason or obstacle(self._module, self._was_asked_for)
-        self._is_blocked = bool(reason)
+        self._is_blocked, self._is_pure = bool(reason), False
         if reason:
             LOG.info("a module runs without a CUDA graph, since %s", reason)
             return
@@ -107,6 +129,8 @@ class Replayer(PreHook):
         # Calls that go around the replayer use the same contexts as such graphs.
         self._turns = [] if self._has_own_contexts else [*map(turn_at, watch.engines)]
         self._changes_kernels = len(specialization.kinds_of(dynamic)) > 1
+        writes = self._module.meta.get(WRITES) or self._module.meta.get(STATE)
+        self._is_pure = self._has_own_contexts and not (writes or self._was_asked_for)
 
     def _call(self, args: Any, kwargs: Any, state: Sequence[Tensor]) -> Any:
         if torch.cuda.is_current_stream_capturing():
@@ -125,9 +149,13 @@ class Replayer(PreHook):
             return self._run_and_capture(call, kind, state)
         if capture is None or capture.would_hide_overlap(call.inputs):
             return self._run(args, kwargs)
+        result = capture.replay(call.inputs, state, stream)
+        is_refused = result is UNANSWERED
+        return self._run(args, kwargs) if is_refused else self._replayed(kind, args, result)
+
+    def _replayed(self, kind: Kind, args: Any, result: Any) -> Any:
         self._captured.move_to_end(kind)
         kind.replays += 1
-        result = capture.replay(call.inputs, state, stream)
         for hook in pytorch.result_hooks(self._module).values():
             changed = None if pytorch.is_exports_check(hook) else hook(self._module, args, result)
             result = result if changed is None else changed
@@ -221,7 +249,7 @@ class Replayer(PreHook):
         LOG.info("a call runs without a CUDA graph: %s", cause)
         if is_out_of_memory(error):  # other sizes may fit
             return
-        self._is_blocked = True
+        self._is_blocked, self._is_pure = True, False
         if self._was_asked_for:
             cudagraphs.capture_each_engine()
             self._was_asked_for = False

@@ -1,4 +1,4 @@
-"""Notices the changes to a module that its graphs would miss, in a few microseconds a call."""
+"""Notices the changes to a module that its graphs would miss."""
 
 from __future__ import annotations
 
@@ -24,7 +24,8 @@ class Watch:
         self._hooks = pytorch.hook_tables(parts)
         self.state_hooks = [hook for hook in self._all_hooks() if isinstance(hook, StateHook)]
         tables = [*self._hooks, *pytorch.member_tables(parts)]
-        self._tables = [table.values() for table in tables]
+        self._tables = [table.values() for table in tables if table]
+        self._empty_tables = [table for table in tables if not table]
         graphs = [part for part in parts if isinstance(part, GraphModule)]
         entries = [(vars(e), name) for e in self.engines for name in cudagraphs.ENGINE_STATE]
         entries += [(vars(type(graph)), "forward") for graph in graphs]
@@ -52,12 +53,17 @@ class Watch:
             *map(pytorch.replaced_call, self.engines),
         ]
 
+    def keeps_its_memory(self) -> bool:
+        """Whether a graph could still be launched, since this holds what has been replaced."""
+        return [*map(Tensor.data_ptr, self.state)] == self._addresses
+
     def is_unchanged(self) -> bool:
         members = self._look()
         return (
             len(members) == len(self._members)
+            and not any(self._empty_tables)
             and all(map(operator.is_, members, self._members))
-            and [*map(Tensor.data_ptr, self.state)] == self._addresses
+            and self.keeps_its_memory()
             and [count() for count in self._counters] == self._counts
             and self._is_wrapped() == self._was_wrapped
         )
