@@ -2,7 +2,7 @@
 
 REPLAYS_A_WRITE = "trt_patches_write"  # the node repeats a write of the model after the engines
 CHECKS = "trt_patches_check"  # the node is part of a check that is to run after the engines
-MOVES_A_RESULT = "trt_patches_move"  # the node takes an engine's result back to the CPU
+MOVES_A_RESULT = "trt_patches_move"  # the node only moves, copies or permutes a part's result
 CARRIES_A_SIZE = "trt_patches_size"  # the node makes a vector whose length an engine reads
 DECLINED = "trt_patches_declined"  # why the node runs in PyTorch
 RECORD = "trt_patches"  # of a compiled module: what the patches did, in plain values

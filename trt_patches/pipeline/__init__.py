@@ -8,7 +8,7 @@ from . import route
 from .converting import Convert, adapt, observe
 from .decomposing import change_decompositions, decompose_first
 from .placement import keep_in_pytorch, leave_to_pytorch
-from .rewriting import rewrite
+from .rewriting import guard_again, rewrite
 from .rules import Match, Pass, Purpose, Rule, calls_of
 from .wrapping import Arguments, Proceed, around, enter, set_defaults
 
@@ -26,6 +26,7 @@ __all__ = [
     "change_decompositions",
     "decompose_first",
     "enter",
+    "guard_again",
     "keep_in_pytorch",
     "leave_to_pytorch",
     "observe",

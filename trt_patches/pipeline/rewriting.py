@@ -41,6 +41,12 @@ def _lower(inner: Callable[..., GraphModule], gm: GraphModule, settings: Any = N
     return gm
 
 
+def guard_again(gm: GraphModule, settings: Any) -> None:
+    """A change to a graph after it was lowered may have brought layers together that were apart."""
+    with compilation.during(lowering=compilation.Lowering(settings, is_branch=False)):
+        _run(gm, [route.GUARD_LOWERED])
+
+
 def _run(gm: GraphModule, stages: Iterable[Stage]) -> None:
     steps = [step for stage in stages for step in stage.steps]
     if [patch for patch, step, _ in steps if apply(patch, step, gm)]:

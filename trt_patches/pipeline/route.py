@@ -54,7 +54,9 @@ AFTER_STOCK_PASSES = GUARD_LOWERED, FINISH_LOWERING
 
 # Decide which nodes may be in an engine. One objection is enough, so the order does not matter.
 PLACE = Stage("converter_lookup")
-# Partition the graph and build its engines. On the way out, innermost first: splice in what fell
+# Split the graph, and then choose how values pass between its parts.
+PARTITION = Stage("fast_partition global_partition", "host_sizes channels_last")
+# Have the graph split and its engines built. On the way out, innermost first: splice in what fell
 # back, check against PyTorch, fix the partitions' inputs and outputs, put the writes back and keep
 # the record.
 ASSEMBLE = Stage(

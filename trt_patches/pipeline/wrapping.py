@@ -16,7 +16,7 @@ from .stage import Stage
 
 Arguments = dict[str, Any]  # of an entry point, all by name
 Proceed = Callable[[Arguments], Any]
-_WRAPPING = route.PREPARE, route.ASSEMBLE, route.BUILD, route.RUN, route.LOAD
+_WRAPPING = route.PREPARE, route.PARTITION, route.ASSEMBLE, route.BUILD, route.RUN, route.LOAD
 
 
 def enter(

@@ -39,8 +39,7 @@ def _gain(kind: str, engine: Timing, eager: Timing) -> float:
 
 
 def favours_pytorch(engine: Timing, eager: Timing) -> bool:
-    """Convolutions do not count, since in PyTorch each pays for two changes of layout."""
-    return sum(_gain(kind, engine, eager) for kind in (PRODUCTS, ATTENTION)) >= _LARGE_GAIN
+    return sum(max(_gain(kind, engine, eager), 0) for kind in _OPERATORS) >= _LARGE_GAIN
 
 
 def builds(options: Options) -> int:
@@ -74,7 +73,8 @@ def placements(options: Options, engine: Timing, eager: Timing) -> Iterator[tupl
     for some in dict.fromkeys(map(tuple, [together, *([kind] for kind in kinds)])):
         names = sorted(f"torch.ops.{op.default}" for kind in some for op in _OPERATORS[kind])
         if names:
-            placed = extended({"min_block_size": 2} | options, "torch_executed_ops", names)
+            least = 1 if CONVOLUTIONS in some else 2  # a lone activation's engine adds the bias too
+            placed = extended({"min_block_size": least} | options, "torch_executed_ops", names)
             placed["torch_executed_ops"] = sorted(placed["torch_executed_ops"], key=str)
             yield f"{' and '.join(some)} in PyTorch", placed
 

@@ -17,10 +17,11 @@ from trt_patches.diagnose.snapshot import Snapshot
 from trt_patches.fx.nodes import tensors_of
 
 ATTENTION, CONVOLUTIONS, PRODUCTS, OTHER = "attention", "convolutions", "products", "all else"
-# The first that matches a kernel's name wins. cuDNN changes layouts for its convolutions.
+# The first that matches a kernel's name wins. cuDNN's changes of layout count as all else, since
+# a convolution between engines needs none.
 _KERNELS = {
     ATTENTION: "mha|sdpa|flash|attention",
-    CONVOLUTIONS: "conv(?!ert)|fprop|dgrad|nchwtonhwc|nhwctonchw",
+    CONVOLUTIONS: "conv(?!ert)|fprop|dgrad",
     PRODUCTS: "gemm|gemv|matmul|nvjet|splitk",
     OTHER: "",
 }

@@ -13,7 +13,6 @@ from torch.export import Dim
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 
-from trt_patches import upstream
 from trt_patches.conversion.limits import largest_size
 from trt_patches.fx.emit import emit, recording
 from trt_patches.fx.marks import CARRIES_A_SIZE
@@ -22,6 +21,7 @@ from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import around
 from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream.pytorch import expression_of, hint_of, tree_leaves
 
@@ -157,7 +157,7 @@ def _carry_inputs_in_shapes(call: Node, part: GraphModule) -> bool:
 
 def install(edits: Edits) -> None:
     for name in ("fast_partition", "global_partition"):
-        edits.intercept(upstream.hook(name), _partition)
+        around(edits, name, _partition)
 
 
 def _split(x: Tensor) -> Tensor:

@@ -34,11 +34,13 @@ from trt_patches.fx.nodes import (
     packet_of,
     value_of,
 )
+from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, rewrite, route
 from trt_patches.pipeline.outline import lowered_nodes
+from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.pytorch import tree_leaves, tree_map
 
 PATCH = Patch(
@@ -74,7 +76,9 @@ def _hosts(operand: Node, join: Node) -> set[Node]:
     for node in sorted(behind(operand, _is_pointwise), reverse=True):
         if all(user in inside and _is_pointwise(user) for user in node.users if user.users):
             inside.add(node)
-    return {node for node in inside if is_a_product(node) and packet_of(node) not in ATTENTION}
+    settings = getattr(compilation.current().lowering, "settings", None)
+    products = (node for node in inside if is_a_product(node) and packet_of(node) not in ATTENTION)
+    return {node for node in products if not is_named_for_pytorch(node, settings)}
 
 
 def _are_apart(first: Node, second: Node) -> bool:

@@ -16,6 +16,7 @@ from trt_patches.fx.nodes import arguments, constant_of, tensors_of, value_of
 from trt_patches.network import HALVES
 from trt_patches.patching import compilation
 from trt_patches.pipeline import Match, Purpose, Rule, calls_of
+from trt_patches.upstream.partitioning import is_named_for_pytorch
 from trt_patches.upstream.pytorch import real_tensors, tree_map_only
 
 aten = torch.ops.aten
@@ -35,8 +36,9 @@ def _can_fold(norm: Node, settings: Any) -> bool:
     is_half = [tensor.dtype in HALVES for tensor in tensors_of(convolution)] == [True]
     weights = [*convolution.all_input_nodes[1:], *statistics]
     is_fixed = len(convolution.all_input_nodes) > 1 and all(map(_is_constant, weights))
-    given = arguments(convolution)  # a grouped one with a bias gets a slower kernel
-    is_plain = is_half and is_fixed and not given["transposed"] and given["groups"] == 1
+    given = arguments(convolution)  # in an engine, a grouped one with a bias gets a slower kernel
+    is_as_fast = given["groups"] == 1 or is_named_for_pytorch(convolution, settings)
+    is_plain = is_half and is_fixed and not given["transposed"] and is_as_fast
     # A refit must find the same layers for other weights.
     return is_plain and getattr(settings, "immutable_weights", True) and _keeps_its_digits(norm)
 
