@@ -22,10 +22,13 @@ def _never(inner: Any, gm: Any) -> bool:
     return False
 
 
+def is_excluded(op: Any, settings: Any) -> bool:
+    """Whether the user has put the operator in `torch_executed_ops`."""
+    return bool({hook("qualified_name")(op), op} & set(getattr(settings, "torch_executed_ops", ())))
+
+
 def is_named_for_pytorch(node: Any, settings: Any) -> bool:
-    """Whether the user has put its operator in `torch_executed_ops`."""
-    names = {hook("qualified_name")(node.target), node.target}
-    return bool(names & set(getattr(settings, "torch_executed_ops", ())))
+    return is_excluded(node.target, settings)
 
 
 def runs_in_pytorch(node: Any, settings: Any) -> bool:

@@ -118,6 +118,21 @@ def test_other_convolutions_stay_as_they_are(model, dtype, options):
     assert not has_acted(check(model, samples(dtype)[:1], pytorch=None, **IN_PYTORCH, **options))
 
 
+@pytest.mark.parametrize("name", ["add.Tensor", "permute.default"])
+def test_no_engine_gets_an_operator_that_the_user_excludes(name):
+    excluded = {f"torch.ops.aten.{name}", *IN_PYTORCH["torch_executed_ops"]}
+    model = nn.Sequential(nn.Tanh(), conv(), nn.ReLU()).half()
+    check(model, samples()[:1], pytorch=["convolution"], torch_executed_ops=excluded)
+
+
+def test_a_part_that_is_not_built_still_gives_contiguous_images():
+    model, sample = as_module(nn.Sequential(nn.Tanh(), conv(), nn.ReLU())).half(), samples()[0]
+    compiled = compile_model(model, sample, dryrun=True, **IN_PYTORCH)
+    [x] = on_device(sample)
+    assert has_acted(compiled)
+    torch.testing.assert_close(compiled(x).view(-1), model(x).view(-1), atol=2e-3, rtol=0)
+
+
 def test_products_that_meet_once_their_permutations_cancel_do_not_race():
     def joined(x, stem, a, b):
         y = stem(x)

@@ -257,6 +257,15 @@ def test_a_result_from_an_outdated_graph_is_dropped():
         near(compiled(x), model[2].bias.expand(8, -1))
 
 
+def test_an_outdated_graph_never_sees_indices_that_a_new_hook_mends():
+    model = as_module(nn.Sequential(nn.Embedding(4, 8), nn.Tanh()))
+    [ids] = on_device([torch.arange(4)])
+    compiled = compile_model(model, [ids], torch_executed_ops={"torch.ops.aten.embedding.default"})
+    near([compiled(ids) for _ in range(4)], [model(ids)] * 4)
+    compiled.register_forward_pre_hook(lambda module, args: (args[0] % 4,), prepend=True)
+    near(compiled(ids + 400), model(ids))
+
+
 def test_weights_that_change_under_torch_compile(runs):
     model, [x] = perceptron(), on_device([rand(8, 32)])
     torch._dynamo.reset()

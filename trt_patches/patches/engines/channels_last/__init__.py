@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from torch.fx import Graph, Node
 
 from trt_patches import upstream
-from trt_patches.fx.emit import emit, recording
+from trt_patches.fx.emit import recording
+from trt_patches.fx.families import overloads
 from trt_patches.fx.nodes import constant_of, known_equal, value_of
 from trt_patches.network import HALVES
 from trt_patches.patching import compilation
@@ -23,10 +24,19 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import around, guard_again
 from trt_patches.pipeline.outline import engine_calls
-from trt_patches.upstream.partitioning import is_named_for_pytorch
+from trt_patches.upstream.partitioning import is_excluded
 from trt_patches.upstream.pytorch import real_tensors
 
-from .edges import Edge, edges_of, keep_channels_last, pass_channels_last
+from .edges import (
+    TO_FIRST,
+    TO_LAST,
+    Edge,
+    edges_of,
+    keep_channels_last,
+    pass_channels_last,
+    permuted,
+    read_instead,
+)
 
 PATCH = Patch(
     fault="With convolutions in `torch_executed_ops`, cuDNN transposes the input, the weights and "
@@ -35,10 +45,11 @@ PATCH = Patch(
 )
 
 aten = torch.ops.aten
+_ADDED_TO_ENGINES = overloads("add.Tensor clone permute unsqueeze")
 
 
-def _is_a_candidate(node: Node, settings: Any) -> bool:
-    if node.target is not aten.convolution.default or not is_named_for_pytorch(node, settings):
+def _is_a_candidate(node: Node) -> bool:
+    if node.target is not aten.convolution.default:
         return False
     is_fixed = all(getattr(weight, "op", None) == "get_attr" for weight in node.args[1:3] if weight)
     return is_fixed and value_of(node).dim() == 4 and value_of(node).dtype in HALVES
@@ -76,10 +87,13 @@ def _replace_weight(convolution: Node, place: int, new: Node | None) -> None:
 
 
 def _permute_weights(convolution: Node) -> None:
+    """They are held contiguous, as a saved program expects."""
     old: Any = convolution.args[1]
     with real_tensors():
-        weights = constant_of(old).detach().contiguous(memory_format=torch.channels_last)
-    _replace_weight(convolution, 1, _hold(convolution, f"_weights_of_{convolution.name}", weights))
+        weights = constant_of(old).detach().permute(TO_LAST).contiguous()
+    held = _hold(convolution, f"_weights_of_{convolution.name}", weights)
+    with convolution.graph.inserting_before(convolution):
+        _replace_weight(convolution, 1, permuted(held, TO_FIRST))
 
 
 def _add_bias_in_engines(edge: Edge) -> None:
@@ -87,22 +101,25 @@ def _add_bias_in_engines(edge: Edge) -> None:
     with real_tensors():
         bias = constant_of(old).detach().reshape(1, -1, 1, 1).clone()
     for node in edge.inputs:
-        readers = list(node.users)
-        with node.graph.inserting_before(first := min(readers)):
-            held = _hold(first, f"_bias_of_{edge.result.name}", bias)
-            node.replace_all_uses_with(
-                emit(node, aten.add.Tensor, node, held), readers.__contains__
-            )
+        held = _hold(min(node.users), f"_bias_of_{edge.result.name}", bias)
+        read_instead(node, aten.add.Tensor, held)
     _replace_weight(edge.result, 2, None)
+
+
+def _may_act(settings: Any) -> bool:
+    """A refit looks for the model's own weights."""
+    is_ruled_out = any(is_excluded(op, settings) for op in _ADDED_TO_ENGINES)
+    is_wanted = is_excluded(aten.convolution.default, settings) and not is_ruled_out
+    return is_wanted and bool(settings.immutable_weights)
 
 
 def _partition(inner: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     gm, support = inner(*args, **kwargs)
     settings = upstream.hook("registry").compilation_settings
-    parts = [constant_of(call) for call in gm.graph.find_nodes(op="call_module")]
-    candidates = [node for p in parts for node in p.graph.nodes if _is_a_candidate(node, settings)]
-    if not candidates or not settings.immutable_weights:  # a refit looks for the model's weights
+    if not _may_act(settings):
         return gm, support
+    parts = [constant_of(call) for call in gm.graph.find_nodes(op="call_module")]
+    candidates = [node for p in parts for node in p.graph.nodes if _is_a_candidate(node)]
     engines, edges = {part.graph: part for _, part in engine_calls(gm)}, list(edges_of(gm))
     convolutions = _convolutions(candidates, edges, engines)
     shapes = [value_of(x).shape for node in convolutions for x in (node, node.args[0])]
@@ -135,9 +152,8 @@ def install(edits: Edits) -> None:
 
 
 def _has_channels_last(case: Case, compile: Compile) -> str | None:
-    weights = [weight for weight in compile(case).parameters() if weight.dim() == 4]
-    are_last = [weight.is_contiguous(memory_format=torch.channels_last) for weight in weights]
-    return None if all(are_last) else "the convolution's channels come first"
+    shapes = [tuple(weight.shape) for weight in compile(case).parameters()]
+    return None if shapes == [(8, 3, 3, 8)] else "the convolution's channels come first"
 
 
 def cases() -> list[Case]:

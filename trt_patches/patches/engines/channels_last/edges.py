@@ -14,8 +14,8 @@ from trt_patches.fx.families import is_elementwise, packets
 from trt_patches.fx.marks import MOVES_A_RESULT
 from trt_patches.fx.nodes import constant_of, packet_of, tensors_of, value_of
 
-_PERMUTE = torch.ops.aten.permute.default
-_TO_LAST, _TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
+aten = torch.ops.aten
+TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 _BY_CHANNEL = packets("prelu _prelu_kernel batch_norm")
 
 
@@ -43,47 +43,54 @@ def _input_for(argument: Node, call: Node) -> Node:
     return inputs[call.args.index(argument)]
 
 
-def _permuted(node: Node, order: list[int]) -> Node:
-    view = emit(node, _PERMUTE, node, order)
+def permuted(node: Node, order: list[int]) -> Node:
+    view = emit(node, aten.permute.default, node, order)
     view.meta[MOVES_A_RESULT] = True
     return view
+
+
+def read_instead(node: Node, op: Any, *args: Any, **kwargs: Any) -> Node:
+    """Gives the readers of a node `op(node, ...)` in its place."""
+    readers = list(node.users)
+    with node.graph.inserting_before(min(readers)):
+        new = emit(node, op, node, *args, **kwargs)
+    node.replace_all_uses_with(new, readers.__contains__)
+    return new
 
 
 def pass_channels_last(edge: Edge) -> None:
     output = edge.result.graph.output_node()
     with output.graph.inserting_before(output):
-        permuted = _permuted(edge.result, _TO_LAST)
-    output.replace_input_with(edge.result, permuted)
-    with recording(permuted):
-        value = permuted.meta["val"] = value_of(permuted).contiguous()
+        last = permuted(edge.result, TO_LAST)
+    output.replace_input_with(edge.result, last)
+    with recording(last):
+        value = last.meta["val"] = value_of(last).contiguous()
     if "val" in edge.call.meta:
         edge.call.meta["val"] = map_arg(output.args[0], value_of)
     for node in (edge.outer, *edge.inputs):
         node.meta = {**node.meta, "val": value}
         node.meta.pop("tensor_meta", None)
     for node in edge.inputs:
-        readers = list(node.users)
-        with node.graph.inserting_before(min(readers)):
-            node.replace_all_uses_with(_permuted(node, _TO_FIRST), readers.__contains__)
+        read_instead(node, aten.permute.default, TO_FIRST).meta[MOVES_A_RESULT] = True
 
 
 def _permutes(node: Node, order: list[int]) -> bool:
-    return node.target is _PERMUTE and bool(node.args[1] == order)
+    return node.target is aten.permute.default and bool(node.args[1] == order)
 
 
 def _treats_all_axes_alike(node: Node) -> bool:
-    is_an_image = getattr(value_of(node), "ndim", 0) == len(_TO_LAST)
+    is_an_image = getattr(value_of(node), "ndim", 0) == len(TO_LAST)
     return is_an_image and is_elementwise(node.target) and packet_of(node) not in _BY_CHANNEL
 
 
 def _as_channels_last(operand: Node) -> Node:
-    if _permutes(operand, _TO_FIRST):
+    if _permutes(operand, TO_FIRST):
         return operand.all_input_nodes[0]
     if not any(x.dim() for x in tensors_of(operand)):
         return operand
-    while value_of(operand).dim() < len(_TO_LAST):
-        operand = emit(operand, torch.ops.aten.unsqueeze.default, operand, 0)
-    return _permuted(operand, _TO_LAST)
+    while value_of(operand).dim() < len(TO_LAST):
+        operand = emit(operand, aten.unsqueeze.default, operand, 0)
+    return permuted(operand, TO_LAST)
 
 
 def keep_channels_last(engine: GraphModule) -> None:
@@ -93,15 +100,17 @@ def keep_channels_last(engine: GraphModule) -> None:
     """
     graph = engine.graph
     for node in list(graph.nodes):
-        if not any(_permutes(source, _TO_FIRST) for source in node.all_input_nodes):
+        if not any(_permutes(source, TO_FIRST) for source in node.all_input_nodes):
             continue
-        if _permutes(node, _TO_LAST):
+        if _permutes(node, TO_LAST):
             node.replace_all_uses_with(node.all_input_nodes[0].all_input_nodes[0])
         elif _treats_all_axes_alike(node):
             with graph.inserting_before(node):
                 args, kwargs = map_arg((node.args, node.kwargs), _as_channels_last)
                 moved = emit(node, node.target, *args, **kwargs)
-                node.replace_all_uses_with(_permuted(moved, _TO_FIRST))
+                node.replace_all_uses_with(permuted(moved, TO_FIRST))
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not node.is_impure():
             graph.erase_node(node)
+        elif _permutes(node, TO_FIRST):  # Its readers expect that, should they run in PyTorch.
+            read_instead(node, aten.clone.default, memory_format=torch.contiguous_format)

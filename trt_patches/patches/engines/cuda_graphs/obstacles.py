@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from trt_patches.fx.families import packets
-from trt_patches.fx.marks import WRITES
+from trt_patches.fx.marks import STATE, WRITES
 from trt_patches.fx.nodes import (
     constant_of,
     describe,
@@ -32,6 +32,14 @@ _WAITING = packets("item _local_scalar_dense equal is_nonzero histc _linalg_chec
 def obstacle(module: GraphModule, is_asked_for: bool) -> str | None:
     """`is_asked_for` says that the user has enabled CUDA graphs, and so vouches for the module."""
     return next(_obstacles(module, is_asked_for), None)
+
+
+def is_harmless(module: GraphModule) -> bool:
+    """Whether no call can leave a trace. In PyTorch, a bad index would make CUDA unusable."""
+    calls = [node for node in nodes_of(module) if isinstance(node.target, OpOverload)]
+    takes_indices = any(not x.is_floating_point() for n in calls for x in tensors_of(n.args))
+    asserts = any("assert" in str(node.target) and tensors_of(node.args) for node in calls)
+    return not (takes_indices or asserts or module.meta.get(WRITES) or module.meta.get(STATE))
 
 
 def _obstacles(module: GraphModule, is_asked_for: bool) -> Iterator[str]:

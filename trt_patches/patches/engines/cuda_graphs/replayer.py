@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from trt_patches.errors import LOG, is_out_of_memory, one_line, warn
-from trt_patches.fx.marks import STATE, WRITES
+from trt_patches.fx.marks import WRITES
 from trt_patches.patching.hooks import PreHook
 from trt_patches.pipeline.outline import dynamic_engines
 from trt_patches.upstream import cudagraphs, pytorch, specialization
@@ -29,7 +29,7 @@ from trt_patches.upstream.turns import turn_at
 
 from .calls import Call, Kind, call_of
 from .capture import UNANSWERED, Arena, Capture, using
-from .obstacles import obstacle
+from .obstacles import is_harmless, obstacle
 from .watch import Watch
 
 _MOST_KINDS = 16  # that have graphs at one time
@@ -129,8 +129,9 @@ class Replayer(PreHook):
         # Calls that go around the replayer use the same contexts as such graphs.
         self._turns = [] if self._has_own_contexts else [*map(turn_at, watch.engines)]
         self._changes_kernels = len(specialization.kinds_of(dynamic)) > 1
-        writes = self._module.meta.get(WRITES) or self._module.meta.get(STATE)
-        self._is_pure = self._has_own_contexts and not (writes or self._was_asked_for)
+        # A module for which the user asks for graphs may have custom operators.
+        is_known = self._has_own_contexts and not self._was_asked_for
+        self._is_pure = is_known and is_harmless(self._module)
 
     def _call(self, args: Any, kwargs: Any, state: Sequence[Tensor]) -> Any:
         if torch.cuda.is_current_stream_capturing():
