@@ -1,6 +1,6 @@
 """The forms of one layer of a mixture of experts: python -m benchmarks.experts [LAYER ...]
 
-Each form is compiled once for 1 to 2048 tokens, and timed at both ends.
+Each form is compiled once for 1 to 2048 tokens, and timed at both ends and at 32.
 """
 
 from __future__ import annotations
@@ -24,15 +24,17 @@ LAYERS = {
     "medium": (32, 4, 1024, 1024),
     "many": (64, 8, 2048, 1024),
     "wide": (8, 2, 4096, 3584),
+    "Mixtral": (8, 2, 4096, 14336),
 }
-# The type, and the limits for the form with every expert and for the one in blocks.
+# The type, and the limit that is lifted. The others are set to 0.
 FORMS = {
-    "grouped kernel": (torch.bfloat16, 0, 0),
-    "PyTorch's loop": (torch.float16, 0, 0),
-    "blocks": (torch.float16, 0, math.inf),
-    "every expert": (torch.float16, 2**27, 0),
+    "grouped kernel": (torch.bfloat16, None),
+    "PyTorch's loop": (torch.float16, None),
+    "padded": (torch.float16, "MAX_VOLUME"),
+    "blocks": (torch.float16, "_MOST_GATHERED_BYTES"),
+    "every expert": (torch.float16, "_MOST_WEIGHT_BYTES"),
 }
-TOKENS = 1, 2048
+TOKENS = 1, 32, 2048
 
 
 def _layer(name: str, dtype: torch.dtype) -> Any:
@@ -55,21 +57,21 @@ def _figures(name: str, form: str) -> str:
     """The fastest of 100 calls counts, since other work on the GPU can only add to the time."""
     import torch_tensorrt
 
-    from trt_patches.patches.lowering import experts
+    from trt_patches.patches.lowering.experts import products
     from trt_patches.pipeline.outline import dynamic_engines, outline
     from trt_patches.upstream.specialization import SPECIALIZED, kernels
 
-    dtype, most_weights, most_gathered = FORMS[form]
-    layer, (least, most) = _layer(name, dtype), ((1, n, LAYERS[name][2]) for n in TOKENS)
+    dtype, lifted = FORMS[form]
+    layer, (least, some, most) = _layer(name, dtype), ((1, n, LAYERS[name][2]) for n in TOKENS)
     spec = torch_tensorrt.Input(min_shape=least, opt_shape=most, max_shape=most, dtype=dtype)
     with Edits() as edits:
-        edits.set(experts, "_MOST_MULTIPLICATIONS", math.inf)
-        edits.set(experts, "_MOST_WEIGHT_BYTES", most_weights)
-        edits.set(experts, "_MOST_GATHERED_BYTES", most_gathered)
+        edits.set(products, "_MOST_MULTIPLICATIONS", math.inf)
+        for limit in filter(None, (limit for _, limit in FORMS.values())):
+            edits.set(products, limit, math.inf if limit == lifted else 0)
         compiled = torch_tensorrt.compile(layer, inputs=[spec])
     found = [f"engines: {outline([compiled]).engines}"]
     with kernels(dynamic_engines(compiled), SPECIALIZED):
-        for shape in least, most:
+        for shape in least, some, most:
             x = torch.randn(shape, dtype=dtype, device="cuda")
             calls = (functools.partial(run, x) for run in (compiled, layer))
             ours, eager = (min(wall(call) for _ in range(100)) for call in calls)

@@ -20,7 +20,15 @@ from support.harness import (
     upstream,
 )
 
-EXPERTS = "trt_patches.patches.lowering.experts"
+from trt_patches.fx.nodes import tensors_of
+from trt_patches.patching.edits import Edits
+
+EXPERTS = "trt_patches.patches.lowering.experts.products"
+LIMITS = {
+    "WEIGHT": "_MOST_WEIGHT_BYTES",
+    "TOKENS": "MAX_VOLUME",
+    "GATHERED": "_MOST_GATHERED_BYTES",
+}
 
 
 def test_routing_beyond_the_top_k_layers_limit():
@@ -49,10 +57,11 @@ def mixtral_layer(dtype):
     [
         (torch.float16, [], 1),
         (torch.bfloat16, ["WEIGHT"], 2),
-        (torch.float16, ["WEIGHT"], 1),
-        (torch.float16, ["WEIGHT", "GATHERED"], 2),
+        (torch.float16, ["WEIGHT", "GATHERED"], 1),
+        (torch.float16, ["WEIGHT", "TOKENS"], 1),
+        (torch.float16, ["WEIGHT", "TOKENS", "GATHERED"], 2),
     ],
-    ids=["small", "large in bf16", "large in fp16", "huge in fp16"],
+    ids=["small", "large in bf16", "huge in fp16", "many tokens in fp16", "both"],
 )
 def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monkeypatch):
     if not GPU:
@@ -60,7 +69,7 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] not in (9, 10):
         engines = 1  # PyTorch has no grouped kernel there
     for limit in exceeded:
-        monkeypatch.setattr(f"{EXPERTS}._MOST_{limit}_BYTES", 0)
+        monkeypatch.setattr(f"{EXPERTS}.{LIMITS[limit]}", 0)
     block, shapes = mixtral_layer(dtype)
     inputs = [torch_tensorrt.Input(**shapes, dtype=dtype)]
     with self_checking():
@@ -92,8 +101,8 @@ def test_a_layer_around_the_grouped_kernel_is_one_cuda_graph(monkeypatch):
 
 @pytest.mark.parametrize("is_whole", [False, True], ids=["by default", "in one engine"])
 def test_large_experts_with_static_sizes(is_whole, monkeypatch):
-    monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
-    monkeypatch.setattr(f"{EXPERTS}._MOST_GATHERED_BYTES", 0)
+    for limit in LIMITS.values():
+        monkeypatch.setattr(f"{EXPERTS}.{limit}", 0)
     rows, weights = (rand(*shape).round().bfloat16() for shape in ((6, 8), (3, 8, 8)))
     sample = on_device((rows, weights, torch.tensor([1, 1, 6], dtype=torch.int32)))
 
@@ -150,8 +159,45 @@ def test_ids_that_a_cast_has_wrapped_are_sorted_as_they_are():
     check(model, [(rand(20, 200),)], pytorch=left)
 
 
-def test_blocks_hold_every_row_however_the_rows_are_routed(monkeypatch):
+def all_picks(scores):
+    return scores.topk(2).indices.flatten()
+
+
+def first_pick_twice(scores):
+    return scores.topk(2).indices[:, :1].expand(-1, 2).flatten()
+
+
+@pytest.mark.parametrize(
+    ("pick", "bins", "height"),
+    [(all_picks, 4, 6), (first_pick_twice, 4, 12), (all_picks, 2, 12)],
+    ids=["top-k", "repeated picks", "shared bins"],
+)
+def test_an_expert_gets_a_row_for_each_token_only_if_none_can_pick_it_twice(
+    pick, bins, height, monkeypatch
+):
+    def model(scores, x, weights):
+        ids, order = pick(scores).sort(stable=True)
+        ends = torch.histc(ids.float(), bins, 0, 3).cumsum(0, dtype=torch.int32)
+        return torch.ops.transformers.grouped_mm_fallback(x[order // 2], weights, ends)
+
+    def watch(inner, part, *args, **kwargs):
+        shapes.extend(x.shape for x in tensors_of(list(part.graph.nodes)))
+        return inner(part, *args, **kwargs)
+
     monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+    x, weights, shapes = rand(6, 8).round(), rand(bins, 8, 16).round(), []
+    same = torch.tensor([4.0, 3, 2, 1]).expand(6, 4).contiguous()
+    samples = [(scores, x, weights) for scores in (rand(6, 4), same, -same)]
+    with Edits() as edits:
+        edits.intercept(upstream.hook("convert_module"), watch)
+        check(model, samples, atol=0, disable_tf32=False)
+    assert (bins, height, 16) in shapes
+
+
+@pytest.mark.parametrize("exceeded", ["GATHERED", "TOKENS"], ids=["padded", "in blocks"])
+def test_every_row_is_multiplied_however_the_rows_are_routed(exceeded, monkeypatch):
+    for limit in ("WEIGHT", exceeded):
+        monkeypatch.setattr(f"{EXPERTS}.{LIMITS[limit]}", 0)
     routes = [3, 3, 3, 3], [0, 0, 0, 1], [1, 0, 1, 1], [40, 0, 0, 0], [11, 11, 11, 4], [0, 0, 0, 0]
     weights, samples = rand(4, 8, 8).round(), []
     for counts, unrouted in zip(routes, (0, 0, 1, 0, 3, 5), strict=True):
