@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from support import plans
 from support.harness import GPU, as_module, check, compile_model, dim, on_device, rand
+from support.saving import reloaded
 from torch import nn
 
 from trt_patches.fx.nodes import nodes_of
@@ -148,3 +149,12 @@ def test_products_that_meet_once_their_permutations_cancel_do_not_race():
         edits.intercept(hook("convert_module"), watch)
         check(model, samples(), SIZES, pytorch=["convolution"], **IN_PYTORCH)
     assert aten.isnan.default in operators
+
+
+@pytest.mark.skipif(not hook("features").torch_tensorrt_runtime, reason="needs the C++ runtime")
+@pytest.mark.parametrize("retrace", [True, False])
+def test_a_saved_program_is_right(retrace):
+    model = as_module(BLOCKS["residual"]).half()
+    loaded = reloaded(compile_model(model, samples()[0], SIZES, **IN_PYTORCH), retrace=retrace)
+    for [x] in map(on_device, samples()):
+        torch.testing.assert_close(loaded(x), model(x), atol=4e-3, rtol=0)

@@ -115,7 +115,8 @@ def test_large_experts_with_static_sizes(is_whole, monkeypatch):
     if is_whole:
         convert = torch_tensorrt.dynamo.convert_exported_program_to_serialized_trt_engine
         seen.clear()
-        with contextlib.nullcontext() if GPU else pytest.raises(RuntimeError, match="'bytes'"):
+        unreturned = pytest.raises((AttributeError, RuntimeError), match="'bytes'")
+        with contextlib.nullcontext() if GPU else unreturned:
             convert(export(as_module(model), sample), arg_inputs=list(sample), **TARGET)
         assert seen.of_kind("MATRIX_MULTIPLY")  # With no GPU it is built, but cannot be returned.
 
