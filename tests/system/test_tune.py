@@ -1,6 +1,7 @@
 """With no GPU, nothing can be timed: the search then gets timings that the test dictates."""
 
 import json
+import os
 import types
 
 import pytest
@@ -10,8 +11,8 @@ from torch import nn
 
 import trt_patches
 from trt_patches.diagnose.samples import Sample
-from trt_patches.tuning import measuring, search
-from trt_patches.tuning.measuring import KINDS, PRODUCTS, Timing
+from trt_patches.tuning import choices, measuring, search
+from trt_patches.tuning.measuring import CONVOLUTIONS, KINDS, PRODUCTS, Timing
 
 
 def layers():
@@ -168,3 +169,28 @@ def test_the_most_promising_change_gets_the_budget(
     samples = [on_device([rand(n, 8)]) for n in (1, 9)]
     _, report, _ = trt_patches.tune(layers(), [spec], samples=samples, budget=budget, **OPTIONS)
     assert [label for label, outcome in report.trials if "not tried" not in outcome] == tried
+
+
+@pytest.mark.parametrize("own", [None, "0"])
+def test_the_profiler_detaches_unless_the_user_says_otherwise(own, monkeypatch):
+    def profile(activities):
+        seen.append(os.environ.get("TEARDOWN_CUPTI"))
+        return torch.profiler.profile()
+
+    monkeypatch.setattr(os, "environ", {"TEARDOWN_CUPTI": own} if own else {})
+    monkeypatch.setattr(measuring, "profile", profile)
+    if not GPU:
+        monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    seen = []
+    measuring.measure(as_module(nn.ReLU()), [Sample(on_device([rand(2)]), {})])
+    assert seen == [own or "1"]
+    assert os.environ.get("TEARDOWN_CUPTI") == own
+
+
+def test_one_size_that_would_gain_much_puts_layers_in_pytorch_first():
+    def timing(*convolutions):
+        kernels = [dict.fromkeys(KINDS, 0) | {CONVOLUTIONS: took} for took in convolutions]
+        return Timing((100,) * len(kernels), tuple(kernels))
+
+    assert choices.favours_pytorch(timing(20, 45), timing(30, 25))
+    assert not choices.favours_pytorch(timing(20, 35), timing(30, 25))

@@ -30,16 +30,18 @@ _MOST_STATIC = 4  # sizes, since the engines of each hold the weights once more
 _BUILDER = {"optimization_level": 5, "max_aux_streams": 4}
 
 
-def _gain(kind: str, engine: Timing, eager: Timing) -> float:
-    """The part of the wall time that PyTorch's kernels for those layers would save."""
+def _gains(kind: str, engine: Timing, eager: Timing) -> list[float]:
+    """The part of each sample's wall time that PyTorch's kernels for those layers would save."""
     each = zip(engine.kernels, eager.kernels, engine.wall, strict=True)
-    return statistics.mean(
+    return [
         (ours[kind] - theirs[kind]) / wall if theirs[kind] else 0 for ours, theirs, wall in each
-    )
+    ]
 
 
 def favours_pytorch(engine: Timing, eager: Timing) -> bool:
-    return sum(max(_gain(kind, engine, eager), 0) for kind in _OPERATORS) >= _LARGE_GAIN
+    """Whether some sample would gain more from layers in PyTorch than from a static engine."""
+    samples = zip(*(_gains(kind, engine, eager) for kind in _OPERATORS), strict=True)
+    return any(sum(max(gain, 0) for gain in gains) >= _LARGE_GAIN for gains in samples)
 
 
 def builds(options: Options) -> int:
@@ -65,7 +67,7 @@ def placements(options: Options, engine: Timing, eager: Timing) -> Iterator[tupl
     """All the kinds of layer at which PyTorch is faster, and then each of those by itself."""
     if options.get("require_full_compilation"):
         return
-    gains = {kind: _gain(kind, engine, eager) for kind in _OPERATORS}
+    gains = {kind: statistics.mean(_gains(kind, engine, eager)) for kind in _OPERATORS}
     kinds = sorted((k for k in gains if gains[k] >= _LEAST_GAIN), key=lambda k: -gains[k])
     # Between products in PyTorch, attention in an engine would need copies of all its operands.
     has_attention = any(kernels[ATTENTION] for kernels in eager.kernels)

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import re
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -27,6 +30,7 @@ _KERNELS = {
 }
 KINDS = tuple(_KERNELS)
 _WARM_UPS, _CALLS = 4, 50
+_DETACH = "TEARDOWN_CUPTI"
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,19 @@ class Timing:
 
 def kind_of(kernel: str) -> str:
     return next(kind for kind, words in _KERNELS.items() if re.search(words, kernel.lower()))
+
+
+@contextlib.contextmanager
+def _detaching() -> Iterator[None]:
+    """Has the profiler detach CUPTI as it ends, or else all later launches would be slower.
+
+    It does so from a thread of its own, in the first call to CUDA after that has started.
+    """
+    with mock.patch.dict(os.environ, {_DETACH: os.environ.get(_DETACH, "1")}):
+        yield
+    for _ in range(10):
+        time.sleep(0.01)
+        torch.cuda.synchronize()
 
 
 def measure(module: Callable[..., Any], samples: Sequence[Sample]) -> Timing:
@@ -66,7 +83,7 @@ def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[st
     wall = min([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
     state.restore()
     torch.cuda.synchronize()
-    with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+    with _detaching(), profile(activities=[ProfilerActivity.CUDA]) as recorded:
         module(*sample.args, **sample.kwargs)
         torch.cuda.synchronize()
     times = dict.fromkeys(KINDS, 0.0)
