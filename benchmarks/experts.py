@@ -54,7 +54,7 @@ def _layer(name: str, dtype: torch.dtype) -> Any:
 
 
 def _figures(name: str, form: str) -> str:
-    """The fastest of 100 calls counts, since other work on the GPU can only add to the time."""
+    """The fastest of 30 calls counts, since other work on the GPU can only add to the time."""
     import torch_tensorrt
 
     from trt_patches.patches.lowering.experts import products
@@ -74,7 +74,7 @@ def _figures(name: str, form: str) -> str:
         for shape in least, some, most:
             x = torch.randn(shape, dtype=dtype, device="cuda")
             calls = (functools.partial(run, x) for run in (compiled, layer))
-            ours, eager = (min(wall(call) for _ in range(100)) for call in calls)
+            ours, eager = (min(wall(call) for _ in range(30)) for call in calls)
             error = (compiled(x) - layer(x)).float().norm(dim=-1) / layer(x).float().norm(dim=-1)
             found.append(f"{ours:6.0f} us (eager {eager:.0f}, error {error.median():.0e})")
     return "  ".join(found)

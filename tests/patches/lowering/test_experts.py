@@ -84,6 +84,20 @@ def test_mixtral_has_at_most_one_break_in_a_layer(dtype, exceeded, engines, monk
         torch.testing.assert_close(compiled(x), block(x), rtol=0, atol=limit)
 
 
+def test_the_user_can_choose_pytorchs_loop(monkeypatch):
+    monkeypatch.setattr(f"{EXPERTS}._MOST_WEIGHT_BYTES", 0)
+    block, shapes = mixtral_layer(torch.float16)
+    names = "aten._grouped_mm", "transformers.grouped_mm_fallback"
+    compiled = torch_tensorrt.compile(
+        block,
+        inputs=[torch_tensorrt.Input(**shapes, dtype=torch.float16)],
+        torch_executed_ops={f"torch.ops.{name}.default" for name in names},
+        min_block_size=1,
+        **TARGET,
+    )
+    assert compiled.meta["trt_patches"]["engines"] == 2
+
+
 @pytest.mark.gpu
 def test_a_layer_around_the_grouped_kernel_is_one_cuda_graph(monkeypatch):
     """Its second engine needs the number of tokens, which none of its tensors has."""
