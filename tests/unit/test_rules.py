@@ -108,7 +108,7 @@ def cache_reads(draw):
 
 
 def experts(draw):
-    tokens, count = draw.size(5), draw.size(4, [2])
+    tokens, count = draw.size(3) + 8 * (draw.number % 3 == 1), draw.size(4, [2])
     grouped = torch.ops.transformers.grouped_mm_fallback
 
     def model(x, weights):
@@ -116,7 +116,7 @@ def experts(draw):
         ends = torch.histc(ids.float(), count, 0, count - 1).cumsum(0, dtype=torch.int32)
         return ids, grouped(x[order // 2], weights, ends.clamp(max=7))
 
-    return model, [rand(tokens, 6), rand(count, 6, draw.size(3) * (1 + draw.number % 2))], None
+    return model, [rand(tokens, 6), rand(count, 6, draw.size(3) + 14 * bool(draw.number % 3))], None
 
 
 def grid_tables(draw):
@@ -320,8 +320,9 @@ def traced(model, inputs, dynamic):
 def test_the_rewritten_graph_equals_the_original(patch, request, monkeypatch):
     monkeypatch.setattr("trt_patches.patches.lowering.many_writes._LEAST_WRITES", 4)
     monkeypatch.setattr("trt_patches.patches.lowering.single_rows._LARGE", 1)
-    # Then the wider experts go into blocks.
-    monkeypatch.setattr("trt_patches.patches.lowering.experts._MOST_WEIGHT_BYTES", 300)
+    # Then the wider experts are padded for few tokens, and go into blocks for more.
+    monkeypatch.setattr("trt_patches.patches.lowering.experts.products._MOST_WEIGHT_BYTES", 300)
+    monkeypatch.setattr("trt_patches.patches.lowering.experts.products._USUAL_TOKENS", 0)
     rules, acted = [step.action for step in STEPS if step.patch == patch], set()
     for number in range(3 * request.config.getoption("--examples")):
         model, inputs, dynamic = globals()[patch](Draw(number))

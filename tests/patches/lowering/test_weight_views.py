@@ -39,8 +39,8 @@ def test_it_is_saved():
 
 
 def test_large_experts_stay_out_of_the_engines(monkeypatch):
-    for limit in "WEIGHT", "GATHERED":
-        monkeypatch.setattr(f"trt_patches.patches.lowering.experts._MOST_{limit}_BYTES", 0)
+    for limit in ("_MOST_WEIGHT_BYTES", "_MOST_GATHERED_BYTES", "MAX_VOLUME"):
+        monkeypatch.setattr(f"trt_patches.patches.lowering.experts.products.{limit}", 0)
 
     def experts(x, weight):
         ends = torch.tensor([1, 3], dtype=torch.int32, device=x.device) + (x[0, :2] > 99).int()

@@ -112,5 +112,5 @@ def keep_channels_last(engine: GraphModule) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and not node.users and not node.is_impure():
             graph.erase_node(node)
-        elif _permutes(node, TO_FIRST):  # Its readers expect that, should they run in PyTorch.
+        elif _permutes(node, TO_FIRST):  # If this part falls back, its readers need the strides.
             read_instead(node, aten.clone.default, memory_format=torch.contiguous_format)

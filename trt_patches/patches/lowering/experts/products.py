@@ -69,9 +69,8 @@ def _without_a_kernel(node: Node) -> Match | None:
     x, w, _ = value_of(match.operands)
     has_a_kernel = packet_of(node) is aten._grouped_mm and w.dtype == torch.bfloat16
     has_a_kernel &= torch.cuda.get_device_capability()[0] in (9, 10)
-    return (
-        match if bounds(x.shape[0])[0] and (not has_a_kernel or _must_be_in_an_engine()) else None
-    )
+    is_wanted = not has_a_kernel or _must_be_in_an_engine()
+    return match if is_wanted and bounds(x.shape[0])[0] else None
 
 
 def _must_be_in_an_engine() -> bool:
