@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -55,7 +54,10 @@ def _detaching() -> Iterator[None]:
 
     It does so from a thread of its own, in the first call to CUDA after that has started.
     """
-    with mock.patch.dict(os.environ, {_DETACH: os.environ.get(_DETACH, "1")}):
+    with contextlib.ExitStack() as stack:
+        if _DETACH not in os.environ:
+            os.environ[_DETACH] = "1"
+            stack.callback(os.environ.pop, _DETACH)
         yield
     for _ in range(10):
         time.sleep(0.01)

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
+from support.blocks import Block
 from support.harness import GPU, as_module, check, compile_model, dim, on_device, rand
 from support.saving import reloaded
 from torch import nn
@@ -14,17 +15,6 @@ aten = torch.ops.aten
 IN_PYTORCH = {"torch_executed_ops": {"torch.ops.aten.convolution.default"}}
 SIZES = ({0: dim("batch", 1, 8), 2: dim("height", 4, 16)},)
 WIDTH = 8  # of the image too, so that a wrong axis gives wrong values and not an error
-
-
-class Block(nn.Module):
-    """A function of the input and of some layers."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function, self.layers = function, nn.ModuleList(layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
 
 
 def conv(size=3, **options):

@@ -2,6 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
+from support.blocks import Block
 from support.harness import GPU, as_module, check, compile_model, dim, is_applied, on_device, rand
 from torch import nn
 from torch.profiler import ProfilerActivity, profile
@@ -17,16 +18,9 @@ SIZES = ({0: dim("batch", 1, 8), 1: dim("length", 2, 256)},)
 HALVES = torch.float16, torch.bfloat16
 
 
-class Block(nn.Module):
-    """A function of the input and of some layers, each given by its width and its bias."""
-
-    def __init__(self, function, *layers):
-        super().__init__()
-        self.function = function
-        self.layers = nn.ModuleList(nn.Linear(WIDTH, *layer) for layer in layers)
-
-    def forward(self, x):
-        return self.function(x, *self.layers)
+def linears(function, *layers):
+    """Each layer is given by its width and its bias."""
+    return Block(function, *(nn.Linear(WIDTH, *layer) for layer in layers))
 
 
 def attention(x, q, k, v, out):
@@ -42,16 +36,16 @@ def twice(x, gate, up):
 
 FULL, BARE = (WIDTH, True), (WIDTH, False)
 BLOCKS = {  # with the number of products that they come to
-    "attention without a bias for its keys": (Block(attention, FULL, BARE, FULL, FULL), 2),
-    "gelu": (Block(lambda x, up, down: x + down(F.gelu(up(x))), FULL, FULL), 2),
-    "squared relu": (Block(lambda x, up, down: x + down(up(x).relu() ** 2), FULL, FULL), 2),
-    "gated": (Block(lambda x, a, b, c: x + c(F.silu(a(x)) * b(x)), BARE, BARE, BARE), 2),
+    "attention without a bias for its keys": (linears(attention, FULL, BARE, FULL, FULL), 2),
+    "gelu": (linears(lambda x, up, down: x + down(F.gelu(up(x))), FULL, FULL), 2),
+    "squared relu": (linears(lambda x, up, down: x + down(up(x).relu() ** 2), FULL, FULL), 2),
+    "gated": (linears(lambda x, a, b, c: x + c(F.silu(a(x)) * b(x)), BARE, BARE, BARE), 2),
     "narrow beside wide": (
-        Block(lambda x, a, b: (a(x).tanh(), b(x) * 2), (4 * WIDTH, True), (64, True)),
+        linears(lambda x, a, b: (a(x).tanh(), b(x) * 2), (4 * WIDTH, True), (64, True)),
         1,
     ),
-    "transposed": (Block(lambda x, layer: layer(x).mT.softmax(2), FULL), 1),
-    "applied twice": (Block(twice, FULL, FULL), 2),
+    "transposed": (linears(lambda x, layer: layer(x).mT.softmax(2), FULL), 1),
+    "applied twice": (linears(twice, FULL, FULL), 2),
 }
 
 
@@ -96,7 +90,7 @@ def test_joined_weights_are_folded_and_held_once():
 
 
 def activated(width=WIDTH):
-    return Block(lambda x, layer: F.gelu(layer(x)), (width, True))
+    return linears(lambda x, layer: F.gelu(layer(x)), (width, True))
 
 
 @pytest.mark.parametrize(
@@ -107,7 +101,7 @@ def activated(width=WIDTH):
         (activated(), (4, 64), torch.float32, SIZES),
         (activated(64), (4, 64), torch.float16, SIZES),
         (nn.Linear(WIDTH, WIDTH), (4, 64), torch.float16, SIZES),
-        (Block(lambda x, a, b: a(x) * b(x), FULL, (1, True)), (4, 64), torch.float16, SIZES),
+        (linears(lambda x, a, b: a(x) * b(x), FULL, (1, True)), (4, 64), torch.float16, SIZES),
     ],
     ids=["static", "few rows", "float32", "narrow", "returned", "beside one that cannot be joined"],
 )
@@ -130,7 +124,7 @@ def test_no_weight_passes_between_engines_and_no_step_can_split_one():
 
     names = "neg.default", "cat.default", "slice.Tensor"
     options = {"torch_executed_ops": {f"torch.ops.aten.{name}" for name in names}}
-    model = Block(blocks, *[FULL] * 4).half()
+    model = linears(blocks, *[FULL] * 4).half()
     compiled = check(model, samples(torch.float16), SIZES, pytorch=["logcumsumexp"], **options)
     results = tensors_of([call for call, _ in engine_calls(compiled)])
     assert has_acted(compiled)
@@ -145,7 +139,7 @@ def test_combined_results_do_not_race(kind):
         z = y + b(y.relu())
         return z + d(c(z) * z)
 
-    model = as_module(Block(combined, *[FULL] * 4)).half()
+    model = as_module(linears(combined, *[FULL] * 4)).half()
     compiled = compile_model(model, samples(torch.float16)[0], SIZES)
     inputs = [torch.randn(8, 256, WIDTH, device="cuda").half() for _ in range(200)]
     with kernels(dynamic_engines(compiled), kind):

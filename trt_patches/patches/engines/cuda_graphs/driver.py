@@ -125,7 +125,7 @@ GATE = _Gate()
 class Graph:
     """Holds what `run` launches on the current stream. Nothing runs until `launch` is called."""
 
-    def __init__(self, run: Callable[[], Any]) -> None:
+    def __init__(self, run: Callable[[], None]) -> None:
         stream, graph = _stream(), c_void_p()
         # Its nodes name the copies, so it lasts as long as the executable graph.
         weakref.finalize(self, _library().cuGraphDestroy, graph).atexit = False
@@ -136,7 +136,7 @@ class Graph:
                 stack.callback(gc.enable)
             _call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
             try:
-                self.result = run()
+                run()
             finally:
                 _call("cuStreamEndCapture", stream, byref(graph))
             self.nodes, self._handle = _size_of(graph), c_void_p()

@@ -90,13 +90,22 @@ def _experts_for_few_tokens(node: Node) -> Match | None:
     return Match(*match.operands, picked) if fits and is_faster else None
 
 
+def _starts(ends: Tensor) -> Tensor:
+    return torch.cat([ends.new_zeros(1), ends])[:-1]
+
+
+def _owners(places: Tensor, ends: Tensor) -> Tensor:
+    """The expert in whose group each place lies, or else the last."""
+    return (ends <= places.unsqueeze(1)).sum(1).clamp(max=ends.shape[0] - 1)
+
+
 def _padded_to_the_tokens(rows: Tensor, weights: Tensor, ends: Tensor, picked: int) -> Tensor:
     """Gives every expert as many rows as one can have. Those beyond its own are never picked."""
-    count, experts = rows.shape[0], weights.shape[0]
-    height, starts = count // picked, torch.cat([ends.new_zeros(1), ends])[:-1]
+    count = rows.shape[0]
+    height, starts = count // picked, _starts(ends)
     steps, places = (torch.arange(n, dtype=ends.dtype, device=ends.device) for n in (height, count))
     products = rows[(starts.unsqueeze(1) + steps).clamp(0, count - 1)] @ weights
-    own = (ends <= places.unsqueeze(1)).sum(1).clamp(max=experts - 1)
+    own = _owners(places, ends)
     results = products[own, (places - starts[own]).clamp(0, height - 1)]
     return torch.where((places < ends[-1]).unsqueeze(1), results, 0)
 
@@ -121,18 +130,15 @@ def _in_blocks(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
     def numbers(end: Any) -> Tensor:
         return torch.arange(end, dtype=ends.dtype, device=ends.device)
 
-    def owners(places: Tensor, limits: Tensor) -> Tensor:
-        return (limits <= places.unsqueeze(1)).sum(1).clamp(max=experts - 1)
-
-    starts = torch.cat([ends.new_zeros(1), ends])[:-1]
+    starts = _starts(ends)
     own_blocks = (ends - starts + (height - 1)) // height
     block_ends = own_blocks.cumsum(0, dtype=ends.dtype)
     shifts = (block_ends - own_blocks) * height - starts  # from a row to its place in the blocks
-    owner = owners(numbers(blocks), block_ends)
+    owner = _owners(numbers(blocks), block_ends)
     sources = (numbers(blocks) * height - shifts[owner]).unsqueeze(1) + numbers(height)
     products = rows[sources.clamp(0, count - 1)] @ weights.mT.index_select(0, owner).mT
     is_routed = numbers(count) < ends[-1]
-    places = (numbers(count) + shifts[owners(numbers(count), ends)]) * is_routed
+    places = (numbers(count) + shifts[_owners(numbers(count), ends)]) * is_routed
     return torch.where(is_routed.unsqueeze(1), products[places // height, places % height], 0)
 
 

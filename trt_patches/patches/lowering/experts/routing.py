@@ -30,12 +30,16 @@ _EXACT = torch.int64, torch.int32, torch.float32  # which hold the number of any
 _MOST_PAIRS = 2**27  # of a token and an expert
 
 
+def _source_of(ids: Node, views: frozenset[Any]) -> Node:
+    """Looks through those views, and through casts that keep the number of any expert."""
+    is_passed = packet_of(ids) in views | {aten._to_copy} and ids.target is not aten.view.dtype
+    is_exact = is_passed and value_of(ids).dtype in _EXACT
+    return _source_of(ids.all_input_nodes[0], views) if is_exact else ids
+
+
 def _choices(node: Node) -> int | None:
     """The number of experts, if the node holds indices from a top-k, a maximum or a table."""
-    while packet_of(node) in VIEWS | {aten._to_copy} and value_of(node).dtype in _EXACT:
-        if node.target is aten.view.dtype:
-            return None
-        node = node.all_input_nodes[0]
+    node = _source_of(node, VIEWS)
     if node.target in (aten.cat.default, aten.where.self):
         parts = node.args[0] if node.target is aten.cat.default else node.args[1:]
         counts = [_choices(part) or 0 for part in tree_leaves(parts)]
@@ -111,10 +115,7 @@ def _counted(ids: Tensor, bins: int, low: int, high: int, dtype: torch.dtype) ->
 
 def _result_of(node: Node, op: Any, place: int) -> Node | None:
     """The call of that operator, if the node is that one of its results, perhaps reshaped."""
-    while packet_of(node) in RESHAPES | {aten._to_copy} and value_of(node).dtype in _EXACT:
-        if node.target is aten.view.dtype:
-            return None
-        node = node.all_input_nodes[0]
+    node = _source_of(node, RESHAPES)
     is_picked = node.target is operator.getitem and node.args[1] == place
     return source if is_picked and packet_of(source := node.all_input_nodes[0]) is op else None
 
