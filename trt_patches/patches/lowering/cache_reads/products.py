@@ -17,7 +17,8 @@ from trt_patches.fx.nodes import bounds, is_dynamic, known_equal
 from .updates import Update, Write, counting, overlaid, taken_apart
 
 _LEAST_BLOCK = 64
-_LEAST_WEIGHTS = 256  # in the rows of one block
+_LEAST_WEIGHTS = 128  # in the rows of one block
+_STORED_TERMS = 16  # a much shorter sum would be unrolled, and would end no kernel
 
 
 def _wide(x: Tensor) -> Tensor:
@@ -29,8 +30,10 @@ def _stored(row: Tensor) -> Tensor:
 
     TensorRT would otherwise compute a lone query anew for each key, rotary embedding and all.
     """
-    places = counting(row, row.shape[3])
-    return torch.where(places.unsqueeze(1) == places, row, 0).sum(3).unsqueeze(2)
+    width = row.shape[3]
+    terms = width if width % _STORED_TERMS else _STORED_TERMS
+    places, parts = counting(row, terms), row.reshape(*row.shape[:2], width // terms, 1, terms)
+    return torch.where(places.unsqueeze(1) == places, parts, 0).sum(4).reshape(row.shape)
 
 
 def scores(query: Tensor, keys: Update) -> Tensor:
