@@ -81,6 +81,17 @@ def kernels(compiled):
     return [_field(line, "name")[0] for line in _lines(compiled, "function")]
 
 
+def tiled_kernels(compiled):
+    """The names of those that go through their tensors in tiles, as a transposition does."""
+    lines = _lines(compiled, "function")
+    return [_field(line, "name")[0] for line in lines if _field(line, "is_tiled") == ["true"]]
+
+
+def joined_layers(compiled):
+    """For each matrix product without an epilogue, how many layers TensorRT has joined in it."""
+    return [_field(line, "name")[0].count("+") + 1 for line in _lines(compiled, "fully_connected")]
+
+
 def epilogues(compiled):
     """The names of the kernels in which a product has taken in what follows it."""
     return [_field(line, "name")[0] for line in _lines(compiled, "runtime_fusion")]

@@ -268,7 +268,7 @@ def test_status_command():
     assert found["environment"]["torch_tensorrt"] == torch_tensorrt.__version__
     theirs = {p["name"]: p["state"] for p in found["patches"]}
     # The harness turns these on, whatever the GPU is.
-    forced = "cache_reads", "dynamic_products", "single_rows", "stem"
+    forced = "cache_reads", "dynamic_products", "few_rows", "norm_rows", "single_rows", "stem"
     by_the_gpu = {name: theirs[name] for name in forced}
     assert theirs == states() | {"slice": "skipped"} | by_the_gpu
 

@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
+import tensorrt as trt
 import torch
+from torch.fx import Node
 
-from trt_patches.network import Size, Tensor, full, highest, product
+from trt_patches.fx.nodes import example_size, is_dynamic, value_of
+from trt_patches.network import HALVES, Size, Tensor, as_tensor, full, highest, product, wrap
 from trt_patches.network.normalization import normalize
+from trt_patches.upstream import interpreter
+
+from .limits import too_large
+from .register import current_net
 
 # Beyond this, TensorRT-RTX picks a float16 kernel that overflows or crashes.
 _WIDEST_HALF = 16384
@@ -45,3 +53,28 @@ def statistics(x: Tensor, dims: Sequence[int], eps: float) -> tuple[Tensor, Tens
     mean = x.mean(*dims)
     centred = x - mean
     return mean, ((centred * centred).mean(*dims) + eps).rsqrt()
+
+
+def readers_of_a_norm(node: Node) -> list[Node]:
+    """The nodes that read its result, if it is a layer norm that `over_rows` can convert.
+
+    A refit must find each weight under the name that the operator's own converter gives it.
+    """
+    if node.target is not torch.ops.aten.native_layer_norm.default or node.kwargs:
+        return []
+    x, axes, *_ = value_of(node.args)
+    is_computed = node.all_input_nodes[0].op != "get_attr"
+    is_a_stack = x.dim() > 2 and len(axes) == 1 and not is_dynamic(x.shape[-1]) and example_size(x)
+    is_plain = is_computed and x.dtype in HALVES and not too_large(node)
+    is_alone = all(user.args[1:] == (0,) for user in node.users)
+    is_frozen = interpreter.current().compilation_settings.immutable_weights
+    readers = [reader for user in node.users for reader in user.users]
+    return readers if is_a_stack and is_plain and is_alone and is_frozen else []
+
+
+def over_rows(given: trt.ITensor, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
+    """The results of a layer norm over the last axis, which it computes with all others merged."""
+    x = wrap(net := current_net("rows"), given)
+    scale, shift = (None if part is None else as_tensor(net, part) for part in (weight, bias))
+    rows = normalized(x.flatten(0, x.rank - 1), [1], scale, shift, x.shape[-1:], eps)
+    return rows.cast(x.dtype).reshape(x.shape).raw, None, None

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from trt_patches.fx.nodes import packet_of
-from trt_patches.network import Tensor, constant, wrap
+from trt_patches.network import Tensor, as_tensor, constant, wrap
 from trt_patches.pipeline import Convert
 
 from .register import current_net
@@ -34,11 +34,7 @@ def in_float32(convert: Convert, args: Any) -> trt.ITensor:
 def product_in_float32(node: Node, args: Any, kwargs: Any) -> trt.ITensor:
     """For a product with a matrix of weights, which stay in fp16 in the engine's memory."""
     net = current_net("float32")
-    wide = [
-        (wrap if isinstance(operand, trt.ITensor) else constant)(net, operand).cast(torch.float32)
-        for operand in args
-        if operand is not None
-    ]
+    wide = [as_tensor(net, each).cast(torch.float32) for each in args if each is not None]
     x, weight, *bias = (*wide[1:], wide[0]) if packet_of(node) is aten.addmm else wide
     weight = weight.permute([1, 0]) if packet_of(node) is aten.linear else weight
     y, alpha, beta = x @ weight.with_rank(x.rank), kwargs.get("alpha", 1), kwargs.get("beta", 1)

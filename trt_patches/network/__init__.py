@@ -26,6 +26,7 @@ from .size import (
 from .tensor import (
     MAX_RANK,
     Tensor,
+    as_tensor,
     concat,
     constant,
     full,
@@ -48,6 +49,7 @@ __all__ = [
     "Tensor",
     "Unknown",
     "accumulator",
+    "as_tensor",
     "broadcast_shapes",
     "ceil_div",
     "concat",

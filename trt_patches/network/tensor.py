@@ -293,6 +293,11 @@ def constant(net: Net, value: torch.Tensor, name: str | None = None) -> Tensor:
     return Tensor(net, net.weights(value, name), value.shape)
 
 
+def as_tensor(net: Net, operand: trt.ITensor | torch.Tensor) -> Tensor:
+    """An operand as Torch-TensorRT's converters get it."""
+    return wrap(net, operand) if isinstance(operand, trt.ITensor) else constant(net, operand)
+
+
 def scalar(net: Net, value: float | Dim, dtype: torch.dtype) -> Tensor:
     if isinstance(value, Dim):
         return Tensor(net, value.raw, (1,)).reshape(()).cast(dtype)

@@ -72,7 +72,7 @@ CONVERT = Stage(
     "call_converter run_node",
     "safety_net half_scores float32_sums result_types convolution integer_inputs bias_inputs "
     "float32_attention float32_products attention_shapes causal_mask hidden_rows half_activations "
-    "dynamic_products",
+    "dynamic_products few_rows norm_rows",
 )
 # Call the compiled module.
 RUN = Stage(

@@ -89,6 +89,34 @@ def test_joined_weights_are_folded_and_held_once():
     assert not [name for name in plans.kernels(compiled) if "Conc" in name]
 
 
+def narrow():
+    return Block(lambda x, a, b: x + b(F.gelu(a(x))), nn.Linear(96, 384), nn.Linear(384, 96)).half()
+
+
+def test_narrow_layers_get_it_too_if_they_have_many_rows():
+    given = [(rand(n, 32, 32, 96, dtype=torch.float16),) for n in (4, 1)]
+    compiled = check(narrow(), given, ({0: dim("batch", 1, 32)},))
+    assert products(compiled, rand(32, 32, 32, 96, dtype=torch.float16)) == [True] * 2
+
+
+@pytest.mark.parametrize("sizes", [(4, 256), (4096,)], ids=["fewer rows", "a plain matrix"])
+def test_other_narrow_layers_stay_as_they_are(sizes):
+    sample = [rand(*sizes, 96, dtype=torch.float16)]
+    assert not has_acted(compile_model(narrow(), sample, ({0: dim("batch", 1, 8192)},)))
+
+
+@pytest.mark.parametrize("dtype", HALVES, ids=str)
+def test_a_norm_before_such_a_layer_is_computed_over_its_rows(dtype):
+    def block(x, norm, layer):
+        return (x := norm(x)) + layer(x)
+
+    norm = nn.LayerNorm(WIDTH)
+    nn.init.normal_(norm.weight), nn.init.normal_(norm.bias)
+    compiled = check(Block(block, norm, nn.Linear(WIDTH, WIDTH)).to(dtype), samples(dtype), SIZES)
+    norms = [name for name in plans.kernels(compiled) if "Mean" in name]
+    assert GPU or [name.startswith("__myl_Resh") for name in norms] == [True]
+
+
 def activated(width=WIDTH):
     return linears(lambda x, layer: F.gelu(layer(x)), (width, True))
 

@@ -7,9 +7,9 @@ and only if it has not joined the layer with others that read the same rows.
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import tensorrt as trt
 import torch
@@ -17,21 +17,19 @@ from torch import nn
 from torch.fx import Node
 
 from trt_patches import upstream
+from trt_patches.conversion.inspection import layer_ranks
+from trt_patches.conversion.joining import joinable, leaves_the_engine, part_of_one_product
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
+from trt_patches.conversion.norms import over_rows, readers_of_a_norm
 from trt_patches.conversion.register import current_net
-from trt_patches.fx.epilogues import is_a_linear_layer
-from trt_patches.fx.families import WHOLE_VIEWS
-from trt_patches.fx.nodes import arguments, constant_of, is_dynamic, maker_of, readers_of, value_of
+from trt_patches.fx.nodes import is_dynamic, value_of
 from trt_patches.network import HALVES, Tensor, wrap
-from trt_patches.network.net import kind_of
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt
-from trt_patches.upstream import interpreter
 from trt_patches.upstream.pytorch import hint_of
-from trt_patches.upstream.registry import converts_by_stock
 
 PATCH = Patch(
     fault="With TensorRT-RTX on Hopper, a large linear layer in half precision takes up to 1.8 "
@@ -42,60 +40,28 @@ PATCH = Patch(
 aten = torch.ops.aten
 # With fewer rows at the usual size, or fewer columns on either side, nothing is gained.
 _LEAST_ROWS, _LEAST_COLUMNS = 128, 384
-_ALIGNMENT = 8
-_MOST_JOINED = 4  # layers, whose results then all need memory at once
-
-# By interpreter, the results of joined layers whose nodes have not yet had their turn.
-_waiting: WeakKeyDictionary[Any, dict[Node, trt.ITensor]] = WeakKeyDictionary()
-
-
-def _siblings(layer: Node) -> list[Node]:
-    """Layers that read the same values must stay one kernel, on which `early_reads` relies."""
-    return sorted(filter(is_a_linear_layer, readers_of(maker_of(layer.args[0]))))
-
-
-def _is_plain(layer: Node) -> bool:
-    """Whether it has constant weights that need no padding, and its result stays in the engine.
-
-    A result that leaves would be copied once more, and logits can take gigabytes.
-    """
-    if layer.target is not aten.linear.default or not converts_by_stock(layer):
-        return False
-    _, *weights = filter(None, arguments(layer).values())
-    if any(weight.op != "get_attr" for weight in weights):
-        return False
-    matrix, *biases = value_of(weights)
-    if any(size % _ALIGNMENT for size in matrix.shape):
-        return False
-    stays = all(reader.op != "output" for reader in readers_of(layer, WHOLE_VIEWS))
-    return stays and all(bias.shape == matrix.shape[:1] for bias in biases)
+_MANY_ROWS, _LEAST_COLUMNS_OF_MANY = 4096, 96  # as in the first stages of a model for images
 
 
 def _is_slow(node: Node) -> bool:
-    """A refit must find each weight as it is, whatever its example's size."""
+    """A result that leaves the engine would be copied once more, and logits can take gigabytes."""
     if node.target is not aten.linear.default or value_of(node).dtype not in HALVES:
         return False
     *sizes, depth = value_of(node.args[0]).shape
-    if not is_dynamic(rows := math.prod(sizes)) or (hint_of(rows) or 0) < _LEAST_ROWS:
+    if not is_dynamic(rows := math.prod(sizes)) or (usual := hint_of(rows) or 0) < _LEAST_ROWS:
         return False
-    layers = _siblings(node)
-    is_joinable = len(layers) <= _MOST_JOINED and all(n.args[0] is node.args[0] for n in layers)
-    if not (layers and is_joinable and all(map(_is_plain, layers))):
+    if not (layers := joinable(node)) or any(map(leaves_the_engine, layers)):
         return False
     width = sum(value_of(layer).shape[-1] for layer in layers)
-    is_large = min(depth, width) >= _LEAST_COLUMNS and largest_volume([*sizes, width]) <= MAX_VOLUME
-    return is_large and interpreter.current().compilation_settings.immutable_weights
+    # Without a reshape after it, a narrow layer would lose more to its activation than it gains.
+    has_many_rows = len(sizes) > 1 and usual >= _MANY_ROWS
+    least = _LEAST_COLUMNS_OF_MANY if has_many_rows else _LEAST_COLUMNS
+    return min(depth, width) >= least and largest_volume([*sizes, width]) <= MAX_VOLUME
 
 
-def _joined_weights(layers: list[Node]) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """They are joined on the host, so that the GPU holds no further copy."""
-    given = [arguments(layer) for layer in layers]
-    matrices = [constant_of(each["weight"]).detach().cpu() for each in given]
-    biases = [
-        constant_of(each["bias"]).detach().cpu() if each["bias"] else matrix.new_zeros(len(matrix))
-        for each, matrix in zip(given, matrices, strict=True)
-    ]
-    return torch.cat(matrices), torch.cat(biases) if any(each["bias"] for each in given) else None
+def _is_a_norm_for_slow_layers(node: Node) -> bool:
+    """Its kernel is slower if it ends in the reshape to rows than if it starts with it."""
+    return any(map(_is_slow, readers_of_a_norm(node)))
 
 
 def _through_float32(convert: Convert, x: Tensor, weights: Any) -> Tensor:
@@ -108,17 +74,14 @@ def _through_float32(convert: Convert, x: Tensor, weights: Any) -> Tensor:
 
 def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
     compilation.note(__name__)
-    x, layers = wrap(current_net("rows"), args[0]), _siblings(node)
-    if len(layers) == 1:
-        return _through_float32(convert, x, args[1:]).raw
-    results = _waiting.setdefault(interpreter.current(), {})
-    if node not in results:
-        whole, start = _through_float32(convert, x, _joined_weights(layers)), 0
-        for layer in layers:
-            width = value_of(layer).shape[-1]
-            results[layer] = whole.window(x.rank - 1, start, width).raw
-            start += width
-    return results.pop(node)
+    multiply = functools.partial(_through_float32, convert, wrap(current_net("rows"), args[0]))
+    if joinable(node) == [node]:
+        return multiply(args[1:]).raw
+    return part_of_one_product(node, multiply)
+
+
+def _adapt_norm(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
+    return over_rows(args[0], *args[2:])
 
 
 def not_needed() -> str | None:
@@ -129,21 +92,12 @@ def not_needed() -> str | None:
 def install(edits: Edits) -> None:
     upstream.hook("registry")
     adapt(edits, _is_slow, _adapt)
+    adapt(edits, _is_a_norm_for_slow_layers, _adapt_norm)
 
 
 def _is_widened(case: Case, compile: Compile) -> str | None:
-    """A timing would depend on the machine, so this looks for the negations in the network."""
-    kinds: set[Any] = set()
-
-    def watch(inner: Any, owner: Any, node: Node) -> Any:
-        result, net = inner(owner, node), owner.ctx.net
-        kinds.update(kind_of(net.get_layer(n)) for n in range(net.num_layers))
-        return result
-
-    with Edits() as edits:
-        edits.intercept(upstream.hook("run_node"), watch)
-        compile(case)
-    return None if trt.LayerType.UNARY in kinds else "it gets Ampere's kernel"
+    is_negated = layer_ranks(case, compile, trt.LayerType.UNARY)
+    return None if is_negated else "it gets Ampere's kernel"
 
 
 def cases() -> list[Case]:

@@ -14,7 +14,7 @@ from torch.fx import Node
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import ATTENTION
 from trt_patches.fx.nodes import packet_of
-from trt_patches.network import constant, where, wrap
+from trt_patches.network import as_tensor, where, wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case
 from trt_patches.patching.edits import Edits
@@ -35,7 +35,7 @@ def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
         return convert(args)
     compilation.note(__name__)
     net = current_net("hidden")
-    mask = wrap(net, args[3]) if isinstance(args[3], trt.ITensor) else constant(net, args[3])
+    mask = as_tensor(net, args[3])
     mask = mask.with_rank(4)
     if mask.dtype == torch.bool:
         blind = mask.cast(torch.int32).max(3).equals(0)

@@ -1,0 +1,161 @@
+"""Keeps the GPU busy in the linear layers of a decoder's step, which have only a few rows.
+
+Such a layer takes as long as its weights take to read, and TensorRT-RTX shares that reading among
+the thread blocks by the columns of the result. So a kernel needs many columns to be fast.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import tensorrt as trt
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.fx import Node
+
+from trt_patches import upstream
+from trt_patches.conversion.attention import summed_in_float32
+from trt_patches.conversion.inspection import layer_ranks
+from trt_patches.conversion.joining import joinable, leaves_the_engine
+from trt_patches.conversion.register import current_net
+from trt_patches.fx.families import RESHAPES
+from trt_patches.fx.nodes import is_dynamic, packet_of, tensors_of, value_of
+from trt_patches.network import HALVES, Tensor, as_tensor, constant, wrap
+from trt_patches.patching import compilation
+from trt_patches.patching.case import Case, Compile
+from trt_patches.patching.edits import Edits
+from trt_patches.patching.patch import Patch
+from trt_patches.pipeline import Convert, adapt
+from trt_patches.upstream import interpreter
+
+PATCH = Patch(
+    fault="With TensorRT-RTX on Hopper, a decoder's step leaves much of the GPU idle in the last "
+    "linear layer of each block, and in the one that computes the values for the cache.",
+    fix="Computes the former in four parts side by side, and lets TensorRT join the latter with "
+    "the layers for the queries and keys.",
+)
+
+aten = torch.ops.aten
+_MOST_ROWS = 16
+_PARTS = 4  # with more, their sum takes a kernel of its own
+_ALIGNMENT = 8
+_MOST_COLUMNS = 8192
+# For several rows TensorRT splits a sum itself, and that is faster unless the sum is very long.
+_LEAST_TERMS_OF_ONE_ROW, _LEAST_TERMS = 2048, 8192
+
+# By interpreter, the float32 result of each split layer, until its residual is added.
+_unrounded: WeakKeyDictionary[Any, dict[Node, Tensor]] = WeakKeyDictionary()
+
+
+def _has_rows(node: Node, most: int) -> bool:
+    """Whether it is a linear layer in half precision, with static sizes and so few rows."""
+    if node.target is not aten.linear.default or value_of(node).dtype not in HALVES:
+        return False
+    *sizes, _ = shape = value_of(node).shape
+    is_computed = node.all_input_nodes[0].op != "get_attr"
+    return is_computed and not is_dynamic(shape) and 0 < math.prod(sizes) <= most
+
+
+def _is_kept_apart(node: Node) -> bool:
+    """TensorRT joins the layers that read the same row, but not one whose result is an output."""
+    return _has_rows(node, 1) and leaves_the_engine(node) and len(joinable(node)) > 1
+
+
+def _negated_twice(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITensor:
+    compilation.note(__name__)
+    return wrap(current_net("joined"), convert(args)).unary("NEG").unary("NEG").raw
+
+
+def _residual_sum(node: Node) -> Node | None:
+    """The addition of another tensor to this result, if nothing else reads it."""
+    if len(node.users) != 1:
+        return None
+    [user] = node.users
+    if packet_of(user) in RESHAPES:
+        return _residual_sum(user)
+    if user.target is not aten.add.Tensor or user.kwargs or len(user.all_input_nodes) != 2:
+        return None
+    kinds = [(x.dtype, x.shape) for x in tensors_of(user.args) if not is_dynamic(x.shape)]
+    return user if kinds == [(value_of(node).dtype, value_of(node).shape)] * 2 else None
+
+
+def _may_round_parts(dtype: torch.dtype) -> bool:
+    """PyTorch's own setting says whether a product's partial sums may be in half precision."""
+    name = "fp16" if dtype == torch.float16 else "bf16"
+    return bool(getattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction"))
+
+
+def _is_long(node: Node) -> bool:
+    """Before a residual, the rounding of the parts takes the place of the rounding of their sum."""
+    if not (_has_rows(node, _MOST_ROWS) and _residual_sum(node) and joinable(node) == [node]):
+        return False
+    columns, terms = (weight := value_of(node.args[1])).shape
+    least = _LEAST_TERMS_OF_ONE_ROW if _has_rows(node, 1) else _LEAST_TERMS
+    is_long = terms >= max(least, 2 * columns) and columns <= _MOST_COLUMNS
+    return is_long and not terms % (_PARTS * _ALIGNMENT) and _may_round_parts(weight.dtype)
+
+
+def _in_parts(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITensor:
+    """The builder folds the steps on the weights."""
+    compilation.note(__name__)
+    x = wrap(net := current_net("parts"), args[0])
+    weight, *biases = (constant(net, given) for given in args[1:] if given is not None)
+    parts = _PARTS, x.shape[-1] // _PARTS
+    rows = x.flatten(0, x.rank - 1).unflatten(1, *parts).permute([1, 0, 2])
+    products = summed_in_float32(rows, weight.unflatten(1, *parts).permute([1, 2, 0]))
+    total = products.cast(torch.float32).sum(0).reshape(value_of(node).shape)
+    for bias in biases:
+        total = total + bias.cast(torch.float32).with_rank(total.rank)
+    _unrounded.setdefault(interpreter.current(), {})[node] = total
+    return total.cast(x.dtype).raw
+
+
+def _split_terms(node: Node) -> dict[int, Tensor]:
+    """The unrounded results that it adds, by their places among its operands."""
+    found = _unrounded.get(interpreter.current(), {})
+    layers = (_before_reshapes(term) for term in node.args if node.target is aten.add.Tensor)
+    return {place: found[layer] for place, layer in enumerate(layers) if layer in found}
+
+
+def _before_reshapes(term: Any) -> Any:
+    is_reshaped = isinstance(term, Node) and packet_of(term) in RESHAPES
+    return _before_reshapes(term.args[0]) if is_reshaped else term
+
+
+def _rounded_once(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITensor:
+    net, split, total = current_net("residual"), _split_terms(node), value_of(node)
+    first, second = (
+        split.get(place, as_tensor(net, term)).reshape(total.shape).cast(torch.float32)
+        for place, term in enumerate(args)
+    )
+    return (first + second).cast(total.dtype).raw
+
+
+def not_needed() -> str | None:
+    is_timed = upstream.is_rtx_on_hopper() and upstream.does("float32 in a bfloat16 epilogue")
+    return None if is_timed else "it is known to be faster only with TensorRT-RTX 1.6 on Hopper"
+
+
+def install(edits: Edits) -> None:
+    upstream.hook("registry")
+    adapt(edits, _is_kept_apart, _negated_twice)
+    adapt(edits, _is_long, _in_parts)
+    adapt(edits, lambda node: bool(_split_terms(node)), _rounded_once)
+
+
+class _Narrowing(nn.Linear):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x[:, : self.out_features] + F.linear(x, self.weight, self.bias)
+
+
+def _is_split(case: Case, compile: Compile) -> str | None:
+    return None if layer_ranks(case, compile, trt.LayerType.REDUCE) else "it is one product"
+
+
+def cases() -> list[Case]:
+    model, samples = _Narrowing(2048, 256).half(), [(torch.randn(1, 2048).half(),)]
+    inspect = None if not_needed() else _is_split
+    return [Case("a long layer for one row", model, samples, inspect=inspect)]
