@@ -183,7 +183,7 @@ def test_the_profiler_detaches_unless_the_user_says_otherwise(own, monkeypatch):
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     seen = []
     measuring.measure(as_module(nn.ReLU()), [Sample(on_device([rand(2)]), {})])
-    assert seen == [own or "1"]
+    assert seen == [own, own, own or "1"]
     assert os.environ.get("TEARDOWN_CUPTI") == own
 
 
@@ -194,3 +194,12 @@ def test_one_size_that_would_gain_much_puts_layers_in_pytorch_first():
 
     assert choices.favours_pytorch(timing(20, 45), timing(30, 25))
     assert not choices.favours_pytorch(timing(20, 35), timing(30, 25))
+
+
+def test_a_kernel_that_another_process_held_up_counts_with_its_own_time():
+    profiles = [
+        [("gemm", 2030), ("gemm", 50), ("general_conv", 90)],
+        [("gemm", 30), ("gemm", 2050), ("special_conv", 21)],
+        [("gemm", 2031), ("gemm", 52), ("special_conv", 20)],
+    ]
+    assert measuring.by_kind(profiles) == dict.fromkeys(KINDS, 0) | {PRODUCTS: 80, CONVOLUTIONS: 20}

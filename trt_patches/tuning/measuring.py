@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
+import itertools
 import os
 import re
 import statistics
@@ -28,8 +30,9 @@ _KERNELS = {
     OTHER: "",
 }
 KINDS = tuple(_KERNELS)
-_WARM_UPS, _CALLS = 4, 50
+_WARM_UPS, _CALLS, _PROFILES = 4, 50, 3
 _DETACH = "TEARDOWN_CUPTI"
+Kernels = list[tuple[str, float]]  # the names and times of those that one call launches
 
 
 @dataclass(frozen=True)
@@ -82,14 +85,32 @@ def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[st
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
-    wall = min([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
-    state.restore()
-    torch.cuda.synchronize()
-    with _detaching(), profile(activities=[ProfilerActivity.CUDA]) as recorded:
-        module(*sample.args, **sample.kwargs)
+    def kernels() -> Kernels:
+        state.restore()
         torch.cuda.synchronize()
+        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+            module(*sample.args, **sample.kwargs)
+            torch.cuda.synchronize()
+        events = (event for event in recorded.events() if event.device_type.name == "CUDA")
+        return [(event.name, event.device_time) for event in events]
+
+    wall = min([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
+    profiles = [kernels() for _ in range(_PROFILES - 1)]
+    with _detaching():
+        profiles.append(kernels())
+    return wall, by_kind(profiles)
+
+
+def by_kind(profiles: Sequence[Kernels]) -> dict[str, float]:
+    """Each kernel of the last profile counts with its least time in any of them.
+
+    A kernel's time includes that of another process which takes its turn on the GPU meanwhile.
+    """
+    numbered = []
+    for kernels in profiles:
+        counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
+        numbered.append({(name, next(counters[name])): took for name, took in kernels})
     times = dict.fromkeys(KINDS, 0.0)
-    for event in recorded.events():
-        if event.device_type.name == "CUDA":
-            times[kind_of(event.name)] += event.device_time
-    return wall, times
+    for kernel in numbered[-1]:
+        times[kind_of(kernel[0])] += min(each[kernel] for each in numbered if kernel in each)
+    return times
