@@ -1,9 +1,23 @@
+import gc
+import weakref
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import plans
 from support.blocks import Block
-from support.harness import GPU, as_module, check, compile_model, dim, is_applied, on_device, rand
+from support.harness import (
+    GPU,
+    OPTIONS,
+    as_module,
+    check,
+    compile_model,
+    dim,
+    is_applied,
+    on_device,
+    rand,
+    torch_tensorrt,
+)
 from torch import nn
 
 import trt_patches
@@ -137,6 +151,15 @@ def test_the_weights_are_rearranged_by_the_builder_and_held_once():
     [ours], [plain] = map(plans.plans_of, (compiled, compile_model(model, sample)))
     assert len(ours) - len(plain) < model.layers[0].weight.nbytes / 2
     assert not [name for name in plans.kernels(compiled) if "Tran" in name or "Move" in name]
+
+
+def test_the_weights_go_with_the_model():
+    [x], model = on_device([rand(1, 2048, dtype=torch.float16)]), as_module(narrowing(residual))
+    weight = weakref.ref(model.half().layers[0].weight)
+    assert has_acted(torch_tensorrt.compile(model, inputs=[x], **OPTIONS))
+    del model
+    gc.collect()
+    assert weight() is None
 
 
 @pytest.mark.parametrize("groups", [16, 8])

@@ -22,8 +22,8 @@ from trt_patches.conversion.inspection import layer_ranks
 from trt_patches.conversion.joining import joinable, leaves_the_engine
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import RESHAPES
-from trt_patches.fx.nodes import is_dynamic, packet_of, tensors_of, value_of
-from trt_patches.network import HALVES, Tensor, as_tensor, constant, wrap
+from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of, value_of
+from trt_patches.network import HALVES, as_tensor, constant, wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
@@ -46,8 +46,8 @@ _MOST_COLUMNS = 8192
 # For several rows TensorRT splits a sum itself, and that is faster unless the sum is very long.
 _LEAST_TERMS_OF_ONE_ROW, _LEAST_TERMS = 2048, 8192
 
-# By interpreter, the float32 result of each split layer, until its residual is added.
-_unrounded: WeakKeyDictionary[Any, dict[Node, Tensor]] = WeakKeyDictionary()
+# By interpreter and by addition, the terms that come from split layers, still in float32.
+_unrounded: WeakKeyDictionary[Any, dict[Node, dict[Node, trt.ITensor]]] = WeakKeyDictionary()
 
 
 def _has_rows(node: Node, most: int) -> bool:
@@ -69,17 +69,18 @@ def _negated_twice(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.
     return wrap(current_net("joined"), convert(args)).unary("NEG").unary("NEG").raw
 
 
-def _residual_sum(node: Node) -> Node | None:
-    """The addition of another tensor to this result, if nothing else reads it."""
-    if len(node.users) != 1:
-        return None
-    [user] = node.users
-    if packet_of(user) in RESHAPES:
-        return _residual_sum(user)
-    if user.target is not aten.add.Tensor or user.kwargs or len(user.all_input_nodes) != 2:
-        return None
-    kinds = [(x.dtype, x.shape) for x in tensors_of(user.args) if not is_dynamic(x.shape)]
-    return user if kinds == [(value_of(node).dtype, value_of(node).shape)] * 2 else None
+def _after_reshapes(node: Node) -> Node:
+    is_only_reshaped = [packet_of(user) in RESHAPES for user in node.users] == [True]
+    return _after_reshapes(next(iter(node.users))) if is_only_reshaped else node
+
+
+def _gets_a_residual(term: Node) -> bool:
+    """Whether its only reader adds another tensor of its shape and type."""
+    if [user.target for user in term.users] != [aten.add.Tensor]:
+        return False
+    [addition], own = term.users, value_of(term)
+    terms = [x for x in tensors_of(addition.all_input_nodes) if known_equal(x.shape, own.shape)]
+    return not addition.kwargs and [x.dtype for x in terms] == [own.dtype] * 2
 
 
 def _may_round_parts(dtype: torch.dtype) -> bool:
@@ -90,7 +91,9 @@ def _may_round_parts(dtype: torch.dtype) -> bool:
 
 def _is_long(node: Node) -> bool:
     """Before a residual, the rounding of the parts takes the place of the rounding of their sum."""
-    if not (_has_rows(node, _MOST_ROWS) and _residual_sum(node) and joinable(node) == [node]):
+    if not (_has_rows(node, _MOST_ROWS) and _gets_a_residual(_after_reshapes(node))):
+        return False
+    if joinable(node) != [node]:
         return False
     columns, terms = (weight := value_of(node.args[1])).shape
     least = _LEAST_TERMS_OF_ONE_ROW if _has_rows(node, 1) else _LEAST_TERMS
@@ -109,27 +112,22 @@ def _in_parts(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITens
     total = products.cast(torch.float32).sum(0).reshape(value_of(node).shape)
     for bias in biases:
         total = total + bias.cast(torch.float32).with_rank(total.rank)
-    _unrounded.setdefault(interpreter.current(), {})[node] = total
+    term = _after_reshapes(node)
+    [addition] = term.users
+    _unrounded.setdefault(interpreter.current(), {}).setdefault(addition, {})[term] = total.raw
     return total.cast(x.dtype).raw
 
 
-def _split_terms(node: Node) -> dict[int, Tensor]:
-    """The unrounded results that it adds, by their places among its operands."""
-    found = _unrounded.get(interpreter.current(), {})
-    layers = (_before_reshapes(term) for term in node.args if node.target is aten.add.Tensor)
-    return {place: found[layer] for place, layer in enumerate(layers) if layer in found}
-
-
-def _before_reshapes(term: Any) -> Any:
-    is_reshaped = isinstance(term, Node) and packet_of(term) in RESHAPES
-    return _before_reshapes(term.args[0]) if is_reshaped else term
+def _adds_to_parts(node: Node) -> bool:
+    return node in _unrounded.get(interpreter.current(), {})
 
 
 def _rounded_once(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITensor:
-    net, split, total = current_net("residual"), _split_terms(node), value_of(node)
+    net, total = current_net("residual"), value_of(node)
+    unrounded = _unrounded[interpreter.current()].pop(node)
     first, second = (
-        split.get(place, as_tensor(net, term)).reshape(total.shape).cast(torch.float32)
-        for place, term in enumerate(args)
+        as_tensor(net, unrounded.get(term, given)).reshape(total.shape).cast(torch.float32)
+        for term, given in zip(node.all_input_nodes, args, strict=True)
     )
     return (first + second).cast(total.dtype).raw
 
@@ -143,7 +141,7 @@ def install(edits: Edits) -> None:
     upstream.hook("registry")
     adapt(edits, _is_kept_apart, _negated_twice)
     adapt(edits, _is_long, _in_parts)
-    adapt(edits, lambda node: bool(_split_terms(node)), _rounded_once)
+    adapt(edits, _adds_to_parts, _rounded_once)
 
 
 class _Narrowing(nn.Linear):
