@@ -1,5 +1,6 @@
 """apply, revert, status and the import."""
 
+import dataclasses
 import json
 import multiprocessing
 import textwrap
@@ -7,6 +8,7 @@ import threading
 
 import pytest
 import torch
+from support.blocks import Block
 from support.harness import (
     DEVICE,
     check,
@@ -21,6 +23,7 @@ from support.harness import (
 import trt_patches
 from trt_patches import state
 from trt_patches.conversion.register import register
+from trt_patches.fx.families import overloads
 from trt_patches.network import scan
 from trt_patches.patching import catalog, installed
 from trt_patches.patching.catalog import NAMES
@@ -157,6 +160,26 @@ def test_a_users_converter_wins_and_survives():
         table[CUMSUM] = [
             entry for entry in table[CUMSUM] if entry.converter_implementation is not negate
         ]
+
+
+@pytest.mark.parametrize("target", ["add.Tensor", "native_layer_norm.default"])
+def test_no_form_for_speed_passes_over_the_users_converter(target, monkeypatch):
+    def model(x, layer):
+        image = (x[:, :64] + layer(x)).view(1, 2, 2, 16)
+        return torch.nn.functional.layer_norm(image, [16]).permute(0, 3, 1, 2)
+
+    def convert(*args):
+        calls.append(args)
+        return before.converter_implementation(*args)
+
+    [op], table, calls = overloads(target), upstream.hook("converters"), []
+    before = table[op][0]
+    entry = dataclasses.replace(
+        before, converter_implementation=convert, capability_validator=lambda *_: True
+    )
+    monkeypatch.setitem(table, op, [entry, *table[op]])
+    compile_model(Block(model, torch.nn.Linear(2048, 64)).half(), [torch.randn(1, 2048).half()])
+    assert len(calls) == 1
 
 
 @pytest.fixture

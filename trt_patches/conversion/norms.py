@@ -13,6 +13,7 @@ from trt_patches.fx.nodes import example_size, is_dynamic, value_of
 from trt_patches.network import HALVES, Size, Tensor, as_tensor, full, highest, product, wrap
 from trt_patches.network.normalization import normalize
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.registry import converts_by_the_user
 
 from .limits import too_large
 from .register import current_net
@@ -66,6 +67,7 @@ def readers_of_a_norm(node: Node) -> list[Node]:
     is_computed = node.all_input_nodes[0].op != "get_attr"
     is_a_stack = x.dim() > 2 and len(axes) == 1 and not is_dynamic(x.shape[-1]) and example_size(x)
     is_plain = is_computed and x.dtype in HALVES and not too_large(node)
+    is_plain = is_plain and not converts_by_the_user(node)
     is_alone = all(user.args[1:] == (0,) for user in node.users)
     is_frozen = interpreter.current().compilation_settings.immutable_weights
     readers = [reader for user in node.users for reader in user.users]

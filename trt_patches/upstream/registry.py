@@ -88,6 +88,14 @@ def converts_by_stock(node: Node) -> bool:
     return found is not None and _is_from_stock(found[0])
 
 
+def converts_by_the_user(node: Node) -> bool:
+    """Whether its converter is neither upstream's nor ours."""
+    found = hook("registry").get(node)
+    members = _overrides[node.target].members if node.target in _overrides else []
+    ours = [entry.converter_implementation for entry, _ in members]
+    return found is not None and not _is_from_stock(found[0]) and found[0] not in ours
+
+
 def _is_stock(entry: Any) -> bool:
     return _is_from_stock(entry.converter_implementation)
 

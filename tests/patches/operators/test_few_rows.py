@@ -118,15 +118,30 @@ def test_other_layers_stay_as_they_are(name):
     assert not has_acted(check(as_module(model).half(), [(rand(*shape, dtype=torch.float16),)]))
 
 
+def test_a_layer_may_give_a_single_number():
+    assert not has_acted(check(F.linear, [rand(2, 8, dtype=torch.float16).unbind()]))
+
+
 def test_dynamic_rows_stay_as_they_are():
     samples = [(rand(n, 8192, dtype=torch.float16),) for n in (2, 1)]
     assert not has_acted(check(narrowing(residual, 8192).half(), samples, ({0: dim("n", 1, 4)},)))
 
 
-def test_pytorchs_setting_can_forbid_rounded_parts():
+def cancelling(run):
+    """Its weights change their sign after each run of that length."""
     model = narrowing(residual).half()
-    with torch.no_grad():  # each part of the sum would overflow
-        model.layers[0].weight.copy_(torch.tensor([256, -256]).repeat_interleave(1024))
+    signs = torch.tensor([1, -1]).repeat_interleave(run).repeat(1024 // run)
+    model.layers[0].weight.data.copy_(256 * signs)
+    return model
+
+
+@pytest.mark.parametrize("run", [1, 64, 512, 1024])
+def test_stretches_of_the_sum_may_overflow_and_cancel(run):
+    assert has_acted(check(cancelling(run), [(torch.ones(1, 2048).half(),)]))
+
+
+def test_pytorchs_setting_can_forbid_rounded_parts():
+    model = cancelling(8)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     try:
         assert not has_acted(check(model, [(torch.ones(1, 2048).half(),)]))
@@ -150,7 +165,7 @@ def test_the_weights_are_rearranged_by_the_builder_and_held_once():
     trt_patches.apply(skip="few_rows")
     [ours], [plain] = map(plans.plans_of, (compiled, compile_model(model, sample)))
     assert len(ours) - len(plain) < model.layers[0].weight.nbytes / 2
-    assert not [name for name in plans.kernels(compiled) if "Tran" in name or "Move" in name]
+    assert plans.most_blocks(compiled) < 64  # a kernel over the weights would have 512 or more
 
 
 def test_the_weights_go_with_the_model():

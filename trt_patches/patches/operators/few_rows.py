@@ -23,25 +23,27 @@ from trt_patches.conversion.joining import joinable, leaves_the_engine
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import RESHAPES
 from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of, value_of
-from trt_patches.network import HALVES, as_tensor, constant, wrap
+from trt_patches.network import HALVES, Tensor, as_tensor, constant, wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.registry import converts_by_the_user
 
 PATCH = Patch(
     fault="With TensorRT-RTX on Hopper, a decoder's step leaves much of the GPU idle in the last "
     "linear layer of each block, and in the one that computes the values for the cache.",
-    fix="Computes the former in four parts side by side, and lets TensorRT join the latter with "
-    "the layers for the queries and keys.",
+    fix="Computes the former in four parts side by side, [each rounded by "
+    "itself](options.md#sums-in-half-precision), and lets TensorRT join the latter with the layers "
+    "for the queries and keys.",
 )
 
 aten = torch.ops.aten
 _MOST_ROWS = 16
 _PARTS = 4  # with more, their sum takes a kernel of its own
-_ALIGNMENT = 8
+_RUN = 8  # terms, which one instruction loads
 _MOST_COLUMNS = 8192
 # For several rows TensorRT splits a sum itself, and that is faster unless the sum is very long.
 _LEAST_TERMS_OF_ONE_ROW, _LEAST_TERMS = 2048, 8192
@@ -54,9 +56,9 @@ def _has_rows(node: Node, most: int) -> bool:
     """Whether it is a linear layer in half precision, with static sizes and so few rows."""
     if node.target is not aten.linear.default or value_of(node).dtype not in HALVES:
         return False
-    *sizes, _ = shape = value_of(node).shape
+    shape = value_of(node).shape
     is_computed = node.all_input_nodes[0].op != "get_attr"
-    return is_computed and not is_dynamic(shape) and 0 < math.prod(sizes) <= most
+    return is_computed and not is_dynamic(shape) and 0 < math.prod(shape[:-1]) <= most
 
 
 def _is_kept_apart(node: Node) -> bool:
@@ -80,7 +82,8 @@ def _gets_a_residual(term: Node) -> bool:
         return False
     [addition], own = term.users, value_of(term)
     terms = [x for x in tensors_of(addition.all_input_nodes) if known_equal(x.shape, own.shape)]
-    return not addition.kwargs and [x.dtype for x in terms] == [own.dtype] * 2
+    is_plain = not addition.kwargs and [x.dtype for x in terms] == [own.dtype] * 2
+    return is_plain and not converts_by_the_user(addition)
 
 
 def _may_round_parts(dtype: torch.dtype) -> bool:
@@ -98,7 +101,16 @@ def _is_long(node: Node) -> bool:
     columns, terms = (weight := value_of(node.args[1])).shape
     least = _LEAST_TERMS_OF_ONE_ROW if _has_rows(node, 1) else _LEAST_TERMS
     is_long = terms >= max(least, 2 * columns) and columns <= _MOST_COLUMNS
-    return is_long and not terms % (_PARTS * _ALIGNMENT) and _may_round_parts(weight.dtype)
+    return is_long and not terms % (_PARTS * _RUN) and _may_round_parts(weight.dtype)
+
+
+def _dealt_out(matrix: Tensor) -> Tensor:
+    """Turns [rows, terms] into [parts, rows, terms], dealing short runs of terms to each in turn.
+
+    Were the parts contiguous, they could be far larger than their sum, and overflow or lose digits.
+    """
+    runs = matrix.unflatten(1, matrix.shape[1] // (_PARTS * _RUN), _PARTS, _RUN)
+    return runs.permute([2, 0, 1, 3]).flatten(2)
 
 
 def _in_parts(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITensor:
@@ -106,9 +118,8 @@ def _in_parts(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.ITens
     compilation.note(__name__)
     x = wrap(net := current_net("parts"), args[0])
     weight, *biases = (constant(net, given) for given in args[1:] if given is not None)
-    parts = _PARTS, x.shape[-1] // _PARTS
-    rows = x.flatten(0, x.rank - 1).unflatten(1, *parts).permute([1, 0, 2])
-    products = summed_in_float32(rows, weight.unflatten(1, *parts).permute([1, 2, 0]))
+    rows = _dealt_out(x.flatten(0, x.rank - 1))
+    products = summed_in_float32(rows, _dealt_out(weight).permute([0, 2, 1]))
     total = products.cast(torch.float32).sum(0).reshape(value_of(node).shape)
     for bias in biases:
         total = total + bias.cast(torch.float32).with_rank(total.rank)

@@ -45,6 +45,7 @@ def not_needed() -> str | None:
 
 
 def install(edits: Edits) -> None:
+    upstream.hook("registry")
     adapt(edits, _is_before_channels_first, _adapt)
 
 
