@@ -46,7 +46,7 @@ def residual(x, other, layer):
 
 def twice(x, other, layer):
     other = other + layer(x)
-    return other.softmax(-1) + layer(x * other.sum())
+    return other.softmax(-1) + layer(x * other.abs().mean())
 
 
 ENDS = {
