@@ -183,7 +183,7 @@ def test_the_profiler_detaches_unless_the_user_says_otherwise(own, monkeypatch):
         monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     seen = []
     measuring.measure(as_module(nn.ReLU()), [Sample(on_device([rand(2)]), {})])
-    assert seen == [own, own, own or "1"]
+    assert seen == [own or "1"] * 2
     assert os.environ.get("TEARDOWN_CUPTI") == own
 
 
@@ -203,3 +203,18 @@ def test_a_kernel_that_another_process_held_up_counts_with_its_own_time():
         [("gemm", 2031), ("gemm", 52), ("special_conv", 20)],
     ]
     assert measuring.by_kind(profiles) == dict.fromkeys(KINDS, 0) | {PRODUCTS: 80, CONVOLUTIONS: 20}
+
+
+@pytest.mark.parametrize("empty", [0, 1])
+def test_a_profile_that_recorded_nothing_does_not_count(empty):
+    profiles = [[("gemm", 30)]]
+    profiles.insert(empty, [])
+    assert measuring.by_kind(profiles)[PRODUCTS] == 30
+
+
+@pytest.mark.gpu
+def test_kernels_are_found_after_a_profile_of_the_users_own():
+    model, inputs = as_module(layers()), on_device([rand(4, 8)])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+        model(*inputs)
+    assert measuring.measure(model, [Sample(inputs, {})]).kernels[0][PRODUCTS] > 0

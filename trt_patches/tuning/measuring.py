@@ -30,7 +30,7 @@ _KERNELS = {
     OTHER: "",
 }
 KINDS = tuple(_KERNELS)
-_WARM_UPS, _CALLS, _PROFILES = 4, 50, 3
+_ROUNDS, _WARM_UPS, _CALLS = 2, 4, 50
 _DETACH = "TEARDOWN_CUPTI"
 Kernels = list[tuple[str, float]]  # the names and times of those that one call launches
 
@@ -55,7 +55,8 @@ def kind_of(kernel: str) -> str:
 def _detaching() -> Iterator[None]:
     """Has the profiler detach CUPTI as it ends, or else all later launches would be slower.
 
-    It does so from a thread of its own, in the first call to CUDA after that has started.
+    It does so from a thread of its own, in the first call to CUDA after that has started. If an
+    earlier profile has left CUPTI attached, it detaches as it starts, and records no kernel.
     """
     with contextlib.ExitStack() as stack:
         if _DETACH not in os.environ:
@@ -85,24 +86,21 @@ def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[st
         torch.cuda.synchronize()
         return (time.perf_counter() - start) * 1e6
 
-    def kernels() -> Kernels:
+    walls, profiles = [], []
+    for _ in range(_ROUNDS):
+        walls += [call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:]
         state.restore()
         torch.cuda.synchronize()
-        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        with _detaching(), profile(activities=[ProfilerActivity.CUDA]) as recorded:
             module(*sample.args, **sample.kwargs)
             torch.cuda.synchronize()
         events = (event for event in recorded.events() if event.device_type.name == "CUDA")
-        return [(event.name, event.device_time) for event in events]
-
-    wall = min([call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:])
-    profiles = [kernels() for _ in range(_PROFILES - 1)]
-    with _detaching():
-        profiles.append(kernels())
-    return wall, by_kind(profiles)
+        profiles.append([(event.name, event.device_time) for event in events])
+    return min(walls), by_kind(profiles)
 
 
 def by_kind(profiles: Sequence[Kernels]) -> dict[str, float]:
-    """Each kernel of the last profile counts with its least time in any of them.
+    """Each kernel of the fullest profile counts with its least time in any of them.
 
     A kernel's time includes that of another process which takes its turn on the GPU meanwhile.
     """
@@ -111,6 +109,6 @@ def by_kind(profiles: Sequence[Kernels]) -> dict[str, float]:
         counters: dict[str, Iterator[int]] = collections.defaultdict(itertools.count)
         numbered.append({(name, next(counters[name])): took for name, took in kernels})
     times = dict.fromkeys(KINDS, 0.0)
-    for kernel in numbered[-1]:
+    for kernel in max(reversed(numbered), key=len):
         times[kind_of(kernel[0])] += min(each[kernel] for each in numbered if kernel in each)
     return times
