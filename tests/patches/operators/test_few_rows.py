@@ -16,6 +16,7 @@ from support.harness import (
     is_applied,
     on_device,
     rand,
+    self_checking,
     torch_tensorrt,
 )
 from torch import nn
@@ -138,6 +139,13 @@ def cancelling(run):
 @pytest.mark.parametrize("run", [1, 64, 512, 1024])
 def test_stretches_of_the_sum_may_overflow_and_cancel(run):
     assert has_acted(check(cancelling(run), [(torch.ones(1, 2048).half(),)]))
+
+
+def test_the_self_check_mends_a_layer_whose_parts_cancel():
+    [x], model = on_device([torch.ones(1, 2048).half()]), as_module(cancelling(8))
+    with self_checking(), pytest.warns(trt_patches.PatchWarning, match="an engine disagreed"):
+        compiled = compile_model(model, [x])
+    torch.testing.assert_close(compiled(x), model(x))
 
 
 def test_pytorchs_setting_can_forbid_rounded_parts():
