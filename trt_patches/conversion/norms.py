@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import tensorrt as trt
 import torch
 from torch.fx import Node
 
 from trt_patches.fx.nodes import example_size, is_dynamic, value_of
 from trt_patches.network import HALVES, Size, Tensor, as_tensor, full, highest, product, wrap
 from trt_patches.network.normalization import normalize
+from trt_patches.pipeline import Convert
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.registry import converts_by_the_user
 
@@ -74,8 +74,9 @@ def readers_of_a_norm(node: Node) -> list[Node]:
     return readers if is_a_stack and is_plain and is_alone and is_frozen else []
 
 
-def over_rows(given: trt.ITensor, weight: Any, bias: Any, eps: float) -> tuple[Any, ...]:
+def over_rows(convert: Convert, node: Node, args: Any, kwargs: Any) -> tuple[Any, ...]:
     """The results of a layer norm over the last axis, which it computes with all others merged."""
+    given, _, weight, bias, eps = args
     x = wrap(net := current_net("rows"), given)
     scale, shift = (None if part is None else as_tensor(net, part) for part in (weight, bias))
     rows = normalized(x.flatten(0, x.rank - 1), [1], scale, shift, x.shape[-1:], eps)

@@ -14,7 +14,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.fx.families import CONVOLUTIONS
 from trt_patches.fx.nodes import arguments, is_a_plain_convolution, packet_of, value_of
 from trt_patches.patching.case import Case, Compile
@@ -22,6 +21,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 from trt_patches.pipeline.outline import lowered_nodes
+from trt_patches.pipeline.timed import unless_rtx_on_hopper
 
 PATCH = Patch(
     fault="With TensorRT-RTX on Hopper, ResNet-50's first convolution, over three channels, takes "
@@ -63,9 +63,7 @@ def _over_columns(
 RULE = Rule(calls_of(CONVOLUTIONS), _check, _over_columns, Purpose.SPEED)
 
 
-def not_needed() -> str | None:
-    is_timed = upstream.is_rtx_on_hopper()
-    return None if is_timed else "it is known to be faster only with TensorRT-RTX on Hopper"
+not_needed = unless_rtx_on_hopper
 
 
 def install(edits: Edits) -> None:

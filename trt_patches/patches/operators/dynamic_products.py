@@ -7,9 +7,9 @@ and only if it has not joined the layer with others that read the same rows.
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import tensorrt as trt
 import torch
@@ -18,17 +18,19 @@ from torch.fx import Node
 
 from trt_patches import upstream
 from trt_patches.conversion.inspection import layer_ranks
-from trt_patches.conversion.joining import joinable, leaves_the_engine, part_of_one_product
+from trt_patches.conversion.joining import joinable, leaves_the_engine
 from trt_patches.conversion.limits import MAX_VOLUME, largest_volume
 from trt_patches.conversion.norms import over_rows, readers_of_a_norm
 from trt_patches.conversion.register import current_net
-from trt_patches.fx.nodes import is_dynamic, value_of
+from trt_patches.fx.nodes import arguments, constant_of, is_dynamic, value_of
 from trt_patches.network import HALVES, Tensor, wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile, length
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt
+from trt_patches.pipeline.timed import unless_rtx_1_6_on_hopper
+from trt_patches.upstream import interpreter
 from trt_patches.upstream.pytorch import hint_of
 
 PATCH = Patch(
@@ -41,6 +43,9 @@ aten = torch.ops.aten
 # With fewer rows at the usual size, or fewer columns on either side, nothing is gained.
 _LEAST_ROWS, _LEAST_COLUMNS = 128, 384
 _MANY_ROWS, _LEAST_COLUMNS_OF_MANY = 4096, 96  # as in the first stages of a model for images
+
+# By interpreter, the results of joined layers whose nodes have not yet had their turn.
+_waiting: WeakKeyDictionary[Any, dict[Node, trt.ITensor]] = WeakKeyDictionary()
 
 
 def _is_slow(node: Node) -> bool:
@@ -72,27 +77,39 @@ def _through_float32(convert: Convert, x: Tensor, weights: Any) -> Tensor:
     return y.reshape((*x.shape[:-1], y.shape[-1]))
 
 
+def _joined_weights(layers: list[Node]) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """They are joined on the host, so that the GPU holds no further copy."""
+    given = [arguments(layer) for layer in layers]
+    matrices = [constant_of(each["weight"]).detach().cpu() for each in given]
+    biases = [
+        constant_of(each["bias"]).detach().cpu() if each["bias"] else matrix.new_zeros(len(matrix))
+        for each, matrix in zip(given, matrices, strict=True)
+    ]
+    return torch.cat(matrices), torch.cat(biases) if any(each["bias"] for each in given) else None
+
+
 def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
     compilation.note(__name__)
-    multiply = functools.partial(_through_float32, convert, wrap(current_net("rows"), args[0]))
-    if joinable(node) == [node]:
-        return multiply(args[1:]).raw
-    return part_of_one_product(node, multiply)
+    x, layers = wrap(current_net("rows"), args[0]), joinable(node)
+    if len(layers) == 1:
+        return _through_float32(convert, x, args[1:]).raw
+    results = _waiting.setdefault(interpreter.current(), {})
+    if node not in results:
+        whole, start = _through_float32(convert, x, _joined_weights(layers)), 0
+        for layer in layers:
+            width = value_of(layer).shape[-1]
+            results[layer] = whole.window(x.rank - 1, start, width).raw
+            start += width
+    return results.pop(node)
 
 
-def _adapt_norm(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
-    return over_rows(args[0], *args[2:])
-
-
-def not_needed() -> str | None:
-    is_timed = upstream.is_rtx_on_hopper() and upstream.does("float32 in a bfloat16 epilogue")
-    return None if is_timed else "it is known to be faster only with TensorRT-RTX 1.6 on Hopper"
+not_needed = unless_rtx_1_6_on_hopper
 
 
 def install(edits: Edits) -> None:
     upstream.hook("registry")
     adapt(edits, _is_slow, _adapt)
-    adapt(edits, _is_a_norm_for_slow_layers, _adapt_norm)
+    adapt(edits, _is_a_norm_for_slow_layers, over_rows)
 
 
 def _is_widened(case: Case, compile: Compile) -> str | None:

@@ -29,6 +29,7 @@ from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt
+from trt_patches.pipeline.timed import unless_rtx_1_6_on_hopper
 from trt_patches.upstream import interpreter
 from trt_patches.upstream.registry import converts_by_the_user
 
@@ -143,9 +144,7 @@ def _rounded_once(convert: Convert, node: Node, args: Any, kwargs: Any) -> trt.I
     return (first + second).cast(total.dtype).raw
 
 
-def not_needed() -> str | None:
-    is_timed = upstream.is_rtx_on_hopper() and upstream.does("float32 in a bfloat16 epilogue")
-    return None if is_timed else "it is known to be faster only with TensorRT-RTX 1.6 on Hopper"
+not_needed = unless_rtx_1_6_on_hopper
 
 
 def install(edits: Edits) -> None:

@@ -35,8 +35,7 @@ def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
         return convert(args)
     compilation.note(__name__)
     net = current_net("hidden")
-    mask = as_tensor(net, args[3])
-    mask = mask.with_rank(4)
+    mask = as_tensor(net, args[3]).with_rank(4)
     if mask.dtype == torch.bool:
         blind = mask.cast(torch.int32).max(3).equals(0)
         mask = mask | blind

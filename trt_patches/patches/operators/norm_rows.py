@@ -21,6 +21,7 @@ from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt
+from trt_patches.pipeline.timed import unless_rtx_1_6_on_hopper
 
 PATCH = Patch(
     fault="With TensorRT-RTX on Hopper, a layer norm over the channels of an image takes twice as "
@@ -36,12 +37,10 @@ def _is_before_channels_first(node: Node) -> bool:
 
 def _adapt(convert: Convert, node: Node, args: Any, kwargs: Any) -> Any:
     compilation.note(__name__)
-    return over_rows(args[0], *args[2:])
+    return over_rows(convert, node, args, kwargs)
 
 
-def not_needed() -> str | None:
-    is_timed = upstream.is_rtx_on_hopper() and upstream.does("float32 in a bfloat16 epilogue")
-    return None if is_timed else "it is known to be faster only with TensorRT-RTX 1.6 on Hopper"
+not_needed = unless_rtx_1_6_on_hopper
 
 
 def install(edits: Edits) -> None:

@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
-from trt_patches import upstream
 from trt_patches.fx.attention import attention_at, origin, scale_of, shape_of, unrepeated
 from trt_patches.fx.families import ATTENTION, RESHAPES, is_elementwise, packets
 from trt_patches.fx.nodes import bounds, is_dynamic, known_equal, packet_of
@@ -17,6 +16,7 @@ from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Match, Purpose, Rule, calls_of, rewrite, route
 from trt_patches.pipeline.outline import lowered_nodes
+from trt_patches.pipeline.timed import unless_rtx_on_hopper
 
 from . import products
 from .updates import Write, layer, layer_of_a_cache, overlaid, taken_apart, write_behind
@@ -113,9 +113,7 @@ RULES = [
 ]
 
 
-def not_needed() -> str | None:
-    is_timed = upstream.is_rtx_on_hopper()
-    return None if is_timed else "it is known to be faster only with TensorRT-RTX on Hopper"
+not_needed = unless_rtx_on_hopper
 
 
 def install(edits: Edits) -> None:
