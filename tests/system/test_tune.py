@@ -218,3 +218,38 @@ def test_kernels_are_found_after_a_profile_of_the_users_own():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
         model(*inputs)
     assert measuring.measure(model, [Sample(inputs, {})]).kernels[0][PRODUCTS] > 0
+
+
+@pytest.mark.parametrize(("products", "is_static"), [(50, False), (20, True)])
+def test_a_size_that_would_lose_keeps_its_layers_in_a_static_engine(
+    products, is_static, slow_products, monkeypatch
+):
+    """PyTorch's products are slower than the engine's for one row, and faster for nine."""
+
+    def in_pytorch(module):
+        return [len(part.meta["trt_patches"]["pytorch_nodes"]) for part in module.parts]
+
+    def measure(module, samples):
+        if not hasattr(module, "meta"):
+            return Timing((500, 500), tuple(nothing | {PRODUCTS: took} for took in (12, 10)))
+        wall = 100
+        if hasattr(module, "parts"):
+            wall -= 10 * (len(module.parts) == 3 and is_static) + 20 * (in_pytorch(module)[0] > 1)
+        return Timing((wall, wall), tuple(nothing | {PRODUCTS: took} for took in (10, products)))
+
+    nothing = dict.fromkeys(KINDS, 0)
+    monkeypatch.setattr(search, "measure", measure)
+    model, own = layers(), {"torch_executed_ops": ["torch.ops.aten.tanh.default"]}
+    spec = torch_tensorrt.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(9, 8))
+    samples = [on_device([rand(n, 8)]) for n in (1, 9)]
+    module, report, options = trt_patches.tune(
+        model, [spec], samples=samples, budget=600, **own, **OPTIONS
+    )
+    assert report.choice.endswith("products in PyTorch except at [[1, 8]]")
+    assert options["static_shapes"] == [{"shapes": [[1, 8]]} | own, *[[[9, 8]]] * is_static]
+    assert not any("failed" in outcome for _, outcome in report.trials)
+    again = torch_tensorrt.compile(model, inputs=[spec], **json.loads(json.dumps(options)))
+    assert in_pytorch(module) == in_pytorch(again) == [3, 1, *[3] * is_static]
+    for length in (1, 4, 9):
+        x = torch.randn(length, 8, device=DEVICE)
+        torch.testing.assert_close(again(x), model(x), atol=1e-2, rtol=0)

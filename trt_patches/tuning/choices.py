@@ -19,6 +19,7 @@ from trt_patches.upstream.pytorch import tree_leaves
 from .measuring import ATTENTION, CONVOLUTIONS, PRODUCTS, Timing
 
 Options = dict[str, Any]
+Shapes = list[list[int]]  # of the tensors in one call
 _OPERATORS = {
     ATTENTION: families.ATTENTION,
     CONVOLUTIONS: families.CONVOLUTIONS,
@@ -49,36 +50,70 @@ def builds(options: Options) -> int:
     return 1 + len(options.get("static_shapes") or ())
 
 
-def static_shapes(
+def listable(
     options: Options, model: Any, inputs: Sample, samples: Sequence[Sample]
-) -> Iterator[tuple[str, Options]]:
-    """Static engines for the timed sizes, beside the engine for the ranges."""
+) -> list[Shapes]:
+    """Each sample as `static_shapes` lists it, or none if this search cannot set that option."""
     specs = tree_leaves((inputs.args, inputs.kwargs))
     has_ranges = any(isinstance(getattr(spec, "shape", None), dict) for spec in specs)
     is_free = "static_shapes" not in options and not options.get("strict")
-    if isinstance(model, torch.nn.Module) and has_ranges and is_free:
-        bind = inspect.signature(model.forward).bind
-        calls = ([*bind(*each.args, **each.kwargs).arguments.values()] for each in samples)
-        shapes = [[list(x.shape) for x in tensors_of(call)] for call in calls]
-        yield "static engines for these sizes", options | {"static_shapes": shapes[:_MOST_STATIC]}
+    if not (isinstance(model, torch.nn.Module) and has_ranges and is_free):
+        return []
+    bind = inspect.signature(model.forward).bind
+    calls = ([*bind(*each.args, **each.kwargs).arguments.values()] for each in samples)
+    return [[list(x.shape) for x in tensors_of(call)] for call in calls]
 
 
-def placements(options: Options, engine: Timing, eager: Timing) -> Iterator[tuple[str, Options]]:
-    """All the kinds of layer at which PyTorch is faster, and then each of those by itself."""
+def static_shapes(options: Options, shapes: list[Shapes]) -> Iterator[tuple[str, Options]]:
+    """Static engines for the timed sizes, beside the engine for the ranges."""
+    if shapes:
+        yield "static engines for these sizes", _listing(options, shapes)
+
+
+def _listing(options: Options, more: Sequence[Shapes | Options]) -> Options:
+    """Lists each of those calls once. An entry with its own operators replaces one without."""
+    calls: dict[str, Any] = {}
+    for entry in (*options.get("static_shapes", ()), *more):
+        if isinstance(entry, dict):
+            calls[str(entry["shapes"])] = entry
+        else:
+            calls.setdefault(str(entry), entry)
+    return options | {"static_shapes": [*calls.values()][:_MOST_STATIC]}
+
+
+def placements(
+    options: Options, engine: Timing, eager: Timing, shapes: list[Shapes]
+) -> Iterator[tuple[str, Options]]:
+    """All the kinds of layer at which PyTorch is faster, and then each of those by itself.
+
+    Each break between engines has its cost, so a sample that would gain little keeps its layers in
+    a static engine.
+    """
     if options.get("require_full_compilation"):
         return
-    gains = {kind: statistics.mean(_gains(kind, engine, eager)) for kind in _OPERATORS}
-    kinds = sorted((k for k in gains if gains[k] >= _LEAST_GAIN), key=lambda k: -gains[k])
+    gains = {kind: _gains(kind, engine, eager) for kind in _OPERATORS}
+    means = {kind: statistics.mean(each) for kind, each in gains.items()}
+    kinds = sorted((k for k in means if means[k] >= _LEAST_GAIN), key=lambda k: -means[k])
     # Between products in PyTorch, attention in an engine would need copies of all its operands.
     has_attention = any(kernels[ATTENTION] for kernels in eager.kernels)
     together = [*dict.fromkeys([*kinds, *[ATTENTION] * (PRODUCTS in kinds and has_attention)])]
-    for some in dict.fromkeys(map(tuple, [together, *([kind] for kind in kinds)])):
-        names = sorted(f"torch.ops.{op.default}" for kind in some for op in _OPERATORS[kind])
-        if names:
-            least = 1 if CONVOLUTIONS in some else 2  # a lone activation's engine adds the bias too
-            placed = extended({"min_block_size": least} | options, "torch_executed_ops", names)
-            placed["torch_executed_ops"] = sorted(placed["torch_executed_ops"], key=str)
-            yield f"{' and '.join(some)} in PyTorch", placed
+    for some in filter(None, dict.fromkeys(map(tuple, [together, *([kind] for kind in kinds)]))):
+        names = [f"torch.ops.{op.default}" for kind in some for op in _OPERATORS[kind]]
+        least = 1 if CONVOLUTIONS in some else 2  # a lone activation's engine adds the bias too
+        placed = {"min_block_size": least} | options | _in_pytorch(options, names)
+        label = f"{' and '.join(some)} in PyTorch"
+        totals = map(sum, zip(*(gains[kind] for kind in some), strict=True))
+        spared = [call for call, gain in zip(shapes, totals, strict=False) if gain < _LEAST_GAIN]
+        if 0 < len(spared) < len(shapes):
+            label += f" except at {' and '.join(map(str, spared))}"
+            placed = _listing(placed, [{"shapes": s} | _in_pytorch(options, ()) for s in spared])
+        yield label, placed
+
+
+def _in_pytorch(options: Options, names: Sequence[str]) -> Options:
+    """The operators that the options leave to PyTorch, and those."""
+    name = "torch_executed_ops"
+    return {name: sorted(extended(options, name, names)[name], key=str)}
 
 
 def builder_settings(given: Mapping[str, Any]) -> Iterator[tuple[str, Options]]:

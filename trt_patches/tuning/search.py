@@ -81,6 +81,7 @@ class _Search:
         self._model, self._inputs, self._progress = model, inputs, progress
         self._eager = model.module() if isinstance(model, ExportedProgram) else model
         self._samples: list[Sample] = []
+        self._shapes: list[choices.Shapes] = []  # of the samples, if they can get static engines
         self._trials: list[tuple[str, str]] = []
         self._longest = 0.0  # seconds of a trial, for each of its builds
 
@@ -94,6 +95,7 @@ class _Search:
         first = time.monotonic() - start
         self._longest = first / choices.builds(options)
         self._deadline = start + (budget or _PLAIN_COMPILES * first)
+        self._shapes = choices.listable(options, self._model, self._inputs, self._samples)
         with preserved(self._eager, None):
             eager, plain = measure(self._eager, self._samples), best.timing
         self._say(f"it takes {plain.relative_to(eager):.2f} of eager PyTorch's time")
@@ -108,14 +110,13 @@ class _Search:
         return Tuning(best.module, report, best.options)
 
     def _with_static_engines(self, best: _Built) -> _Built:
-        found = choices.static_shapes(best.options, self._model, self._inputs, self._samples)
-        for label, options in found:
+        for label, options in choices.static_shapes(best.options, self._shapes):
             best = self._better(best, best.label_with(label), options, _WORTH_MORE_WEIGHTS)
         return best
 
     def _with_layers_in_pytorch(self, eager: Timing, base: _Built) -> _Built:
         best = base
-        for label, options in choices.placements(base.options, base.timing, eager):
+        for label, options in choices.placements(base.options, base.timing, eager, self._shapes):
             best = self._better(best, base.label_with(label), options)
         return best
 

@@ -102,6 +102,13 @@ def test_beside_several_paths_and_with_the_bare_shape_of_one_input():
         ([[(2, 4, 1), (4,)]], {}, r"has \[2, 4, 1\]"),
         ([(2, 4)], {}, "a shape for every one of the 2 tensor inputs"),
         (8, {}, "must list calls"),
+        ([{"shape": [(2, 4), (4,)]}], {}, r"must have 'shapes'.*\['shape'\]"),
+        ([{"shapes": [(2, 4), (4,)], "min_block_size": 1}], {}, "one has.*min_block_size"),
+        (
+            [[(2, 4), (4,)], {"shapes": [(2, 4), (4,)], "torch_executed_ops": []}],
+            {},
+            "with other options",
+        ),
         ([[(2, 4), (4,)]], {"strict": True}, "non-strict"),
     ],
 )
@@ -122,3 +129,31 @@ def test_the_module_does_not_keep_the_model():
     gc.collect()
     assert kept() is None
     torch.testing.assert_close(compiled(x), x.tanh())
+
+
+def in_pytorch(module):
+    return [len(part.meta["trt_patches"]["pytorch_nodes"]) for part in module.parts]
+
+
+@pytest.mark.parametrize("own", [[], None])
+def test_a_listed_call_has_its_own_operators_in_pytorch(own):
+    mul, add = "torch.ops.aten.mul.Tensor", "torch.ops.aten.add.Tensor"
+    listed = [
+        {"shapes": [(9, 4), (4,)], "torch_executed_ops": own},
+        {"shapes": [(1, 4), (4,)], "torch_executed_ops": {mul, add}},
+        {"shapes": [(5, 4), (4,)]},
+    ]
+    compiled = compiled_with(listed, torch_executed_ops={mul})
+    assert in_pytorch(compiled) == [1, 0, 3, 1]
+    save(compiled, file := io.BytesIO())
+    for module in (load(io.BytesIO(file.getvalue())), compiled):
+        assert parts_called(module, [3, 9, 1, 5, 9]) == [0, 1, 2, 3, 1]
+
+
+def test_a_path_with_just_the_listed_sizes_takes_the_operators_in_any_spelling():
+    model = as_module(lambda x: (x * 2).sin() if x.shape[0] == 1 else (x * 3).sin())
+    listed = {"shapes": (1, 4), "torch_executed_ops": "aten::sin"}
+    with pytest.warns(match="old option or spelling"):
+        compiled = torch_tensorrt.compile(model, inputs=[ROWS], static_shapes=listed, **OPTIONS)
+    assert in_pytorch(compiled) == [0, 1]
+    torch.testing.assert_close(compiled(x := rand(1, 4).to(DEVICE)), model(x))

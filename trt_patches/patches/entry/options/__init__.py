@@ -67,11 +67,22 @@ def translate(point: str, given: Mapping[str, Any]) -> dict[str, Any]:
     if options.get("enable_autocast") and options.get("autocast_low_precision_type") is None:
         del options["enable_autocast"]
         complain("enable_autocast is ignored without autocast_low_precision_type", ValueError)
+    if "static_shapes" in options:
+        options["static_shapes"] = _listed_calls(point, options["static_shapes"])
     check_values(options)
     compilation.note(__name__, translations)
     for old, translation in translations.items():
         warn(f"{old} is an old option or spelling: {translation.advice}")
     return options
+
+
+def _listed_calls(point: str, calls: Any) -> Any:
+    """A call in `static_shapes` may name its own operators."""
+    if isinstance(calls, (list, tuple)) and any(isinstance(call, Mapping) for call in calls):
+        return [_listed_calls(point, call) for call in calls]
+    if isinstance(calls, Mapping) and (name := "torch_executed_ops") in calls:
+        return {**calls, **translate(point, {name: calls[name]})}
+    return calls
 
 
 def _ignored(name: str, value: Any, entry: entries.Entry) -> None:

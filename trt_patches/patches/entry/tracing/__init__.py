@@ -61,7 +61,7 @@ class _Job:
     """One call of `torch_tensorrt.compile`, which may compile several parts of the ranges."""
 
     def __init__(self, call: Mapping[str, Any], static: Any) -> None:
-        self.static_sizes = static_shapes.requested(call, static)
+        self.listed = static_shapes.requested(call, static)
         self.inputs = inputs_of(call)  # before stock makes a tensor of each Python value
         self.has_values = any(map(_is_value, tree_leaves(self.inputs)))
         self.are_fixed = False
@@ -79,6 +79,12 @@ class _Job:
     def part(self) -> Part:
         assert self.plan is not None
         return self.plan.parts[self.number]
+
+    @property
+    def own_options(self) -> Mapping[str, Any]:
+        """Those of the part. A path of the model may have just the sizes of a listed call."""
+        pairs = zip(self.listed, self.static_parts, strict=True)
+        return next((listed.options for listed, part in pairs if part.box == self.part.box), {})
 
     def restored(self, examples: Any) -> Any:
         compilation.note(__name__)
@@ -229,7 +235,7 @@ def _export(module: Any, args: Any, kwargs: Any, dynamic_shapes: Any, **options:
     state.check(exporter, found)
     if job:
         job.plan, job.assignments = found, exporter.assignments
-        job.static_parts = [*map(found.static_part, job.static_sizes)]
+        job.static_parts = [found.static_part(listed.sizes) for listed in job.listed]
     elif not found.is_whole:
         raise ValueError(
             "the model takes several paths over these ranges, so one program cannot have them "
@@ -259,7 +265,7 @@ def _compile_part(proceed: Proceed, call: Arguments) -> Any:
     is_served = job.part.region.holds(usual)  # or else TensorRT may refuse the profile
     sizes = {axes[at]: size for at, size in usual.items() if is_served or size == 1}
     with compilation.during(usual_sizes=sizes), fixing.recorded():
-        compiled = proceed(call)
+        compiled = proceed({**call, **job.own_options})
     job.plan.heed_narrowing(job.part)  # by a validator or a converter
     return compiled
 

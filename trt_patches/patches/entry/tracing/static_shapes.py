@@ -6,7 +6,7 @@ TensorRT picks better kernels for static sizes than it does for a range.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +16,12 @@ from trt_patches.upstream.pytorch import tree_leaves
 from .exporter import Axis
 
 
-def requested(call: Mapping[str, Any], given: Any) -> list[dict[Axis, int]]:
-    """The sizes of each listed call, by input and axis."""
+class Listed(NamedTuple):
+    sizes: dict[Axis, int]  # by input and axis
+    options: dict[str, Any]  # which replace the compile's own for these sizes
+
+
+def requested(call: Mapping[str, Any], given: Any) -> list[Listed]:
     if not given:
         return []
     leaves = enumerate(tree_leaves(inputs_of(call)))
@@ -25,8 +29,27 @@ def requested(call: Mapping[str, Any], given: Any) -> list[dict[Axis, int]]:
     is_traced = isinstance(call["module"], torch.nn.Module) and not uses_old_frontend(call)
     if not is_traced or call.get("strict") or all(low == high for low, high in ends.values()):
         raise ValueError("static_shapes needs a module, `Input` ranges and a non-strict export")
-    found = [_sizes(shapes, ends) for shapes in (given if _is_a_list(given) else [given])]
-    return [sizes for number, sizes in enumerate(found) if sizes not in found[:number]]
+    found: list[Listed] = []
+    for entry in given if _is_a_list(given) else [given]:
+        if (listed := _listed(entry, ends)) not in found:
+            if any(listed.sizes == other.sizes for other in found):
+                raise ValueError(
+                    f"static_shapes has {entry!r}, and those shapes with other options"
+                )
+            found.append(listed)
+    return found
+
+
+def _listed(entry: Any, ends: Mapping[int, Any]) -> Listed:
+    if not isinstance(entry, Mapping):
+        return Listed(_sizes(entry, ends), {})
+    if entry.keys() - {"torch_executed_ops"} != {"shapes"}:
+        raise ValueError(
+            "a dict in static_shapes must have 'shapes', and may have 'torch_executed_ops', but "
+            f"one has {list(entry)}"
+        )
+    options = {name: value or set() for name, value in entry.items() if name != "shapes"}
+    return Listed(_sizes(entry["shapes"], ends), options)
 
 
 def _is_a_list(value: Any) -> bool:
