@@ -1,6 +1,7 @@
 """Whole models beside Inductor: python -m benchmarks.latency [-k TEXT] [--json FILE] [--chart FILE]
 
-Each contender compiles in a process of its own, all at once. They are then timed one at a time.
+Each contender compiles in a process of its own, all at once. They are then timed one at a time,
+in several rounds, since other work on the host can slow one round down.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ from . import chart, services, workers
 from .timing import wall
 
 CONTENDERS = ("eager", "inductor", "stock", "patched", "static", "tuned")
+_ROUNDS = 3
 Row = dict[str, Any]
 _ready: list[tuple[Row, Any, torch.Tensor]] = []  # in a worker: a row, its call and its answer
 _kept = contextlib.ExitStack()
@@ -103,7 +105,8 @@ def _modules(service: services.Service, contender: str, about: Row) -> dict[str,
 @torch.no_grad()
 def _time() -> list[Row]:
     for row, call, answer in _ready:
-        row["wall_us"] = statistics.median([wall(call) for _ in range(60)][10:])
+        median = statistics.median([wall(call) for _ in range(60)][10:])
+        row["wall_us"] = min(median, row.get("wall_us", median))
         row["error"] = float((services.first(call()).float().cpu() - answer).norm() / answer.norm())
     return [row for row, _, _ in _ready]
 
@@ -111,6 +114,9 @@ def _time() -> list[Row]:
 def rows(jobs: list[tuple[str, str]]) -> Iterator[Row]:
     """`held_mb` is what a process frees as it ends, once its model is deleted where it can be."""
     with workers.built(_build, jobs) as (processes, peaks):
+        for pool, _ in processes * (_ROUNDS - 1):
+            with contextlib.suppress(Exception):  # the last round reports it
+                pool.submit(_time).result()
         for (name, contender), (pool, build) in zip(jobs, processes, strict=True):
             try:
                 peak, found = peaks[build.result()], pool.submit(_time).result()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import time
 import types
 
 import pytest
@@ -253,3 +254,23 @@ def test_a_size_that_would_lose_keeps_its_layers_in_a_static_engine(
     for length in (1, 4, 9):
         x = torch.randn(length, 8, device=DEVICE)
         torch.testing.assert_close(again(x), model(x), atol=1e-2, rtol=0)
+
+
+@pytest.mark.gpu
+def test_launches_are_as_fast_as_before_and_the_user_can_still_profile():
+    def launch_time():
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        graph.replay()
+        return time.perf_counter() - start
+
+    [x] = on_device([rand(8)])
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(200):
+            x.add_(1)
+    measuring.measure(as_module(nn.ReLU()), [Sample([x], {})])
+    after_tuning = min(launch_time() for _ in range(50))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        launch_time()
+    assert sum(event.device_type.name == "CUDA" for event in profile.events()) == 200
+    assert 2 * after_tuning < min(launch_time() for _ in range(50))

@@ -55,17 +55,18 @@ def kind_of(kernel: str) -> str:
 def _detaching() -> Iterator[None]:
     """Has the profiler detach CUPTI as it ends, or else all later launches would be slower.
 
-    It does so from a thread of its own, in the first call to CUDA after that has started. If an
-    earlier profile has left CUPTI attached, it detaches as it starts, and records no kernel.
+    It does so from a thread of its own, in the first call to CUDA after that has started. That
+    thread attaches CUPTI again unless the variable is still set. If an earlier profile has left
+    CUPTI attached, the profiler detaches as it starts, and records no kernel.
     """
     with contextlib.ExitStack() as stack:
         if _DETACH not in os.environ:
             os.environ[_DETACH] = "1"
             stack.callback(os.environ.pop, _DETACH)
         yield
-    for _ in range(10):
-        time.sleep(0.01)
-        torch.cuda.synchronize()
+        for _ in range(10):
+            time.sleep(0.01)
+            torch.cuda.synchronize()
 
 
 def measure(module: Callable[..., Any], samples: Sequence[Sample]) -> Timing:

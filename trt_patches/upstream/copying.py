@@ -26,6 +26,11 @@ def hook_copier(source: GraphModule, is_kept: Callable[[Any], bool]) -> Callable
     return give
 
 
+def after_each_deep_copy(gm: GraphModule, action: Callable[[GraphModule], None]) -> None:
+    if action not in gm._deepcopy_hooks:
+        gm._register_deepcopy_hook(action)
+
+
 def after_each_copy(gm: GraphModule, action: Callable[[GraphModule], None]) -> None:
     """Deep or shallow. Each graph module has a class of its own, so no other is affected."""
 
@@ -33,8 +38,7 @@ def after_each_copy(gm: GraphModule, action: Callable[[GraphModule], None]) -> N
         action(twin := GraphModule.__copy__(self))
         return twin
 
-    if action not in gm._deepcopy_hooks:
-        gm._register_deepcopy_hook(action)
+    after_each_deep_copy(gm, action)
     type(gm).__copy__ = shallow_copy  # type: ignore[method-assign]
 
 

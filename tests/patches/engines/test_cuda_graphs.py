@@ -412,3 +412,18 @@ def test_writes_side_by_side(runs):
             run(caches, at + start, new + start)
         torch.testing.assert_close(mine, theirs)
     assert not runs
+
+
+def test_a_deep_copy_has_its_own_graphs_and_state(runs):
+    model, [key] = as_module(Stateful()), on_device([rand(1, 2, 1, 8)])
+    compiled = compile_model(Stateful(), [key])
+    for _ in range(3):
+        near(compiled(key), model(key))
+    copied, twin = copy.deepcopy(copy.deepcopy(compiled)), copy.deepcopy(model)
+    for _ in range(3):
+        near(copied(key * 2), twin(key * 2))
+    runs.clear()
+    for _ in range(3):
+        near(compiled(key), model(key))
+        near(copied(key * 3), twin(key * 3))
+    assert not runs

@@ -14,11 +14,13 @@ from trt_patches.errors import LOG, one_line
 from trt_patches.fx.marks import LOADED
 from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
+from trt_patches.patching.hooks import SharedHook
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import around
 from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs, pytorch
 from trt_patches.upstream.contexts import Context
+from trt_patches.upstream.copying import after_each_deep_copy
 
 from . import capture, driver
 from .obstacles import obstacle
@@ -36,13 +38,21 @@ PATCH = Patch(
 Inner = Callable[..., Any]
 
 
+class _GiveAReplayer(SharedHook):
+    """A deep copy has its own engines and buffers, so it gets its own graphs."""
+
+    def __call__(self, module: GraphModule) -> None:
+        pytorch.replace_call(module, Replayer(module))
+        after_each_deep_copy(module, self)
+
+
 def _assemble(inner: Inner, *args: Any, **kwargs: Any) -> Any:
     return _replayed(inner(*args, **kwargs))
 
 
 def _replayed(module: Any) -> Any:
     if isinstance(module, GraphModule) and engine_calls(module) and torch.cuda.is_available():
-        pytorch.replace_call(module, Replayer(module))
+        _GiveAReplayer()(module)
     return module
 
 
@@ -80,7 +90,7 @@ def _enter(inner: Inner, compiled_module: Any) -> Any:
         LOG.info("the module is not captured whole, since %s", reason)
         return inner(compiled_module)
     cudagraphs.capture_whole_modules()
-    if pytorch.replaced_call(compiled_module) is None:  # as in a copy
+    if pytorch.replaced_call(compiled_module) is None:  # as in a shallow copy
         pytorch.replace_call(compiled_module, Replayer(compiled_module))
     return compiled_module
 
