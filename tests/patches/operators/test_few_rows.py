@@ -128,31 +128,46 @@ def test_dynamic_rows_stay_as_they_are():
     assert not has_acted(check(narrowing(residual, 8192).half(), samples, ({0: dim("n", 1, 4)},)))
 
 
-def cancelling(run):
-    """Its weights change their sign after each run of that length."""
-    model = narrowing(residual).half()
-    signs = torch.tensor([1, -1]).repeat_interleave(run).repeat(1024 // run)
-    model.layers[0].weight.data.copy_(256 * signs)
+def signs(run):
+    """They change after each run of that length."""
+    return torch.tensor([1, -1]).repeat_interleave(run).repeat(1024 // run)
+
+
+def with_weights(weights, dtype=torch.float16):
+    model = narrowing(residual).to(dtype)
+    model.layers[0].weight.data.copy_(weights)
     return model
 
 
 @pytest.mark.parametrize("run", [1, 64, 512, 1024])
 def test_stretches_of_the_sum_may_overflow_and_cancel(run):
-    assert has_acted(check(cancelling(run), [(torch.ones(1, 2048).half(),)]))
+    assert has_acted(check(with_weights(signs(run) / 4), [(torch.full((1, 2048), 1024).half(),)]))
 
 
-def test_the_self_check_mends_a_layer_whose_parts_cancel():
-    [x], model = on_device([torch.ones(1, 2048).half()]), as_module(cancelling(8))
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("size", [256, 1 / 4])
+def test_weights_whose_parts_cancel_are_not_split(size, dtype):
+    x = 64 + rand(1, 2048, dtype=dtype) * (size < 1)
+    assert not has_acted(check(with_weights(size * signs(8), dtype), [(x,)]))
+
+
+def test_weights_whose_parts_could_overflow_are_not_split():
+    x = (signs(8) * signs(1)).half()[None]
+    assert not has_acted(check(with_weights(256 * signs(1)), [(x,)]))
+
+
+def test_the_self_check_mends_a_layer_whose_inputs_make_its_parts_cancel():
+    [x] = on_device([1024 * (signs(8) * signs(1)).half()[None]])
+    model = as_module(with_weights(signs(1) / 4))
     with self_checking(), pytest.warns(trt_patches.PatchWarning, match="an engine disagreed"):
         compiled = compile_model(model, [x])
     torch.testing.assert_close(compiled(x), model(x))
 
 
 def test_pytorchs_setting_can_forbid_rounded_parts():
-    model = cancelling(8)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     try:
-        assert not has_acted(check(model, [(torch.ones(1, 2048).half(),)]))
+        assert not has_acted(check(narrowing(residual).half(), [(torch.ones(1, 2048).half(),)]))
     finally:
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
 

@@ -22,7 +22,14 @@ from trt_patches.conversion.inspection import layer_ranks
 from trt_patches.conversion.joining import joinable, leaves_the_engine
 from trt_patches.conversion.register import current_net
 from trt_patches.fx.families import RESHAPES
-from trt_patches.fx.nodes import is_dynamic, known_equal, packet_of, tensors_of, value_of
+from trt_patches.fx.nodes import (
+    constant_of,
+    is_dynamic,
+    known_equal,
+    packet_of,
+    tensors_of,
+    value_of,
+)
 from trt_patches.network import HALVES, Tensor, as_tensor, constant, wrap
 from trt_patches.patching import compilation
 from trt_patches.patching.case import Case, Compile
@@ -31,6 +38,7 @@ from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Convert, adapt
 from trt_patches.pipeline.timed import unless_rtx_1_6_on_hopper
 from trt_patches.upstream import interpreter
+from trt_patches.upstream.pytorch import real_tensors
 from trt_patches.upstream.registry import converts_by_the_user
 
 PATCH = Patch(
@@ -48,6 +56,8 @@ _RUN = 8  # terms, which one instruction loads
 _MOST_COLUMNS = 8192
 # For several rows TensorRT splits a sum itself, and that is faster unless the sum is very long.
 _LEAST_TERMS_OF_ONE_ROW, _LEAST_TERMS = 2048, 8192
+_LARGEST_SAFE_INPUT = 256  # up to which no part may overflow
+_MOST_IMBALANCE = 4  # norms of a row, which is nine standard deviations for independent weights
 
 # By interpreter and by addition, the terms that come from split layers, still in float32.
 _unrounded: WeakKeyDictionary[Any, dict[Node, dict[Node, trt.ITensor]]] = WeakKeyDictionary()
@@ -102,7 +112,20 @@ def _is_long(node: Node) -> bool:
     columns, terms = (weight := value_of(node.args[1])).shape
     least = _LEAST_TERMS_OF_ONE_ROW if _has_rows(node, 1) else _LEAST_TERMS
     is_long = terms >= max(least, 2 * columns) and columns <= _MOST_COLUMNS
-    return is_long and not terms % (_PARTS * _RUN) and _may_round_parts(weight.dtype)
+    may_split = is_long and not terms % (_PARTS * _RUN) and _may_round_parts(weight.dtype)
+    return may_split and _has_small_parts(constant_of(node.all_input_nodes[1]))
+
+
+def _has_small_parts(weight: torch.Tensor) -> bool:
+    """Large weights could make a part overflow. Parts that cancel would lose the sum's digits."""
+    with real_tensors(), torch.no_grad():
+        runs, axes = weight.unflatten(1, (-1, _PARTS, _RUN)), (1, 3)
+        bounds = torch.linalg.vector_norm(runs, 1, axes, dtype=torch.float32)
+        sums = runs.sum(axes, dtype=torch.float32)
+        norms = torch.linalg.vector_norm(weight, 2, 1, keepdim=True, dtype=torch.float32)
+        is_balanced = (sums - sums.mean(1, keepdim=True)).abs() <= _MOST_IMBALANCE * norms
+        fits = bounds <= torch.finfo(weight.dtype).max / _LARGEST_SAFE_INPUT
+        return bool((is_balanced & fits).all())
 
 
 def _dealt_out(matrix: Tensor) -> Tensor:
