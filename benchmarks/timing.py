@@ -9,6 +9,8 @@ from collections.abc import Callable
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from trt_patches.tuning.measuring import detaching
+
 _CALLS = 30
 _SLOW_US = 20_000  # such a call is a loop of more kernels than the profiler can take
 
@@ -24,7 +26,7 @@ def wall(call: Callable[[], object]) -> float:
 def kernels(call: Callable[[], object]) -> list[list[tuple[str, float]]]:
     """For each of several calls, the kernels and copies that it ran and their durations."""
     for _ in range(3):  # the profiler can lose events
-        with profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        with detaching(), profile(activities=[ProfilerActivity.CUDA]) as recorded:
             for _ in range(_CALLS):
                 wall(call)
         assert recorded.profiler is not None

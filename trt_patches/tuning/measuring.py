@@ -52,7 +52,7 @@ def kind_of(kernel: str) -> str:
 
 
 @contextlib.contextmanager
-def _detaching() -> Iterator[None]:
+def detaching() -> Iterator[None]:
     """Has the profiler detach CUPTI as it ends, or else all later launches would be slower.
 
     It does so from a thread of its own, in the first call to CUDA after that has started. That
@@ -92,7 +92,7 @@ def _measure(module: Callable[..., Any], sample: Sample) -> tuple[float, dict[st
         walls += [call() for _ in range(_WARM_UPS + _CALLS)][_WARM_UPS:]
         state.restore()
         torch.cuda.synchronize()
-        with _detaching(), profile(activities=[ProfilerActivity.CUDA]) as recorded:
+        with detaching(), profile(activities=[ProfilerActivity.CUDA]) as recorded:
             module(*sample.args, **sample.kwargs)
             torch.cuda.synchronize()
         events = (event for event in recorded.events() if event.device_type.name == "CUDA")
