@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch
 
@@ -36,8 +36,26 @@ class Turn:
         self._lock.release()
 
 
-_turns: WeakKeyDictionary[Any, Turn] = WeakKeyDictionary()  # an engine may be pickled
+class OwnContext:
+    """Stands for an engine's own execution context."""
 
 
-def turn_at(engine: Any) -> Turn:
-    return _turns.get(engine) or _turns.setdefault(engine, Turn(gpu_of(engine)))
+# Nothing is kept on an engine, since it may be pickled.
+_turns: WeakKeyDictionary[OwnContext, Turn] = WeakKeyDictionary()
+_held: WeakKeyDictionary[Any, OwnContext] = WeakKeyDictionary()  # by the modules that use them
+_by_identity: WeakValueDictionary[int, OwnContext] = WeakValueDictionary()
+_lookup = threading.Lock()
+
+
+def context_of(module: Any) -> OwnContext:
+    """From 2.12, a module and its deep copies wrap one engine, which may not be hashable."""
+    engine = getattr(module, "engine", None)
+    identity = id(module if engine is None else engine)
+    with _lookup:
+        context = _held[module] = _by_identity.setdefault(identity, OwnContext())
+    return context
+
+
+def turn_at(module: Any) -> Turn:
+    context = context_of(module)
+    return _turns.get(context) or _turns.setdefault(context, Turn(gpu_of(module)))

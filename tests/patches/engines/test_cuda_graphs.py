@@ -427,3 +427,18 @@ def test_a_deep_copy_has_its_own_graphs_and_state(runs):
         near(compiled(key), model(key))
         near(copied(key * 3), twin(key * 3))
     assert not runs
+
+
+def test_a_module_and_its_deep_copy_take_turns_with_other_sizes():
+    model, [few, many] = perceptron(), on_device([rand(3, 32), rand(9, 32)])
+    compiled = compile_model(model, [rand(8, 32)], ROWS)
+    calls = [(compiled, many), (copy.deepcopy(compiled), few)]
+
+    def repeat(call):
+        module, x = call
+        near([module(x) for _ in range(20)], [model(x)] * 20)
+
+    for call in calls * 2:
+        repeat(call)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(torch.no_grad()(repeat), calls * 3))
