@@ -274,3 +274,60 @@ def test_launches_are_as_fast_as_before_and_the_user_can_still_profile():
         launch_time()
     assert sum(event.device_type.name == "CUDA" for event in profile.events()) == 200
     assert 2 * after_tuning < min(launch_time() for _ in range(50))
+
+
+@pytest.fixture
+def tuned_for_rows(slow_products, monkeypatch):
+    """Products in PyTorch would gain except at one row, and save the given time in all."""
+
+    def tuned(model, rows, saved=20, saved_if_static=0, call=lambda x: [x], specs=None):
+        def measure(module, samples):
+            parts, is_eager = getattr(module, "parts", [module]), not hasattr(module, "meta")
+            products = [10 if is_eager or n == 1 else 20 for n in rows]
+            wall = 500 if is_eager else 100 - saved_if_static * (len(parts) > 2)
+            wall -= saved * bool(not is_eager and parts[0].meta["trt_patches"]["pytorch_nodes"])
+            kernels = (dict.fromkeys(KINDS, 0) | {PRODUCTS: took} for took in products)
+            return Timing((wall,) * len(rows), tuple(kernels))
+
+        monkeypatch.setattr(search, "measure", measure)
+        spec = torch_tensorrt.Input(min_shape=(1, 8), opt_shape=(4, 8), max_shape=(9, 8))
+        samples = [(tuple(call(rand(n, 8).to(DEVICE))), {}) for n in rows]
+        settings = {"optimization_level": 3, "max_aux_streams": 0, **OPTIONS}
+        inputs = specs(spec) if specs else [spec]
+        return trt_patches.tune(as_module(model), inputs, samples=samples, budget=600, **settings)
+
+    return tuned
+
+
+def test_a_model_that_cannot_have_static_engines_still_gets_layers_in_pytorch(tuned_for_rows):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.bias.add_(1)
+            return super().forward(x).tanh()
+
+    report = tuned_for_rows(Counting(8, 4).requires_grad_(False), [1, 9]).report
+    assert report.choice == "products in PyTorch"
+
+
+def test_a_small_gain_is_not_worth_another_copy_of_the_weights(tuned_for_rows):
+    assert tuned_for_rows(layers(), [1, 9], saved=3).report.choice is None
+
+
+def test_a_size_that_would_lose_is_listed_before_the_others(tuned_for_rows):
+    options = tuned_for_rows(layers(), [9, 8, 7, 6, 1], saved_if_static=10).options
+    spared = {"shapes": [[1, 8]], "torch_executed_ops": []}
+    assert options["static_shapes"] == [spared, [[9, 8]], [[8, 8]], [[7, 8]]]
+
+
+def test_shapes_are_listed_in_the_order_of_the_declared_dict(tuned_for_rows):
+    class Shifting(nn.Linear):
+        def forward(self, given):
+            return super().forward(given["x"]).tanh() + given["shift"]
+
+    options = tuned_for_rows(
+        Shifting(8, 4),
+        [1, 9],
+        call=lambda x: [{"shift": x[0, :4].clone(), "x": x}],
+        specs=lambda spec: [{"x": spec, "shift": torch_tensorrt.Input((4,))}],
+    ).options
+    assert options["static_shapes"][0]["shapes"] == [[1, 8], [4]]

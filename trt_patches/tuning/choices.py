@@ -14,7 +14,7 @@ from trt_patches.diagnose.bisection import extended
 from trt_patches.diagnose.samples import Sample
 from trt_patches.fx import families
 from trt_patches.fx.nodes import tensors_of
-from trt_patches.upstream.pytorch import tree_leaves
+from trt_patches.upstream.pytorch import leaves_as_in, tree_flatten, tree_leaves
 
 from .measuring import ATTENTION, CONVOLUTIONS, PRODUCTS, Timing
 
@@ -60,34 +60,34 @@ def listable(
     if not (isinstance(model, torch.nn.Module) and has_ranges and is_free):
         return []
     bind = inspect.signature(model.forward).bind
-    calls = ([*bind(*each.args, **each.kwargs).arguments.values()] for each in samples)
-    return [[list(x.shape) for x in tensors_of(call)] for call in calls]
+    declared, *calls = (bind(*each.args, **each.kwargs).arguments for each in (inputs, *samples))
+    layouts = [tree_flatten(argument)[1] for argument in declared.values()]
+    leaves = (leaves_as_in(layouts, [*map(call.get, declared)]) for call in calls)
+    return [[list(x.shape) for x in tensors_of(call)] for call in leaves]
 
 
 def static_shapes(options: Options, shapes: list[Shapes]) -> Iterator[tuple[str, Options]]:
     """Static engines for the timed sizes, beside the engine for the ranges."""
-    if shapes:
-        yield "static engines for these sizes", _listing(options, shapes)
+    if shapes and (listing := _listing(options, shapes)) != options:
+        yield "static engines for these sizes", listing
 
 
 def _listing(options: Options, more: Sequence[Shapes | Options]) -> Options:
-    """Lists each of those calls once. An entry with its own operators replaces one without."""
+    """Lists each call once. Those with their own operators come first, and so are not left out."""
     calls: dict[str, Any] = {}
-    for entry in (*options.get("static_shapes", ()), *more):
-        if isinstance(entry, dict):
-            calls[str(entry["shapes"])] = entry
-        else:
-            calls.setdefault(str(entry), entry)
+    entries = *options.get("static_shapes", ()), *more
+    for entry in sorted(entries, key=lambda entry: not isinstance(entry, dict)):
+        calls.setdefault(str(entry["shapes"] if isinstance(entry, dict) else entry), entry)
     return options | {"static_shapes": [*calls.values()][:_MOST_STATIC]}
 
 
 def placements(
     options: Options, engine: Timing, eager: Timing, shapes: list[Shapes]
-) -> Iterator[tuple[str, Options]]:
+) -> Iterator[list[tuple[str, Options]]]:
     """All the kinds of layer at which PyTorch is faster, and then each of those by itself.
 
     Each break between engines has its cost, so a sample that would gain little keeps its layers in
-    a static engine.
+    a static engine. The next in that list does without, in case such engines cannot be built.
     """
     if options.get("require_full_compilation"):
         return
@@ -104,10 +104,12 @@ def placements(
         label = f"{' and '.join(some)} in PyTorch"
         totals = map(sum, zip(*(gains[kind] for kind in some), strict=True))
         spared = [call for call, gain in zip(shapes, totals, strict=False) if gain < _LEAST_GAIN]
+        alternatives = [(label, placed)]
         if 0 < len(spared) < len(shapes):
-            label += f" except at {' and '.join(map(str, spared))}"
-            placed = _listing(placed, [{"shapes": s} | _in_pytorch(options, ()) for s in spared])
-        yield label, placed
+            del spared[_MOST_STATIC:]
+            listing = _listing(placed, [{"shapes": s} | _in_pytorch(options, ()) for s in spared])
+            alternatives.insert(0, (f"{label} except at {' and '.join(map(str, spared))}", listing))
+        yield alternatives
 
 
 def _in_pytorch(options: Options, names: Sequence[str]) -> Options:

@@ -104,43 +104,48 @@ class _Search:
         else:
             best = self._with_layers_in_pytorch(eager, self._with_static_engines(best))
         for label, setting in choices.builder_settings(options):
-            best = self._better(best, best.label_with(label), best.options | setting)
+            best = self._better(best, best.label_with(label), best.options | setting) or best
         names, trials = tuple(map(str, self._samples)), tuple(self._trials)
         report = TuningReport(names, eager, plain, best.timing, best.label, trials, self._report)
         return Tuning(best.module, report, best.options)
 
     def _with_static_engines(self, best: _Built) -> _Built:
         for label, options in choices.static_shapes(best.options, self._shapes):
-            best = self._better(best, best.label_with(label), options, _WORTH_MORE_WEIGHTS)
+            best = self._better(best, best.label_with(label), options) or best
         return best
 
     def _with_layers_in_pytorch(self, eager: Timing, base: _Built) -> _Built:
         best = base
-        for label, options in choices.placements(base.options, base.timing, eager, self._shapes):
-            best = self._better(best, base.label_with(label), options)
+        for alternatives in choices.placements(base.options, base.timing, eager, self._shapes):
+            for label, options in alternatives:
+                if better := self._better(best, base.label_with(label), options):
+                    best = better
+                    break
         return best
 
-    def _better(self, best: _Built, label: str, options: Options, limit: float = _NOISE) -> _Built:
+    def _better(self, best: _Built, label: str, options: Options) -> _Built | None:
+        """The better of the two, or None if those options could not be tried."""
         start, builds = time.monotonic(), choices.builds(options)
         if start + builds * self._longest > self._deadline:
             self._record(label, "not tried, since the budget would not last")
-            return best
+            return None
+        limit = _WORTH_MORE_WEIGHTS if builds > choices.builds(best.options) else _NOISE
         self._say(f"trying {label}")
-        report = None
+        better: _Built | None = best
         try:
             built = self._build(label, options)
             ratio = built.timing.relative_to(best.timing)
             outcome = f"{ratio:.2f} of the time of the best before it"
-            if ratio < limit and not (report := self._verify(built)):
-                outcome += f", but it is wrong: {report.problems[0]}"
+            if ratio < limit:
+                if report := self._verify(built):
+                    better, self._report = built, report
+                else:
+                    outcome += f", but it is wrong: {report.problems[0]}"
         except Exception as error:
-            outcome = f"it failed with {one_line(error)}"
+            better, outcome = None, f"it failed with {one_line(error)}"
         self._longest = max(self._longest, (time.monotonic() - start) / builds)
         self._record(label, outcome)
-        if not report:
-            return best
-        self._report = report
-        return built
+        return better
 
     def _build(self, label: str | None, options: Options) -> _Built:
         """It is timed with the kernels that a warm service ends up with."""

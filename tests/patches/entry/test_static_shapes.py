@@ -14,6 +14,8 @@ from torch import nn
 
 import trt_patches
 from trt_patches.errors import PatchError
+from trt_patches.patching.edits import Edits
+from trt_patches.pipeline import decompose_first
 from trt_patches.pipeline.outline import dynamic_engines
 
 ROWS = torch_tensorrt.Input(min_shape=(1, 4), opt_shape=(3, 4), max_shape=(9, 4))
@@ -102,6 +104,11 @@ def test_beside_several_paths_and_with_the_bare_shape_of_one_input():
         ([[(2, 4, 1), (4,)]], {}, r"has \[2, 4, 1\]"),
         ([(2, 4)], {}, "a shape for every one of the 2 tensor inputs"),
         (8, {}, "must list calls"),
+        (
+            [{"shapes": [(2, 4), (4,)], "torch_executed_ops": ["torch.ops.aten.mul.Tensor"]}],
+            {"require_full_compilation": True},
+            "require_full_compilation forbids",
+        ),
         ([{"shape": [(2, 4), (4,)]}], {}, r"must have 'shapes'.*\['shape'\]"),
         ([{"shapes": [(2, 4), (4,)], "min_block_size": 1}], {}, "one has.*min_block_size"),
         (
@@ -157,3 +164,18 @@ def test_a_path_with_just_the_listed_sizes_takes_the_operators_in_any_spelling()
         compiled = torch_tensorrt.compile(model, inputs=[ROWS], static_shapes=listed, **OPTIONS)
     assert in_pytorch(compiled) == [0, 1]
     torch.testing.assert_close(compiled(x := rand(1, 4).to(DEVICE)), model(x))
+
+
+def test_a_part_that_lowering_narrows_to_the_listed_sizes_takes_their_operators():
+    def fix_the_length(x):
+        int(x.shape[0])
+        return NotImplemented
+
+    model, x = as_module(lambda x: x.tan().sin()), rand(3, 4).to(DEVICE) / 4
+    listed = [{"shapes": (3, 4), "torch_executed_ops": ["torch.ops.aten.sin.default"]}]
+    with Edits() as edits:
+        decompose_first(edits, {torch.ops.aten.tan.default: fix_the_length})
+        with pytest.warns(trt_patches.PatchWarning, match="run in PyTorch"):
+            compiled = torch_tensorrt.compile(model, inputs=[ROWS], static_shapes=listed, **OPTIONS)
+    assert in_pytorch(compiled)[0] == 1
+    torch.testing.assert_close(compiled(x), model(x))

@@ -68,6 +68,7 @@ class _Job:
         self.assignments: Any = None
         self.plan: Plan | None = None
         self.static_parts: list[Part] = []
+        self.own_options: dict[int, Mapping[str, Any]] = {}  # with which each part was compiled
         self.number = 0  # of the part that is compiled next
         self.is_lowered = False  # of the part that is being compiled
 
@@ -80,11 +81,10 @@ class _Job:
         assert self.plan is not None
         return self.plan.parts[self.number]
 
-    @property
-    def own_options(self) -> Mapping[str, Any]:
-        """Those of the part. A path of the model may have just the sizes of a listed call."""
+    def options_of(self, part: Part) -> Mapping[str, Any]:
+        """A path of the model may have just the sizes of a listed call, and then serves it."""
         pairs = zip(self.listed, self.static_parts, strict=True)
-        return next((listed.options for listed, part in pairs if part.box == self.part.box), {})
+        return next((listed.options for listed, static in pairs if static.box == part.box), {})
 
     def restored(self, examples: Any) -> Any:
         compilation.note(__name__)
@@ -155,6 +155,9 @@ def _with_other_parts(first: Any, job: _Job, plan: Plan, compile: Inner) -> list
     modules, parts = [first], plan.parts
     while len(modules) < len(parts):
         modules.append(compile_part(len(modules)))
+    for number, part in enumerate(parts):
+        if job.options_of(part) != job.own_options.get(number, {}):  # since it has been narrowed
+            modules[number] = compile_part(number)
     for part in job.static_parts:
         if all(part.box != other.box for other in parts):
             parts.append(part)
@@ -264,8 +267,9 @@ def _compile_part(proceed: Proceed, call: Arguments) -> Any:
     }
     is_served = job.part.region.holds(usual)  # or else TensorRT may refuse the profile
     sizes = {axes[at]: size for at, size in usual.items() if is_served or size == 1}
+    own = job.own_options[job.number] = job.options_of(job.part)
     with compilation.during(usual_sizes=sizes), fixing.recorded():
-        compiled = proceed({**call, **job.own_options})
+        compiled = proceed({**call, **own})
     job.plan.heed_narrowing(job.part)  # by a validator or a converter
     return compiled
 

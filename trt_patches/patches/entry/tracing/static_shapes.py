@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from trt_patches.patching.values import several
 from trt_patches.upstream.calls import inputs_of, uses_old_frontend
 from trt_patches.upstream.pytorch import tree_leaves
 
@@ -37,6 +38,8 @@ def requested(call: Mapping[str, Any], given: Any) -> list[Listed]:
                     f"static_shapes has {entry!r}, and those shapes with other options"
                 )
             found.append(listed)
+        if any(listed.options.values()) and call.get("require_full_compilation"):
+            raise ValueError(f"static_shapes has {entry!r}, which require_full_compilation forbids")
     return found
 
 
@@ -48,7 +51,7 @@ def _listed(entry: Any, ends: Mapping[int, Any]) -> Listed:
             "a dict in static_shapes must have 'shapes', and may have 'torch_executed_ops', but "
             f"one has {list(entry)}"
         )
-    options = {name: value or set() for name, value in entry.items() if name != "shapes"}
+    options = {name: set(several(value)) for name, value in entry.items() if name != "shapes"}
     return Listed(_sizes(entry["shapes"], ends), options)
 
 
