@@ -17,7 +17,6 @@ from trt_patches.patching.case import Case, Compile
 from trt_patches.patching.edits import Edits
 from trt_patches.patching.patch import Patch
 from trt_patches.pipeline import Arguments, Proceed, around, change_decompositions, enter
-from trt_patches.pipeline.outline import outline
 from trt_patches.pipeline.placement import may_choose
 
 PATCH = Patch(
@@ -81,9 +80,11 @@ class _Tagger(torch.nn.Module):
 
 
 def _is_left_whole(case: Case, compile: Compile) -> str | None:
-    return None if outline([compile(case)]).pytorch_nodes else "each of its steps is converted"
+    is_whole = any(node.target in _LAYERS for node in nodes_of(compile(case)))
+    return None if is_whole else "each of its steps is converted"
 
 
 def cases() -> list[Case]:
     samples = [(torch.randn(_MOST_STEPS + 1, 1, 2),)]
-    return [Case("a long RNN", _Tagger(), samples, may_fall_back=True, inspect=_is_left_whole)]
+    unbuilt = {"min_block_size": 10**6}  # the engine for all those steps would take minutes
+    return [Case("a long RNN", _Tagger(), samples, options=unbuilt, inspect=_is_left_whole)]
