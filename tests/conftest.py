@@ -7,7 +7,7 @@ import torch
 from support import faster_export, harness
 from support.attention import as_on_a_gpu
 from support.hopper import as_on_hopper
-from support.sampling import SEED
+from support.sampling import SEED, seed_of
 
 import trt_patches
 
@@ -31,6 +31,11 @@ def pytest_report_header():
     return [summary(environment()), f"SAMPLE_SEED={SEED} repeats this sample of cases"]
 
 
+def pytest_collectstart(collector):
+    """A table of models draws its weights when its file is imported, before any test starts."""
+    torch.manual_seed(seed_of(collector.path.name))
+
+
 def pytest_collection_modifyitems(config, items):
     variants = defaultdict(list)
     for item in items:
@@ -50,6 +55,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("needs --slow")
+
+
+def pytest_fixture_setup(fixturedef):
+    """A shared fixture runs before `_fresh_state`, after whichever test the worker had last."""
+    if fixturedef.scope != "function":
+        torch.manual_seed(seed_of(fixturedef.argname))
 
 
 @pytest.fixture(autouse=True)

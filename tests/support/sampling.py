@@ -1,7 +1,8 @@
-"""The seed from which the default run draws its sample of the acceptance cases and the zoo."""
+"""The seeds of a test run. Only the sample of the acceptance cases and the zoo ever changes."""
 
 import os
 import subprocess
+import zlib
 from pathlib import Path
 
 _commit = subprocess.run(
@@ -11,3 +12,8 @@ _commit = subprocess.run(
     text=True,
 )
 SEED = os.environ.get("SAMPLE_SEED") or _commit.stdout.strip() or "0"
+
+
+def seed_of(name):
+    """It is not the tests' own seed, or a constant would equal the first input that they draw."""
+    return zlib.crc32(name.encode())
