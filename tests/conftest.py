@@ -47,7 +47,10 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_collection_finish():
-    gc.freeze()  # each compile collects garbage, and would walk all that the tests import
+    """Each export makes thousands of closures, and the collections that they set off are slow."""
+    gc.freeze()
+    if not harness.GPU:  # where garbage holds no device memory, it can wait
+        gc.set_threshold(100_000)
 
 
 def pytest_runtest_setup(item):
