@@ -203,6 +203,11 @@ def check(
     return compiled
 
 
+def in_pytorch(module):
+    """For each part of a compiled module, the number of its nodes that run in PyTorch."""
+    return [len(part.meta["trt_patches"]["pytorch_nodes"]) for part in module.parts]
+
+
 def python(*args, ok=True, **variables):
     """Runs a fresh interpreter."""
     path = os.pathsep.join(

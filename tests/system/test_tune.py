@@ -7,7 +7,16 @@ import types
 
 import pytest
 import torch
-from support.harness import DEVICE, GPU, OPTIONS, as_module, on_device, rand, torch_tensorrt
+from support.harness import (
+    DEVICE,
+    GPU,
+    OPTIONS,
+    as_module,
+    in_pytorch,
+    on_device,
+    rand,
+    torch_tensorrt,
+)
 from torch import nn
 
 import trt_patches
@@ -226,9 +235,6 @@ def test_a_size_that_would_lose_keeps_its_layers_in_a_static_engine(
     products, is_static, slow_products, monkeypatch
 ):
     """PyTorch's products are slower than the engine's for one row, and faster for nine."""
-
-    def in_pytorch(module):
-        return [len(part.meta["trt_patches"]["pytorch_nodes"]) for part in module.parts]
 
     def measure(module, samples):
         if not hasattr(module, "meta"):

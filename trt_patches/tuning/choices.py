@@ -81,10 +81,20 @@ def _listing(options: Options, more: Sequence[Shapes | Options]) -> Options:
     return options | {"static_shapes": [*calls.values()][:_MOST_STATIC]}
 
 
+def _promising(gains: Mapping[str, list[float]], eager: Timing) -> list[tuple[str, ...]]:
+    """All the kinds of layer at which PyTorch is faster, and then each of those by itself."""
+    means = {kind: statistics.mean(each) for kind, each in gains.items()}
+    kinds = sorted((k for k in means if means[k] >= _LEAST_GAIN), key=lambda k: -means[k])
+    # Between products in PyTorch, attention in an engine would need copies of all its operands.
+    has_attention = any(kernels[ATTENTION] for kernels in eager.kernels)
+    together = tuple(dict.fromkeys([*kinds, *[ATTENTION] * (PRODUCTS in kinds and has_attention)]))
+    return [group for group in dict.fromkeys([together, *((kind,) for kind in kinds)]) if group]
+
+
 def placements(
     options: Options, engine: Timing, eager: Timing, shapes: list[Shapes]
 ) -> Iterator[list[tuple[str, Options]]]:
-    """All the kinds of layer at which PyTorch is faster, and then each of those by itself.
+    """For each promising group of layers, the options that leave it to PyTorch.
 
     Each break between engines has its cost, so a sample that would gain little keeps its layers in
     a static engine. The next in that list does without, in case such engines cannot be built.
@@ -92,12 +102,7 @@ def placements(
     if options.get("require_full_compilation"):
         return
     gains = {kind: _gains(kind, engine, eager) for kind in _OPERATORS}
-    means = {kind: statistics.mean(each) for kind, each in gains.items()}
-    kinds = sorted((k for k in means if means[k] >= _LEAST_GAIN), key=lambda k: -means[k])
-    # Between products in PyTorch, attention in an engine would need copies of all its operands.
-    has_attention = any(kernels[ATTENTION] for kernels in eager.kernels)
-    together = [*dict.fromkeys([*kinds, *[ATTENTION] * (PRODUCTS in kinds and has_attention)])]
-    for some in filter(None, dict.fromkeys(map(tuple, [together, *([kind] for kind in kinds)]))):
+    for some in _promising(gains, eager):
         names = [f"torch.ops.{op.default}" for kind in some for op in _OPERATORS[kind]]
         least = 1 if CONVOLUTIONS in some else 2  # a lone activation's engine adds the bias too
         placed = {"min_block_size": least} | options | _in_pytorch(options, names)

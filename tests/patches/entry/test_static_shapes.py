@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from support.harness import DEVICE, OPTIONS, as_module, rand, torch_tensorrt
+from support.harness import DEVICE, OPTIONS, as_module, in_pytorch, rand, torch_tensorrt
 from support.saving import load, save
 from torch import nn
 
@@ -136,10 +136,6 @@ def test_the_module_does_not_keep_the_model():
     gc.collect()
     assert kept() is None
     torch.testing.assert_close(compiled(x), x.tanh())
-
-
-def in_pytorch(module):
-    return [len(part.meta["trt_patches"]["pytorch_nodes"]) for part in module.parts]
 
 
 @pytest.mark.parametrize("own", [[], None])
