@@ -44,8 +44,10 @@ def mixed(x, stem, depthwise, norm, linear):
 
 
 def by_column(x, layer):
+    """The branches on `y` meet at 0, since a rounding can change its sign."""
     y = layer(x.tanh())
-    return torch.where(y > 0, y * x[0, 0, 0], x[0, :, :1, :1]).float() + x.mean() * x.shape[0]
+    y = torch.where(y > 0, y * x[0, 0, 0], y)
+    return torch.where(x > 0, y, x[0, :, :1, :1]).float() + x.mean() * x.shape[0]
 
 
 BLOCKS = {
