@@ -2,7 +2,7 @@ import copy
 import gc
 import weakref
 
-from trt_patches.upstream.turns import context_of, turn_at
+from trt_patches.upstream.turns import turn_at
 
 
 class Wrapper:
@@ -20,12 +20,12 @@ def test_modules_share_a_turn_exactly_if_they_share_an_engine():
     assert len({turn_at(module) for module in (first, other, *without)}) == 4
 
 
-def test_a_context_lasts_as_long_as_its_modules():
+def test_a_turn_lasts_as_long_as_its_modules():
     twin = copy.copy(first := Wrapper([]))
-    context = weakref.ref(context_of(first))
-    assert context_of(twin) is context()
+    turn = weakref.ref(turn_at(first))
+    assert turn_at(twin) is turn()
     del first
-    assert context() is not None
+    assert turn() is not None
     del twin
     gc.collect()
-    assert context() is None
+    assert turn() is None

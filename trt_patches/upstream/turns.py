@@ -36,26 +36,17 @@ class Turn:
         self._lock.release()
 
 
-class OwnContext:
-    """Stands for an engine's own execution context."""
-
-
 # Nothing is kept on an engine, since it may be pickled.
-_turns: WeakKeyDictionary[OwnContext, Turn] = WeakKeyDictionary()
-_held: WeakKeyDictionary[Any, OwnContext] = WeakKeyDictionary()  # by the modules that use them
-_by_identity: WeakValueDictionary[int, OwnContext] = WeakValueDictionary()
+_held: WeakKeyDictionary[Any, Turn] = WeakKeyDictionary()  # by the modules that use them
+_by_identity: WeakValueDictionary[int, Turn] = WeakValueDictionary()
 _lookup = threading.Lock()
 
 
-def context_of(module: Any) -> OwnContext:
+def turn_at(module: Any) -> Turn:
     """From 2.12, a module and its deep copies wrap one engine, which may not be hashable."""
     engine = getattr(module, "engine", None)
     identity = id(module if engine is None else engine)
     with _lookup:
-        context = _held[module] = _by_identity.setdefault(identity, OwnContext())
-    return context
-
-
-def turn_at(module: Any) -> Turn:
-    context = context_of(module)
-    return _turns.get(context) or _turns.setdefault(context, Turn(gpu_of(module)))
+        turn = _by_identity.get(identity) or Turn(gpu_of(module))
+        _held[module] = _by_identity[identity] = turn
+    return turn

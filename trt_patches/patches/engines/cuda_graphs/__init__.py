@@ -21,7 +21,7 @@ from trt_patches.pipeline.outline import engine_calls
 from trt_patches.upstream import cudagraphs, pytorch
 from trt_patches.upstream.contexts import Context
 from trt_patches.upstream.copying import after_each_deep_copy
-from trt_patches.upstream.turns import context_of
+from trt_patches.upstream.turns import turn_at
 
 from . import capture, driver
 from .obstacles import obstacle
@@ -65,7 +65,7 @@ def _load(inner: Inner, *args: Any, **kwargs: Any) -> Any:
 def _run_engine(inner: Inner, engine: Any, *args: Any, **kwargs: Any) -> Any:
     """This call may give the engine's own execution context other sizes."""
     if not torch.compiler.is_dynamo_compiling():
-        last_callers.pop(context_of(engine), None)
+        last_callers.pop(turn_at(engine), None)
     return inner(engine, *args, **kwargs)
 
 

@@ -25,7 +25,7 @@ from trt_patches.pipeline.outline import dynamic_engines
 from trt_patches.upstream import cudagraphs, pytorch, specialization
 from trt_patches.upstream.compiled import gpu_of
 from trt_patches.upstream.contexts import takes_other_contexts
-from trt_patches.upstream.turns import OwnContext, context_of, turn_at
+from trt_patches.upstream.turns import Turn, turn_at
 
 from .calls import Call, Kind, call_of
 from .capture import UNANSWERED, Arena, Capture, using
@@ -42,8 +42,8 @@ _USUAL_LAUNCHES = 256  # until a capture has counted them
 _PAYS, _PAYS_FOR_CONTEXTS = 8, 1000
 _LAST_RENEWAL = 100  # seconds after a first capture, by when its kernels have been specialized
 
-# The replayer that made the last call with each context, and so set its sizes.
-last_callers: WeakKeyDictionary[OwnContext, int] = WeakKeyDictionary()
+# By an engine's turn, the replayer that made its last call, and so set its context's sizes.
+last_callers: WeakKeyDictionary[Turn, int] = WeakKeyDictionary()
 
 
 class Replayer(PreHook):
@@ -125,7 +125,7 @@ class Replayer(PreHook):
         dynamic = dynamic_engines(self._module)
         self._gpu = gpu_of(watch.engines[0])
         self._has_own_contexts = all(map(takes_other_contexts, watch.engines))
-        self._resized = [] if self._has_own_contexts else [*map(context_of, dynamic)]
+        self._resized = [] if self._has_own_contexts else [*map(turn_at, dynamic)]
         # Calls that go around the replayer use the same contexts as such graphs.
         self._turns = [] if self._has_own_contexts else [*map(turn_at, watch.engines)]
         self._changes_kernels = len(specialization.kinds_of(dynamic)) > 1
